@@ -1,0 +1,150 @@
+"""Which images a network sees together: the global batch, fixed groups, or one micro-batch.
+
+All of it is applied to a finished model from outside, and none of it changes a state-dict key.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from utils import gather, world_size
+
+
+class _CustomBatchNorm(_BatchNorm):
+    """Batch norm whose subclass decides what the batch is during training."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def __init__(self, plain: _BatchNorm) -> None:
+        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine)
+        self._parameters, self._buffers = plain._parameters, plain._buffers
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        output, mean, var = self.normalize(x)
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(var.detach(), self.momentum)
+        self.num_batches_tracked += 1
+        return output
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and the mean and unbiased variance for the running statistics."""
+        raise NotImplementedError
+
+
+class _GlobalBatchNorm(_CustomBatchNorm):
+    """Statistics over all processes: `nn.SyncBatchNorm` for the CPU, which that class refuses."""
+
+    @torch.compiler.disable
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = x.movedim(1, -1).to(self.running_mean.dtype)
+        rows = values.flatten(0, -2)  # (count, C)
+        my_mean = rows.mean(dim=0)
+        means, variances = gather(torch.stack([my_mean, (rows - my_mean).square().mean(dim=0)])[None]).unbind(dim=1)
+        mean = means.mean(dim=0)
+        var = (variances + (means - mean).square()).mean(dim=0)
+        output = (values - mean) * torch.rsqrt(var + self.eps)
+        if self.affine:
+            output = output * self.weight + self.bias
+        count = len(rows) * world_size()
+        return output.to(x.dtype).movedim(-1, 1), mean, var * count / (count - 1)
+
+
+class _GroupedBatchNorm(_CustomBatchNorm):
+    """Separate statistics for each run of `group_size` images, as if each had a GPU of its own."""
+
+    def __init__(self, plain: _BatchNorm, group_size: int) -> None:
+        super().__init__(plain)
+        self.group_size = group_size
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        groups = _split_evenly(x, max(1, len(x) // self.group_size))
+        # With momentum 1, batch_norm leaves each group's own statistics in these.
+        means, variances = ([torch.zeros_like(self.running_mean) for _ in groups] for _ in range(2))
+        outputs = [
+            F.batch_norm(group, mean, var, self.weight, self.bias, training=True, momentum=1.0, eps=self.eps)
+            for group, mean, var in zip(groups, means, variances, strict=True)
+        ]
+        return torch.cat(outputs), torch.stack(means).mean(dim=0), torch.stack(variances).mean(dim=0)
+
+
+def _split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """`tensor_split`, but with one cheap backward pass for all the parts."""
+    return x.split([(len(x) + i) // parts for i in range(parts)])
+
+
+def _replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            model.set_submodule(name, replace(layer))
+
+
+def group_batch_norm(model: nn.Module, group_size: int) -> None:
+    """Normalise each run of `group_size` images separately. These layers are never made global."""
+    _replace_batch_norm(model, lambda layer: _GroupedBatchNorm(layer, group_size))
+
+
+def global_batch_norm(model: nn.Module, device: torch.device) -> None:
+    """Normalise over the batches of all processes together."""
+    if world_size() > 1:
+        on_gpu = device.type == "cuda"
+        _replace_batch_norm(model, nn.SyncBatchNorm.convert_sync_batchnorm if on_gpu else _GlobalBatchNorm)
+
+
+def _batch_norm_buffers(model: nn.Module) -> list[Tensor]:
+    return [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]
+
+
+def average_statistics(model: nn.Module) -> None:
+    """Give every process the mean of all processes' running statistics, which groups and micro-batches set apart."""
+    if world_size() > 1 and (buffers := [b for b in _batch_norm_buffers(model) if b.is_floating_point()]):
+        mean = gather(torch.cat(buffers)[None]).mean(dim=0)
+        torch._foreach_copy_(buffers, mean.split([len(b) for b in buffers]))
+
+
+def remember_statistics(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that puts the running statistics back as they are now."""
+    saved = [(buffer, buffer.clone()) for buffer in _batch_norm_buffers(model)]
+
+    def restore() -> None:
+        for buffer, value in saved:
+            buffer.data.copy_(value)  # through .data, or autograd takes it for a change to a saved input
+
+    return restore
+
+
+def use_micro_batches(network: nn.Module, size: int) -> None:
+    """Make the network take at most `size` rows at a time, and keep nothing but its outputs.
+
+    The loss still gets the whole batch. The backward pass runs each micro-batch forward once more.
+    """
+    forward = network.forward
+
+    @contextmanager
+    def second_pass() -> Iterator[None]:
+        restore = remember_statistics(network)  # the first pass has moved them already
+        try:
+            yield
+        finally:
+            restore()
+
+    def in_micro_batches(x: Tensor) -> Any:
+        outputs = [
+            checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
+            for part in _split_evenly(x, -(-len(x) // size))
+        ]
+        if isinstance(outputs[0], Tensor):
+            return torch.cat(outputs)
+        return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+
+    network.forward = in_micro_batches

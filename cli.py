@@ -1,0 +1,159 @@
+"""What the three commands share: checked numbers, the choice of hardware, and one-line errors.
+
+Anywhere in this project, a mistake of the user's is a `SystemExit` whose message names the cause and the mend.
+"""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from tqdm import tqdm
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("auto", *_DTYPES)
+
+
+class Parser(argparse.ArgumentParser):
+    """Has the hardware flags, and reports a bad flag in one line."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.allow_abbrev = False
+        self.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        self.add_argument(
+            "--workers",
+            type=number(int, 0),
+            default=min(8, max(1, (os.cpu_count() or 1) // _local_processes())),
+            help="processes that decode streamed files; no result depends on it (default: %(default)s)",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise SystemExit(f"{message}; see --help")
+
+
+def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
+    """A parser of finite numbers from `low` (or from just `above` it) to `high`."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # for argparse's "invalid int value"
+    return parse
+
+
+SEED = number(int, 0, 2**32 - 1)  # torch's CPU generator ignores higher bits
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def say(message: str, file: Any = None) -> None:
+    """Print once, however many processes there are, and keep clear of the progress bar."""
+    if _is_first_process():
+        tqdm.write(message, file=file)
+        sys.stdout.flush()
+
+
+def note(message: str) -> None:
+    """`say` on standard error, which leaves standard output to results."""
+    say(message, sys.stderr)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def progress(iterable: Any = None, **options: Any) -> tqdm:
+    """A progress bar, which short passes never show and which goes easy on log files."""
+    defaults = dict(delay=2, leave=False, dynamic_ncols=True, mininterval=0.2 if sys.stderr.isatty() else 10)
+    return tqdm(iterable, disable=not _is_first_process(), **(defaults | options))
+
+
+def command(script: str, *arguments: object) -> str:
+    """What to type to run one of the scripts, in a checkout or from an installed package."""
+    words = [sys.executable if Path(sys.executable).name != "python" else "python", script]
+    if sys.prefix != sys.base_prefix and "VIRTUAL_ENV" not in os.environ:  # an environment that is not activated
+        words[0] = sys.executable
+    if (launched := Path(sys.argv[0])).name.startswith("twoview-"):
+        words = [str(launched.with_name("twoview-" + Path(script).stem.removeprefix("linear_")))]
+    return shlex.join([*words, *map(str, arguments)])
+
+
+def check_new_file(path: Path | None) -> None:
+    """Refuse, before the work starts, an output that exists or that cannot be written."""
+    if path is None:
+        return
+    if path.exists():
+        raise SystemExit(f"{path} exists already: delete it or choose another name")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise SystemExit(f"cannot write {path}, as {folder} is no writable folder: choose another place")
+
+
+@contextmanager
+def one_line_errors(out_of_memory: str) -> Iterator[None]:
+    """End without a traceback when the cause is the user's or the machine's. `out_of_memory` is the mend for that."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except OSError as error:
+        raise SystemExit(f"error: {error}") from None
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise SystemExit(f"error: out of memory: {out_of_memory}") from None
+        raise
+    except SystemExit as error:
+        if not isinstance(error.code, str):
+            raise
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # the first process most likely has the same error: let it speak, and torchrun end us
+        raise SystemExit(f"error: {error.code}") from None
+
+
+def pick_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise SystemExit(f"unknown --device {name}: use cpu, cuda or cuda:N")
+    if index and _local_processes() > 1:
+        raise SystemExit(f"the processes cannot share --device {name}: use --device cuda, which gives each its own")
+    needed, found = int(index) + 1 if index else _local_processes(), torch.cuda.device_count()
+    if needed > found:
+        raise SystemExit(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
+    return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", 0)))
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has it. Otherwise it is fp16 on a GPU and fp32 on a CPU."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if name == "bf16" and not native:
+            raise SystemExit("this GPU has no bf16: use --precision fp16")
+        return name if name != "auto" else "bf16" if native else "fp16"
+    return name if name != "auto" else "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.amp.autocast(device.type, dtype=_DTYPES[precision])

@@ -1,0 +1,184 @@
+"""Splits to batches.
+
+A training batch is a function of (seed, step, position in the global batch). No process, worker or earlier
+step has a say in it, which is why a run survives any change to those.
+"""
+
+import math
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision.transforms.functional as TF
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import augment
+import media
+from config import Config
+from sources import Split, report_unreadable
+
+_ORDER, _VIEWS = 0, 1  # the random streams
+
+
+def view_policies(c: Config) -> list[augment.Policy]:
+    shared = (c.image_size, c.min_crop, c.flip_prob, c.jitter, c.jitter_prob, c.gray_prob)
+    return [augment.Policy(*shared, c.blur_prob[view], c.solarize_prob[view]) for view in range(c.n_views)]
+
+
+@lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, n: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, _ORDER]).permutation(n)
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """Rows `rows` of each global batch. A batch is a list of image views, or for audio [waveforms, lengths]."""
+
+    split: Split
+    config: Config
+    rows: slice
+
+    def __call__(self, steps: range, device: torch.device, workers: int) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+        """Yields each step's batch, and which items of the split it came from."""
+        policies = view_policies(self.config)
+        if self.split.images is not None:
+            for step in steps:
+                items = self.items(step)
+                images = self.split.images[augment.to_device(items, self.split.images.device)].to(device)
+                yield [augment.make_view(images, *view) for view in zip(policies, self.choices(step), strict=True)], items
+            return
+        for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers), strict=True):
+            if not batch:
+                raise SystemExit(f"the files in {self.split.root} cannot be read: see the warnings above")
+            if not self.config.audio:
+                views = zip(batch, policies, self.choices(step), strict=True)
+                batch = [augment.finish_view_(_floats(crops), policy, choices) for crops, policy, choices in views]
+            yield batch, items
+
+    def items(self, step: int) -> np.ndarray:
+        size = self.config.batch_size
+        epoch, batch = divmod(step, len(self.split) // size)  # an epoch's last, short batch is left out
+        return _epoch_order(self.config.seed, epoch, len(self.split))[batch * size : (batch + 1) * size][self.rows]
+
+    def choices(self, step: int) -> list[augment.Choices]:
+        rng = np.random.default_rng([self.config.seed, step, _VIEWS])
+        return [augment.draw(policy, rng, self.config.batch_size, self.rows) for policy in view_policies(self.config)]
+
+    def read(self, step: int) -> tuple[list[Tensor], list[int], list[str]]:
+        """A worker's part: decode and crop. A broken file gives way to another, so that every batch stays full."""
+        choices, samples, items, problems = self.choices(step), [], [], []
+        for position, item in enumerate(self.items(step).tolist()):
+            for item in self._with_stand_ins(item, step):  # noqa: B020
+                try:
+                    samples.append(self._sample(self.split.path(item), choices, position))
+                    items.append(item)
+                    break
+                except media.UnreadableError as error:
+                    problems.append(str(error))
+            else:
+                return [], [], problems
+        return _stack(samples), items, problems
+
+    def _with_stand_ins(self, item: int, step: int) -> Iterator[int]:
+        yield item
+        rng = np.random.default_rng([self.config.seed, step, _VIEWS, item + 1])
+        yield from rng.choice(len(self.split), min(len(self.split), 1000), replace=False).tolist()
+
+    def _sample(self, path: str, choices: list[augment.Choices], position: int) -> Sequence[Any]:
+        c = self.config
+        if c.audio:
+            return _padded(media.read_audio(path, c.sample_rate, c.window, choices[0].crop[position, 0]), c.window)
+        image = media.read_image(path, least_side=c.image_size / math.sqrt(0.75 * c.min_crop))  # enough for any crop
+        crops = []
+        for view in choices:
+            top, left, height, width = augment.crop_boxes(view.crop[[position]], *image.size[::-1], c.min_crop)[0]
+            box = (left, top, left + width, top + height)
+            crop = image.resize((c.image_size, c.image_size), Image.Resampling.BILINEAR, box)  # antialiased
+            crops.append(_pixels(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.flip[position] else crop))
+        return crops
+
+
+def plain_batches(
+    split: Split, config: Config, device: torch.device, workers: int
+) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+    """Every readable item, in order and without randomness: the backbone's arguments, and each row's item.
+
+    An image is resized and cut to its central square. A long recording becomes several rows.
+    """
+    size = 32 if config.audio else max(8, min(256, 2**21 // config.eval_size**2))
+    chunks = [range(start, min(start + size, len(split))) for start in range(0, len(split), size)]
+    if split.images is not None:
+        for chunk in chunks:
+            images = _central_square(split.images[chunk.start : chunk.stop].to(device), config)
+            yield [augment.normalize_(_floats(images))], np.array(chunk)
+        return
+    for batch, items in _stream(partial(_read_plain, split, config), chunks, device, workers):
+        for start in range(0, len(items), size):
+            inputs = [x[start : start + size] for x in batch]
+            yield inputs if config.audio else [augment.normalize_(_floats(inputs[0]))], items[start : start + size]
+
+
+def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
+    samples: list[Sequence[Any]] = []
+    items, problems = [], []
+    for item in chunk:
+        try:
+            if c.audio:
+                sound = media.read_audio(split.path(item), c.sample_rate)
+                samples += [_padded(piece, c.window) for piece in np.array_split(sound, -(-len(sound) // c.window))]
+            else:
+                samples.append([_pixels(_central_square(media.read_image(split.path(item), 4 * c.eval_resize), c))])
+            items += [item] * (len(samples) - len(items))
+        except media.UnreadableError as error:
+            problems.append(str(error))
+    return _stack(samples), items, problems
+
+
+def _central_square(images: Any, c: Config) -> Any:
+    return TF.center_crop(TF.resize(images, [c.eval_resize], antialias=True), [c.eval_size])
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.asarray(image).transpose(2, 0, 1)
+
+
+def _floats(images: Tensor) -> Tensor:
+    return images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+
+def _padded(sound: np.ndarray, window: int) -> tuple[np.ndarray, int]:
+    return np.pad(sound, (0, window - len(sound))), len(sound)
+
+
+def _stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
+    return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]
+
+
+def _stream(
+    read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int
+) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+    """`read` each job in worker processes, in order. Moves the tensors to the device and names broken files."""
+    loader = DataLoader(
+        jobs,
+        batch_size=None,
+        collate_fn=read,
+        num_workers=min(workers, len(jobs) - 1) if jobs else 0,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_ignore_stop_signals,
+    )
+    for tensors, items, problems in loader:
+        for problem in problems:
+            report_unreadable(problem)
+        yield [x.to(device, non_blocking=True) for x in tensors], np.array(items)
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """A signal to the whole job must leave the workers alive until the training process has saved and ends them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,152 @@
+"""What the user sees of a run: the progress bar, metrics.jsonl, TensorBoard, the kNN check and the collapse warning.
+
+Every process makes the same calls, and only rank 0 prints and writes.
+"""
+
+import json
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+import cli
+import features
+import utils
+from config import Config
+from sources import Dataset, Split
+
+LOG_EVERY = 20  # steps
+
+
+def spread(embeddings: Tensor) -> tuple[float, float]:
+    """Two signs of collapse, for (N, D) embeddings after normalising them.
+
+    The mean standard deviation of a dimension is near 1 / sqrt(D) when healthy, and near 0 if all are one point.
+    The effective rank (exp of the entropy of the singular values) is near 1 if they lie on one line, which a
+    final batch norm hides from the first figure.
+    """
+    z = F.normalize(embeddings.cpu().double(), dim=1)
+    singular = torch.linalg.svdvals(z - z.mean(dim=0))
+    shares = singular / singular.sum().clamp(min=1e-12)
+    return z.std(dim=0).mean().item(), torch.special.entr(shares).sum().exp().item()
+
+
+@dataclass(frozen=True)
+class KnnCheck:
+    """kNN accuracy on a fixed sample of labelled data, shared out among the processes."""
+
+    bank: Split
+    queries: Split
+    n_classes: int
+    config: Config
+
+    @classmethod
+    def sample(cls, dataset: Dataset, config: Config, budget: int) -> "KnnCheck | None":
+        """A check that embeds about `budget` items at most, or None if there are no labels."""
+        bank, queries = dataset.train.labelled(), dataset.test
+        if not len(bank) or not len(queries):
+            return None
+        share = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
+        if share < 1:
+            rng = np.random.default_rng(0)
+            bank, queries = (s[np.sort(rng.permutation(len(s))[: math.ceil(share * len(s))])] for s in (bank, queries))
+        return cls(bank, queries, len(dataset.classes), config)
+
+    def __call__(self, backbone: nn.Module, workers: int, precision: str) -> float:
+        device = next(backbone.parameters()).device
+
+        def embed(split: Split) -> tuple[Tensor, Tensor]:
+            mine = split[utils.my_rows(len(split))]
+            vectors, kept = features.embed(backbone, mine, self.config, workers, precision)
+            every_vector, every_label = zip(*utils.gather_objects((vectors.cpu(), mine.labels[kept])), strict=True)
+            return torch.cat(every_vector).to(device), torch.cat(every_label)
+
+        (bank, bank_labels), (queries, labels) = embed(self.bank), embed(self.queries)
+        if not len(bank) or not len(queries):
+            return math.nan  # no file could be read, which is no reason to end the training
+        return features.accuracy(features.knn_scores(queries, bank, bank_labels, self.n_classes), labels)
+
+
+class Monitor:
+    """Collects each step's loss without waiting for the device, and reports on request."""
+
+    def __init__(self, out: Path, encoder: nn.Module, batch_size: int, start: int, total: int) -> None:
+        self._out, self._batch_size = out, batch_size
+        self._losses: list[Tensor] = []
+        self._warned = False
+        self._lines = utils.on_rank_zero(lambda: self._forget_after(start))
+        self._board = SummaryWriter(str(out), purge_step=start + 1 if start else 0) if utils.rank() == 0 else None
+        self._bar = cli.progress(initial=start, total=total, desc="training", unit="step", delay=0)
+        encoder.register_forward_hook(self._keep_embeddings)
+        self._clock = time.perf_counter()
+
+    def _forget_after(self, step: int) -> list[dict[str, Any]]:
+        """Drop what was logged after the checkpoint that we resume from, as those steps will run again."""
+        path, lines = self._out / "metrics.jsonl", []
+        for text in path.read_text().splitlines() if step and path.exists() else []:
+            with suppress(json.JSONDecodeError):  # a line that a kill cut short
+                lines.append(json.loads(text))
+        lines = [line for line in lines if line["step"] <= step]
+        utils.write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
+        return lines
+
+    def _keep_embeddings(self, encoder: nn.Module, inputs: Any, output: Any) -> None:
+        self._embeddings = (output[0] if isinstance(output, tuple) else output).detach()
+
+    def count(self, loss: Tensor) -> None:
+        self._losses.append(loss)
+        self._bar.update()
+
+    def training_metrics(self, step: int) -> dict[str, float]:
+        """The mean loss and the speed since the last report, and the spread of the latest embeddings."""
+        losses = utils.gather(torch.stack(self._losses)[None]).mean(dim=0).cpu()
+        speed = len(losses) * self._batch_size / (time.perf_counter() - self._clock)
+        self._losses.clear()
+        # A step that overflowed in fp16 was skipped, and does not count.
+        metrics = {"loss": losses[losses.isfinite()].mean().item(), "images_per_second": speed}
+        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {speed:,.0f} images/s", refresh=False)
+        rows = utils.gather(self._embeddings.float()).flatten(0, -2)
+        rows = rows[:: math.ceil(len(rows) / 1024)]
+        if rows.isfinite().all():
+            std, rank = metrics["embedding_std"], metrics["effective_rank"] = spread(rows)
+            if (std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)) and not self._warned:
+                self._warned = True
+                cli.warn(
+                    f"the embeddings have collapsed at step {step} (deviation {std:.2g}, effective rank {rank:.1f}). "
+                    "If they stay so, lower --lr or raise --momentum"
+                )
+        return metrics
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self._lines.append({"step": step, **metrics})
+        if "knn_top1" in metrics:
+            cli.say(f"step {step:,}: kNN accuracy {metrics['knn_top1']:.1f}%")
+        if self._board:
+            with open(self._out / "metrics.jsonl", "a") as file:
+                file.write(json.dumps(self._lines[-1]) + "\n")
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
+            self._board.flush()
+        self._clock = time.perf_counter()
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._board:
+            self._board.close()
+
+    def summarise(self, labelled: bool, eval_data: str | None) -> None:
+        """The closing lines: what was gained, where it is, and what to do next."""
+        if accuracies := [line["knn_top1"] for line in self._lines if "knn_top1" in line]:
+            cli.say(f"kNN accuracy: {accuracies[0]:.1f}% before, {accuracies[-1]:.1f}% after")
+        cli.say(f"The checkpoint, metrics.jsonl and TensorBoard events are in {self._out}")
+        data = ["--data", eval_data or "LABELLED_FOLDER"] if eval_data or not labelled else []
+        cli.say("Next: " + cli.command("linear_eval.py", self._out / "checkpoint.pt", *data))

@@ -1,0 +1,169 @@
+"""Backbones, which turn an input into the features that you keep, and the heads that are used in training only."""
+
+from collections import OrderedDict
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+
+class ImageBackbone(nn.Sequential):
+    """(N, 3, H, W) -> (N, width). Its stages are called layer1, layer2 and so on, as in torchvision."""
+
+    def __init__(self, widths: list[int], **layers: nn.Module) -> None:
+        super().__init__(OrderedDict(layers))
+        self.widths = widths  # the channels after each stage
+        self.width = widths[-1]
+
+
+def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+def _pool() -> nn.Sequential:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def _quick() -> ImageBackbone:
+    """Four convolutions: small enough to learn something in minutes on a laptop."""
+    return ImageBackbone(
+        [32, 64, 128, 256],
+        layer1=_conv(3, 32, stride=2),
+        layer2=_conv(32, 64, stride=2),
+        layer3=_conv(64, 128),
+        layer4=nn.Sequential(nn.MaxPool2d(2), *_conv(128, 256)),
+        pool=_pool(),
+    )
+
+
+def _dcgan() -> ImageBackbone:
+    """Deep InfoMax's CIFAR encoder. At 32 px, layer2 gives its 8 x 8 x 128 local map."""
+    dense = nn.Sequential(nn.Linear(256 * 4 * 4, 1024, bias=False), nn.BatchNorm1d(1024), nn.ReLU())
+    return ImageBackbone(
+        [64, 128, 256, 1024],
+        layer1=_conv(3, 64, kernel=4, stride=2),
+        layer2=_conv(64, 128, kernel=4, stride=2),
+        layer3=_conv(128, 256, kernel=4, stride=2),
+        layer4=nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), *dense),
+    )
+
+
+def _resnet(arch: str, small_stem: bool) -> ImageBackbone:
+    """torchvision's ResNet without `fc`, under the same state-dict keys."""
+    net = torchvision.models.get_model(arch)
+    if small_stem:  # ImageNet's stem would shrink 32 px to 8 before the first block
+        net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        net.maxpool = nn.Identity()
+    layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
+    return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_pool())
+
+
+class AudioBackbone(nn.Module):
+    """Strided convolutions turn a waveform into frames, and a GRU sums up the frames so far as a context.
+
+    Nothing looks ahead: the convolutions pad on the left only, and each frame is normalised on its own.
+    (Batch norm would pool over time, and so hand the context the future that it must predict.)
+    """
+
+    KERNELS, STRIDES = (10, 8, 4, 4, 4), (5, 4, 2, 2, 2)
+    HOP = 160  # samples in a frame: the product of the strides
+
+    def __init__(self, widths: list[int], context_width: int) -> None:
+        super().__init__()
+        shapes = zip(pairwise([1, *widths]), self.KERNELS, self.STRIDES, strict=True)
+        self.convs = nn.ModuleList(nn.Conv1d(*channels, kernel, stride) for channels, kernel, stride in shapes)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths)
+        self.gru = nn.GRU(widths[-1], context_width, batch_first=True)
+        self.frame_width, self.width = widths[-1], context_width
+
+    def sequences(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, samples) -> frames (N, T, frame_width) and contexts (N, T, width)."""
+        x = waveforms[:, :, None]
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            padded = F.pad(x.mT, (conv.kernel_size[0] - conv.stride[0], 0))
+            x = F.relu(norm(conv(padded).mT))
+        return x, self.gru(x)[0]
+
+    def valid_frames(self, lengths: Tensor, count: int) -> Tensor:
+        """(N,) lengths in samples -> (N, count), true for frames that hold no padding. Every clip has a first."""
+        return torch.arange(count, device=lengths.device) < (lengths[:, None] // self.HOP).clamp(min=1)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
+        """A clip's features: its mean context, (N, width)."""
+        _, contexts = self.sequences(F.pad(waveforms, (0, max(0, self.HOP - waveforms.shape[1]))))
+        valid = self.valid_frames(lengths, contexts.shape[1])[:, :, None]
+        return (contexts.float() * valid).sum(dim=1) / valid.sum(dim=1)
+
+
+def build_backbone(arch: str, small_stem: bool = False) -> ImageBackbone | AudioBackbone:
+    if arch == "audio":
+        return AudioBackbone([512] * 5, context_width=256)
+    if arch == "quick-audio":
+        return AudioBackbone([32, 64, 128, 128, 128], context_width=256)
+    if arch == "quick":
+        return _quick()
+    return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem)
+
+
+def mlp(widths: list[int], norm: bool = True, last_norm: bool = False) -> nn.Sequential:
+    """Linear layers through the given widths, with batch norm (if `norm`) and ReLU between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs, bias=not norm), *([nn.BatchNorm1d(outputs)] if norm else []), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=not last_norm))
+    return nn.Sequential(*layers, *([nn.BatchNorm1d(widths[-1], affine=False)] if last_norm else []))
+
+
+class Encoder(nn.Module):
+    """Images -> embeddings (N, D): a backbone and its projection head."""
+
+    def __init__(self, backbone: ImageBackbone, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+
+class _ResidualHead(nn.Module):
+    """An MLP beside a linear shortcut. Applied to every position of a map, it is a 1 x 1 convolutional network."""
+
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        self.mlp, self.shortcut = mlp(widths), nn.Linear(widths[0], widths[-1], bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mlp(x) + self.shortcut(x)
+
+
+class PatchEncoder(nn.Module):
+    """Images -> a summary of each (N, D), and the M positions of one stage's feature map (N, M, D)."""
+
+    def __init__(self, backbone: ImageBackbone, local_layer: int, head_widths: list[int]) -> None:
+        super().__init__()
+        self.backbone, self.local_layer = backbone, f"layer{local_layer}"
+        self.summary_head = _ResidualHead([backbone.width, *head_widths])
+        self.patch_head = _ResidualHead([backbone.widths[local_layer - 1], *head_widths])
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        for name, layer in self.backbone.named_children():
+            x = layer(x)
+            if name == self.local_layer:
+                positions = x.permute(0, 2, 3, 1).flatten(0, 2)  # (N M, C)
+        return self.summary_head(x), self.patch_head(positions).unflatten(0, (len(x), -1))
+
+
+class SequenceEncoder(nn.Module):
+    """Waveforms -> frames (N, T, D), and each context's linear predictions of the next K frames (N, T, K, D)."""
+
+    def __init__(self, backbone: AudioBackbone, steps_ahead: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.predict = nn.Linear(backbone.width, steps_ahead * backbone.frame_width, bias=False)  # K maps in one
+
+    def forward(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
+        frames, contexts = self.backbone.sequences(waveforms)
+        return frames, self.predict(contexts).unflatten(2, (-1, frames.shape[2]))

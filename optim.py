@@ -1,0 +1,75 @@
+"""Optimisers, their parameter groups, and the learning rate as a function of the step."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD with momentum, where each tensor's step is scaled to that tensor's norm (You et al., 2017).
+
+    g = gradient + weight_decay w
+    g = g trust |w| / |g|             in groups with `adapt`, unless either norm is zero
+    v = momentum v + g
+    w = w - lr v
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9, trust: float = 0.001
+    ) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum, trust=trust, adapt=True))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        # torch._foreach_X(tensors) is X on each tensor, in a few GPU kernels and not hundreds.
+        for group in self.param_groups:
+            weights = [w for w in group["params"] if w.grad is not None]
+            if not weights:
+                continue
+            grads = torch._foreach_add([w.grad for w in weights], weights, alpha=group["weight_decay"])
+            if group["adapt"]:
+                w_norm, g_norm = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(grads))
+                ratio = torch.where((w_norm > 0) & (g_norm > 0), group["trust"] * w_norm / g_norm, 1.0)
+                torch._foreach_mul_(grads, ratio.unbind())
+            for w in weights:
+                if not self.state[w]:
+                    self.state[w]["velocity"] = torch.zeros_like(w)
+            velocities = [self.state[w]["velocity"] for w in weights]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, grads)
+            torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+
+
+def build_optimizer(
+    model: nn.Module, name: str, lr: float, weight_decay: float, spare_norm_and_bias: bool = True
+) -> torch.optim.Optimizer:
+    """With `spare_norm_and_bias`, those parameters get neither weight decay nor LARS's scaling."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": trained}]
+    if spare_norm_and_bias:  # they are the one-dimensional ones, whatever their layers are called
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1]},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0, "adapt": False},
+        ]
+    if name == "lars":
+        return LARS(groups, lr, weight_decay)
+    if name == "sgd":
+        return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay)
+    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
+    return adam(groups, lr, weight_decay=weight_decay, fused=True)
+
+
+def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int) -> float:
+    """The rate of a step (counted from 0): a linear rise to the peak, then a cosine down to 0."""
+    warmup_steps = min(warmup_steps, total_steps // 4)  # so that a shortened run is not all warm-up
+    if step < warmup_steps:
+        return peak * (step + 1) / warmup_steps
+    return peak * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr

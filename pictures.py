@@ -1,0 +1,49 @@
+"""Contact sheets: images beside their views, and test images beside their nearest neighbours."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.utils import save_image
+
+import features
+import utils
+from augment import MEAN, STD
+from config import Config
+from data import TrainingBatches, plain_batches
+from sources import Split
+
+_CPU = torch.device("cpu")
+
+
+def _plain(split: Split, items: np.ndarray, config: Config) -> Tensor:
+    return torch.cat([inputs[0] for inputs, _ in plain_batches(split[items], config, _CPU, workers=0)])
+
+
+def _save_sheet(path: Path, rows: list[Tensor]) -> None:
+    """Each row is (N, 3, H, W), normalised. Small images are enlarged."""
+    side = max(64, rows[0].shape[-1])
+    tiles = torch.cat([F.interpolate(row, (side, side), mode="nearest-exact") for row in rows])
+    buffer = io.BytesIO()
+    pixels = tiles * torch.tensor(STD)[:, None, None] + torch.tensor(MEAN)[:, None, None]
+    save_image(pixels, buffer, nrow=len(rows[0]), pad_value=1, format="png")
+    utils.write_atomically(path, buffer.getbuffer())
+
+
+def save_views(path: Path, split: Split, config: Config) -> None:
+    """The first images of the run, each above its views."""
+    ((views, items),) = TrainingBatches(split, config, slice(12))(range(1), _CPU, workers=0)
+    _save_sheet(path, [_plain(split, items, config), *views])
+
+
+def save_neighbours(path: Path, bank: Split, bank_vectors: Tensor, test: Split, vectors: Tensor, c: Config) -> None:
+    """Each row is a test image, and then its nearest training images."""
+    c = replace(c, eval_size=min(c.eval_size, 128), eval_resize=min(c.eval_resize, 128))
+    chosen = np.random.default_rng(0).permutation(len(test))[:10]
+    _, neighbours = features.nearest(vectors[chosen], bank_vectors, k=8)
+    pairs = zip(_plain(test, chosen, c), neighbours.cpu().numpy(), strict=True)
+    _save_sheet(path, [torch.cat([image[None], _plain(bank, items, c)]) for image, items in pairs])

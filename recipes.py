@@ -1,0 +1,91 @@
+"""The named recipes. A run takes the defaults of `config.Config`, then its recipe's row, then its flags.
+
+Each published row names its source. "Adapted" rows carry a published row over to other data.
+"""
+
+from typing import Any
+
+# Views. Jitter is (brightness, contrast, saturation, hue); the pairs are for the first and the second view.
+_SIMCLR_VIEWS = dict(jitter=(0.8, 0.8, 0.8, 0.2), blur_prob=(0.5, 0.5))
+_MOCO_VIEWS = dict(min_crop=0.2, jitter=(0.4, 0.4, 0.4, 0.1), blur_prob=(0.5, 0.5))
+_BYOL_VIEWS = dict(jitter=(0.4, 0.4, 0.2, 0.1), blur_prob=(1.0, 0.1), solarize_prob=(0.0, 0.2))
+
+# The network and the input sizes that a recipe's methods share.
+_QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=20)
+_QUICK |= dict(optimizer="adamw", lr=3e-3, lr_exponent=0.5, weight_decay=1e-4, warmup_epochs=0.5, min_crop=0.3)
+_CIFAR = dict(arch="resnet18", small_stem=True, image_size=32, eval_resize=32, eval_size=32, batch_size=512)
+_STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epochs=300)
+_PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
+_PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=5)
+_IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224)
+
+# MoCo's and lightly's SGD has no warm-up, and decays every parameter.
+_PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
+
+# fmt: off
+RECIPES: dict[tuple[str, str], dict[str, Any]] = {
+    # Ours, chosen on held-out training data.
+    ("quick", "simclr"): dict(_QUICK, temperature=0.2),
+    ("quick", "moco"): dict(_QUICK, temperature=0.2, momentum=0.97, queue_size=2048),
+    ("quick", "byol"): dict(_QUICK, momentum=0.95),
+    ("quick", "dim"): dict(_QUICK, local_layer=3, bound="infonce"),
+    ("quick", "cpc"): dict(
+        arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=20,
+        optimizer="adamw", lr=2e-3, lr_exponent=0.5, weight_decay=0.01, warmup_epochs=1),
+
+    # google-research/simclr. Its loss is the sum over both directions, where `losses.nt_xent` is their mean.
+    ("cifar", "simclr"): dict(_CIFAR, epochs=1000, lr=2.0, weight_decay=1e-4, loss_weight=2.0, head_layers=3),
+    # facebookresearch/moco, the CIFAR-10 demo with its symmetric loss.
+    ("cifar", "moco"): dict(
+        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.06, temperature=0.1, momentum=0.99, queue_size=4096, head_layers=1),
+    # lightly's CIFAR-10 benchmark. Its loss is the mean of -cos, a quarter of the paper's.
+    ("cifar", "byol"): dict(
+        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.24, loss_weight=0.25, momentum=0.99, hidden_dim=1024, embedding_dim=256),
+    # rdevon/DIM: the local term on whole images. The head widths and the epochs are ours.
+    ("cifar", "dim"): dict(
+        _CIFAR, arch="dcgan", small_stem=False, batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
+        weight_decay=0.0, warmup_epochs=0, min_crop=1.0, flip_prob=0.0, jitter_prob=0.0, gray_prob=0.0,
+        embedding_dim=512),
+
+    # The-AI-Summer/simclr, without its gradient accumulation.
+    ("stl10", "simclr"): dict(_STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5),
+    # Adapted: the cifar rows with each paper's views.
+    ("stl10", "moco"): dict(
+        _STL10 | _MOCO_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.06, temperature=0.2, momentum=0.99, queue_size=16384,
+        head_norm=False),
+    ("stl10", "byol"): dict(
+        _STL10 | _BYOL_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.24, loss_weight=0.25, momentum=0.99, hidden_dim=1024,
+        embedding_dim=256),
+
+    # Adapted: each paper's views, with an optimiser that suits a small batch.
+    ("photos", "simclr"): dict(_PHOTOS | _SIMCLR_VIEWS, min_crop=0.2, temperature=0.2),
+    ("photos", "moco"): dict(_PHOTOS | _MOCO_VIEWS, temperature=0.2, momentum=0.99, queue_size=2048),
+    ("photos", "byol"): dict(_PHOTOS | _BYOL_VIEWS, min_crop=0.2, momentum=0.99, hidden_dim=1024, embedding_dim=256),
+
+    # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
+    ("imagenet", "simclr"): dict(
+        _IMAGENET | _SIMCLR_VIEWS, batch_size=4096, epochs=100, lr=4.8, lr_exponent=0.5, weight_decay=1e-4,
+        loss_weight=2.0, temperature=0.1, head_layers=3, hidden_dim=2048),
+    # facebookresearch/moco, v2.
+    ("imagenet", "moco"): dict(
+        _IMAGENET | _MOCO_VIEWS | _PLAIN_SGD, batch_size=256, epochs=200, lr=0.03, weight_decay=1e-4, temperature=0.2,
+        momentum=0.999, queue_size=65536, symmetric=False, hidden_dim=2048, head_norm=False),
+    # google-deepmind/deepmind-research, 1000 epochs: lr = 0.2 batch / 256.
+    ("imagenet", "byol"): dict(
+        _IMAGENET | _BYOL_VIEWS, batch_size=4096, epochs=1000, lr=3.2, weight_decay=1.5e-6, momentum=0.996,
+        hidden_dim=4096, embedding_dim=256),
+
+    # loeweX/Greedy_InfoMax. The batch size and the epochs are ours.
+    ("librispeech", "cpc"): dict(
+        arch="audio", batch_size=8, epochs=300, optimizer="adam", lr=2e-4, lr_exponent=0.5, weight_decay=0.0,
+        warmup_epochs=0),
+}
+# fmt: on
+
+# What `--optimizer` brings when it is not the recipe's own. The rates are for a batch of 256.
+OPTIMIZERS: dict[str, dict[str, float]] = {
+    "lars": dict(lr=1.0, lr_exponent=1.0, weight_decay=1e-6),
+    "sgd": dict(lr=0.06, lr_exponent=1.0, weight_decay=5e-4),
+    "adam": dict(lr=1e-3, lr_exponent=0.5, weight_decay=1e-6),
+    "adamw": dict(lr=1e-3, lr_exponent=0.5, weight_decay=0.05),
+}

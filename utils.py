@@ -1,0 +1,160 @@
+"""The process group, and files of tensors. Every collective here does the right thing in a single process too."""
+
+import inspect
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+FORMAT_VERSION = 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def my_rows(n: int) -> slice:
+    """This process's share of n rows. The shares cover every row exactly once."""
+    return slice(n * rank() // world_size(), n * (rank() + 1) // world_size())
+
+
+def start_processes(device: torch.device) -> None:
+    """Join the other processes, if torchrun started any. CPU tensors always travel by gloo."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+
+
+def stop_processes() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def data_parallel(model: nn.Module) -> nn.Module:
+    """Average gradients over the processes. Buffers are not broadcast: each process computes the same ones."""
+    if not dist.is_initialized():
+        return model
+    known = inspect.signature(DistributedDataParallel).parameters
+    keyword: Any = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    # Finding unused parameters is off, so every trainable parameter must reach the loss.
+    return DistributedDataParallel(model, **keyword)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        parts = [torch.empty_like(x) for _ in range(world_size())]
+        dist.all_gather(parts, x)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # Every process's loss depends on our rows, so add up all their gradients before taking ours.
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)
+        return gradient[my_rows(len(gradient))]
+
+
+def gather(x: Tensor) -> Tensor:
+    """(n, ...) from each process -> (N, ...), the global batch in rank order. Gradients flow back to their owners."""
+    return _Gather.apply(x) if world_size() > 1 else x
+
+
+def gather_objects(value: Any) -> list[Any]:
+    """Every process's value, in rank order."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_rank_zero(action: Callable[[], Any]) -> Any:
+    """Only rank 0 does it. Every process gets the result, or ends with the same error."""
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome = [action()]
+        except SystemExit as error:
+            outcome = [error]
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], SystemExit):
+        raise outcome[0]
+    return outcome[0]
+
+
+def largest(*values: int) -> list[int]:
+    """Each value's maximum over the processes, which wait for each other but not for their GPUs."""
+    return gather(torch.tensor([values])).amax(dim=0).tolist()
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old content or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise SystemExit(f"cannot write {path}: {error.strerror}. Free some space or choose another place") from None
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    """Write tensors and plain values atomically, from the CPU, so that any machine can open them."""
+    buffer = io.BytesIO()
+    torch.save(_on_cpu(content), buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Open a checkpoint, a classifier or a state dict. No code in the file is run."""
+    if not path.is_file():
+        raise SystemExit(f"there is no file {path}: give the path of a .pt file, such as a run's checkpoint.pt")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # a damaged file can make the unpickler raise almost anything
+        content = None
+    if not isinstance(content, dict):
+        raise SystemExit(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise SystemExit(f"{path} has format version {content['format_version']}: update twoview to open it")
+    return content
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor], source: object) -> None:
+    """Load strictly. One missing, extra or misshapen tensor is fatal, and is named."""
+    ours, theirs = module.state_dict(), dict(weights)
+    for name in ours:
+        if name.endswith("num_batches_tracked"):  # a mere counter, which torchvision's older files lack
+            theirs.setdefault(name, ours[name])
+    for name in [*ours, *theirs]:
+        wanted, found = (tuple(getattr(side[name], "shape", ())) if name in side else "none" for side in (ours, theirs))
+        if wanted != found:
+            raise SystemExit(
+                f"{source} does not fit the network: for {name} it has {found} and the network has {wanted}. "
+                "Use weights of the same --arch and --small-stem"
+            )
+    module.load_state_dict(theirs)
