@@ -96,15 +96,18 @@ def command(script: str, *arguments: object) -> str:
     return shlex.join([*words, *map(str, arguments)])
 
 
-def check_new_file(path: Path | None) -> None:
-    """Refuse, before the work starts, an output that exists or that cannot be written."""
-    if path is None:
-        return
-    if path.exists():
-        raise SystemExit(f"{path} exists already: delete it or choose another name")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise SystemExit(f"cannot write {path}, as {folder} is no writable folder: choose another place")
+def check_new_files(*paths: Path | None) -> None:
+    """Refuse, before the work starts, outputs that exist, that cannot be written or that share a name."""
+    taken = set()
+    for path in filter(None, paths):
+        if path.exists():
+            raise SystemExit(f"{path} exists already: delete it or choose another name")
+        if path.resolve() in taken:
+            raise SystemExit(f"two outputs would both be {path}: choose another name for one")
+        taken.add(path.resolve())
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise SystemExit(f"cannot write {path}, as {folder} is no writable folder: choose another place")
 
 
 @contextmanager

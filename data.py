@@ -7,7 +7,7 @@ step has a say in it, which is why a run survives any change to those.
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,11 +26,6 @@ from sources import Split, report_unreadable
 _ORDER, _VIEWS = 0, 1  # the random streams
 
 
-def view_policies(c: Config) -> list[augment.Policy]:
-    shared = (c.image_size, c.min_crop, c.flip_prob, c.jitter, c.jitter_prob, c.gray_prob)
-    return [augment.Policy(*shared, c.blur_prob[view], c.solarize_prob[view]) for view in range(c.n_views)]
-
-
 @lru_cache(maxsize=1)
 def _epoch_order(seed: int, epoch: int, n: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch, _ORDER]).permutation(n)
@@ -42,24 +37,30 @@ class TrainingBatches:
 
     split: Split
     config: Config
-    rows: slice
+    rows: slice = field(default_factory=lambda: slice(None))
+    n_views: int | None = None  # by default, as many as the method takes
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Iterator[tuple[list[Tensor], np.ndarray]]:
         """Yields each step's batch, and which items of the split it came from."""
-        policies = view_policies(self.config)
+        policies = self.policies()
         if self.split.images is not None:
             for step in steps:
                 items = self.items(step)
                 images = self.split.images[augment.to_device(items, self.split.images.device)].to(device)
-                yield [augment.make_view(images, *view) for view in zip(policies, self.choices(step), strict=True)], items
+                views = zip(policies, self.choices(step), strict=True)
+                yield [augment.make_view(images, policy, choices) for policy, choices in views], items
             return
         for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers), strict=True):
             if not batch:
                 raise SystemExit(f"the files in {self.split.root} cannot be read: see the warnings above")
             if not self.config.audio:
-                views = zip(batch, policies, self.choices(step), strict=True)
-                batch = [augment.finish_view_(_floats(crops), policy, choices) for crops, policy, choices in views]
+                batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
+
+    def policies(self) -> list[augment.Policy]:
+        c = self.config
+        shared = (c.image_size, c.min_crop, c.flip_prob, c.jitter, c.jitter_prob, c.gray_prob)
+        return [augment.Policy(*shared, c.blur_prob[i], c.solarize_prob[i]) for i in range(self.n_views or c.n_views)]
 
     def items(self, step: int) -> np.ndarray:
         size = self.config.batch_size
@@ -68,7 +69,7 @@ class TrainingBatches:
 
     def choices(self, step: int) -> list[augment.Choices]:
         rng = np.random.default_rng([self.config.seed, step, _VIEWS])
-        return [augment.draw(policy, rng, self.config.batch_size, self.rows) for policy in view_policies(self.config)]
+        return [augment.draw(policy, rng, self.config.batch_size, self.rows) for policy in self.policies()]
 
     def read(self, step: int) -> tuple[list[Tensor], list[int], list[str]]:
         """A worker's part: decode and crop. A broken file gives way to another, so that every batch stays full."""

@@ -1,6 +1,6 @@
 """Frozen features: a backbone from a saved file, its features for a split, and the kNN vote on them."""
 
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,21 @@ def load_backbone(saved: dict[str, Any], path: Path, arch: str | None, random_in
     return backbone, config
 
 
+def save_classifier(path: Path, backbone: nn.Module, head: nn.Linear, classes: list[str], config: Config) -> None:
+    model = backbone.state_dict(prefix=_BACKBONE)
+    content = {"config": asdict(config), "model": model, "head": head.state_dict(), "classes": classes}
+    utils.save(path, {"format_version": utils.FORMAT_VERSION, **content})
+
+
+def load_head(saved: dict[str, Any], path: Path, width: int) -> nn.Linear | None:
+    """The linear layer in an opened file, if that file is a classifier."""
+    if "classes" not in saved:
+        return None
+    head = nn.Linear(width, len(saved["classes"])).requires_grad_(False)
+    utils.load_weights(head, saved.get("head", {}), path)
+    return head
+
+
 def place(model: Any, device: torch.device) -> Any:
     """Move to the device, in the memory layout that its convolutions run fastest in."""
     return model.to(device, memory_format=torch.channels_last)
@@ -62,11 +77,11 @@ def place(model: Any, device: torch.device) -> Any:
 
 @torch.no_grad()
 def embed(
-    backbone: nn.Module, split: Split, config: Config, workers: int, precision: str = "fp32"
+    backbone: Any, split: Split, config: Config, workers: int, precision: str = "fp32"
 ) -> tuple[Tensor, np.ndarray]:
     """The features of the readable items, and which items those are. The backbone is left exactly as it was."""
     device = next(backbone.parameters()).device
-    sums, counts = torch.zeros(len(split), backbone.width, device=device), np.zeros(len(split))  # type: ignore[arg-type]
+    sums, counts = torch.zeros(len(split), backbone.width, device=device), np.zeros(len(split))
     was_training = backbone.training
     backbone.eval()
     with cli.progress(total=len(split), desc="features", unit=" items") as bar:

@@ -54,7 +54,7 @@ def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
     if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
         raise SystemExit(f"{out} holds a run already: add --resume to continue it, or choose another --out")
     if not path.exists():
-        cli.check_new_file(path)
+        cli.check_new_files(path)
         return None
     checkpoint = utils.load(path)
     if missing := {"step", "optimizer", "scaler", "data_fingerprint", "eval_data"} - set(checkpoint):

@@ -137,8 +137,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def _describe(config: Config, dataset: sources.Dataset, knn: KnnCheck | None, hardware: str, steps: range) -> None:
-    values = (f"{name}={f'{v:.4g}' if isinstance(v, float) else v}".replace(", ", ",") for name, v in config.in_use().items())
-    cli.say(textwrap.fill(" ".join(values), 110, break_long_words=False, break_on_hyphens=False))
+    pairs = (f"{name}={v:.4g}" if isinstance(v, float) else f"{name}={v}" for name, v in config.in_use().items())
+    cli.say(textwrap.fill(" ".join(pairs).replace(", ", ","), 110, break_long_words=False, break_on_hyphens=False))
     held = "streamed" if dataset.train.images is None else "in memory"
     cli.say(f"{len(dataset.train):,} training items, {held}; {steps.stop:,} steps on {hardware}")
     if steps.start:

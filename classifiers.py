@@ -1,0 +1,140 @@
+"""From labels to a classifier: a linear probe on frozen features, or a fine-tuned network.
+
+Each chooses its one setting on a held-out fifth of the training labels, then trains on all of them.
+Neither ever sees the test split.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import cli
+import features
+import optim
+from config import Config
+from data import TrainingBatches
+from sources import Split, stratified
+
+_DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+RATES = (1e-4, 1e-3, 1e-2)
+_HEAD_RATE = 1e-2
+
+
+def _held_out(labels: Tensor, seed: int) -> np.ndarray:
+    """Empty if every class has a single label."""
+    return stratified(labels, 0.2, seed, least=1, spare=1)
+
+
+def _merit(scores: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Accuracy first. The loss settles ties, which are common with few labels."""
+    return features.accuracy(scores, labels), -F.cross_entropy(scores, labels.to(scores.device)).item()
+
+
+@torch.no_grad()
+def _fold(head: nn.Linear, mean: Tensor, deviation: Tensor) -> nn.Linear:
+    """From a layer that takes (x - mean) / deviation, the layer that takes x."""
+    head.weight /= deviation
+    head.bias -= head.weight @ mean
+    return head.requires_grad_(False)
+
+
+def _zero_head(width: int, n_classes: int, device: torch.device) -> nn.Linear:
+    head = nn.Linear(width, n_classes, device=device)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
+
+
+def linear_probe(vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0) -> tuple[nn.Linear, float]:
+    """Logistic regression on (N, D) features, and its weight decay.
+
+    The features are standardised and the problem is convex, so there is no learning rate to get wrong.
+    """
+    mean, deviation = vectors.mean(dim=0), vectors.std(dim=0)
+    deviation = deviation + 0.01 * deviation.mean() + 1e-30  # a feature that is nearly constant must not blow up
+    x, y, held_out = (vectors - mean).div_(deviation), labels.to(vectors.device), _held_out(labels, seed)
+    decay = 1e-2
+    if held_out.any():
+        path = zip(_logistic_path(x[~held_out], y[~held_out], n_classes, _DECAYS), _DECAYS, strict=True)
+        _, decay = max((_merit(head(x[held_out]), y[held_out]), decay) for head, decay in path)
+    *_, head = _logistic_path(x, y, n_classes, [larger for larger in _DECAYS if larger >= decay])
+    return _fold(head, mean, deviation), decay
+
+
+def _logistic_path(x: Tensor, y: Tensor, n_classes: int, decays: Sequence[float]) -> Iterator[nn.Linear]:
+    """Minimise cross-entropy + decay / 2 |W|^2 for each decay in turn, each from the last one's solution."""
+    head = _zero_head(x.shape[1], n_classes, x.device)
+
+    def objective() -> Tensor:
+        head.zero_grad()
+        total = decay / 2 * head.weight.square().sum()
+        total.backward()
+        for rows, targets in zip(x.split(2**15), y.split(2**15), strict=True):  # to bound the memory of the logits
+            loss = F.cross_entropy(head(rows), targets, reduction="sum") / len(x)
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    for decay in cli.progress(decays, desc="linear probe"):  # noqa: B007 (`objective` reads it)
+        torch.optim.LBFGS(head.parameters(), max_iter=100, history_size=20, line_search_fn="strong_wolfe").step(
+            objective
+        )
+        yield head
+
+
+def finetune(
+    backbone: nn.Module,
+    train: Split,
+    n_classes: int,
+    config: Config,
+    workers: int = 0,
+    epochs: int | None = None,
+    rates: Sequence[float] = RATES,
+) -> tuple[nn.Module, nn.Linear, float]:
+    """A trained copy of the backbone, its head, and which of the `rates` the backbone was trained at."""
+    lr, held_out = rates[len(rates) // 2], _held_out(train.labels, config.seed)
+
+    def merit(lr: float) -> tuple[float, float]:
+        tuned, head = _train_supervised(backbone, train[~held_out], n_classes, config, workers, epochs, lr)
+        vectors, kept = features.embed(tuned, train[held_out], config, workers)
+        return _merit(head(vectors), train.labels[held_out][kept])
+
+    if len(rates) > 1 and held_out.any():
+        lr = max(rates, key=merit)
+    return *_train_supervised(backbone, train, n_classes, config, workers, epochs, lr), lr
+
+
+def _train_supervised(
+    backbone: Any, train: Split, n_classes: int, config: Config, workers: int, epochs: int | None, lr: float
+) -> tuple[nn.Module, nn.Linear]:
+    """AdamW on crops and flips, at the size that evaluation uses. By default 10 epochs, and at least 200 steps."""
+    config = replace(config, batch_size=min(len(train), 64), image_size=config.eval_size, min_crop=0.5)
+    config = replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0,), solarize_prob=(0.0,))
+    steps_per_epoch = len(train) // config.batch_size
+    total = epochs * steps_per_epoch if epochs else max(10 * steps_per_epoch, 200)
+
+    device = next(backbone.parameters()).device
+    precision = "bf16" if cli.pick_precision("auto", device) == "bf16" else "fp32"
+    backbone, head = copy.deepcopy(backbone).train(), _zero_head(backbone.width, n_classes, device)
+    norm: Any = nn.BatchNorm1d(backbone.width, affine=False, device=device)  # one rate then suits any feature scale
+    optimizers = {
+        optim.build_optimizer(part, "adamw", lr, 0.05): peak for part, peak in [(backbone, lr), (head, _HEAD_RATE)]
+    }
+
+    batches = TrainingBatches(train.to(device), config, n_views=1)(range(total), device, workers)
+    for step, (inputs, items) in enumerate(cli.progress(batches, total=total, desc=f"fine-tuning at {lr:g}")):
+        with cli.autocast(device, precision):
+            vectors = backbone(*inputs)
+        F.cross_entropy(head(norm(vectors.float())), train.labels[items].to(device)).backward()
+        for optimizer, peak in optimizers.items():
+            optim.set_learning_rate(optimizer, optim.learning_rate(step, total, peak, math.ceil(total / 10)))
+            optimizer.step()
+            optimizer.zero_grad()
+    return backbone.eval(), _fold(head, norm.running_mean, (norm.running_var + norm.eps).sqrt())

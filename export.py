@@ -1,0 +1,116 @@
+"""Take the results elsewhere: weights, embeddings or predictions.
+
+python export.py runs/simclr-1/checkpoint.pt --weights backbone.pt
+python export.py runs/simclr-1/checkpoint.pt --embeddings embeddings.npz --data FOLDER
+python export.py classifier.pt --predictions predictions.csv --data FOLDER
+"""
+
+import argparse
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+import cli
+import features
+import sources
+import utils
+from augment import MEAN, STD
+from config import IMAGE_ARCHS, Config
+
+# What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
+_REWRITTEN = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)[\d\s.,:/%eE+-]*\d[\s.%]*$")
+
+
+def export(args: argparse.Namespace) -> None:
+    if not (args.weights or args.embeddings or args.predictions):
+        raise SystemExit("there is nothing to export: add --weights, --embeddings or --predictions")
+    if (args.embeddings or args.predictions) and not args.data:
+        raise SystemExit("--embeddings and --predictions need files to read: add --data FOLDER")
+    description = args.weights and args.weights.parent / f"{args.weights.stem}.json"
+    cli.check_new_files(args.weights, description, args.embeddings, args.predictions)
+    device = cli.pick_device(args.device)
+    saved = utils.load(args.checkpoint)
+    backbone, config = features.load_backbone(saved, args.checkpoint, args.arch)
+    head = features.load_head(saved, args.checkpoint, backbone.width)
+    if args.predictions and not head:
+        raise SystemExit(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
+    files = args.data and sources.everything_in(args.data, config.audio)
+
+    if args.weights:
+        utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))
+        facts = _how_to_use(config, backbone.width) | ({"classes": saved["classes"]} if head else {})
+        utils.write_atomically(description, (json.dumps(facts, indent=2) + "\n").encode())
+        cli.say(f"Wrote the {config.arch} weights to {args.weights}, and their preprocessing to {description}")
+    if not (args.embeddings or args.predictions):
+        return
+    vectors, readable = features.embed(features.place(backbone, device), files, config, args.workers)
+    if len(readable) == 0:
+        raise SystemExit(f"no file in {args.data} can be read: see the warnings above")
+    paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
+    if args.embeddings:
+        buffer = io.BytesIO()
+        np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
+        utils.write_atomically(args.embeddings, buffer.getbuffer())
+        cli.say(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
+    if args.predictions and head:
+        utils.write_atomically(args.predictions, _predictions_csv(head, saved["classes"], paths, vectors))
+        cli.say(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
+
+
+def _how_to_use(c: Config, width: int) -> dict[str, Any]:
+    network = {"format_version": utils.FORMAT_VERSION, "arch": c.arch, "features": width}
+    if c.audio:
+        return network | {"sample_rate": c.sample_rate, "window": c.window}
+    return network | {
+        "small_stem": c.small_stem,
+        "resize": c.eval_resize,
+        "crop": c.eval_size,
+        "mean": MEAN,
+        "std": STD,
+    }
+
+
+def _predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["path", "class", "confidence"])
+    best = (part for rows in vectors.split(2**15) for part in zip(*head(rows).softmax(dim=1).max(dim=1), strict=True))
+    for path, (confidence, label) in zip(paths, best, strict=True):
+        table.writerow([_as_text(path), _as_text(classes[label]), f"{confidence:.4f}"])
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")  # without the mark, Excel misreads UTF-8
+
+
+def _as_text(name: str) -> str:
+    """A leading apostrophe keeps a cell text. Removing one leading apostrophe always gives the name back."""
+    return "'" + name if _FORMULA.match(name) or _REWRITTEN.match(name) else name
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.Parser(__doc__)
+    add = parser.add_argument
+    add("checkpoint", type=Path, help="a run's checkpoint.pt, a saved classifier, or a torchvision state dict")
+    add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
+    add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
+    add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
+    add(
+        "--predictions",
+        type=Path,
+        metavar="OUT.csv",
+        help="a classifier's class and confidence for each file of --data",
+    )
+    add("--data", metavar="FOLDER", help="every file in it is read, whatever the layout")
+    with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
+        export(parser.parse_args(argv))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Judge a backbone by how well its features classify labelled data.
+
+python linear_eval.py runs/simclr-1/checkpoint.pt
+python linear_eval.py runs/simclr-1/checkpoint.pt --data LABELLED --mode finetune --save classifier.pt
+"""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import classifiers
+import cli
+import features
+import pictures
+import sources
+import utils
+from config import IMAGE_ARCHS, Config
+from sources import Dataset, Split
+
+_CLASSES_SHOWN = 20
+
+
+def evaluate(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns what `--json` prints, and writes the files that were asked for."""
+    _check_flags(args)
+    saved = utils.load(args.checkpoint)
+    backbone, config = features.load_backbone(saved, args.checkpoint, args.arch, args.random_init)
+    backbone = features.place(backbone, cli.pick_device(args.device))
+    picture = _picture_path(args, config, is_run="step" in saved)
+    del saved
+    dataset = _load_labelled(args, config)
+    n_classes = len(dataset.classes)
+
+    def embed(split: Split) -> tuple[Split, Tensor]:
+        vectors, readable = features.embed(backbone, split, config, args.workers)
+        if len(readable) == 0:
+            raise SystemExit(f"no file of a split in {split.root} can be read: see the warnings above")
+        if not vectors.isfinite().all():
+            raise SystemExit("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
+        return split[readable], vectors
+
+    train, train_vectors = embed(dataset.train)
+    if len(train.labels.unique()) < 2:
+        raise SystemExit("the readable training files are all of one class: add files of another")
+    chosen: dict[str, float] = {}
+    if args.mode == "linear":
+        head, chosen["weight_decay"] = classifiers.linear_probe(train_vectors, train.labels, n_classes, args.seed)
+    elif args.mode == "finetune":
+        backbone, head, chosen["lr"] = classifiers.finetune(
+            backbone, train, n_classes, replace(config, seed=args.seed), args.workers, args.epochs, args.lr
+        )
+        if picture:
+            train, train_vectors = embed(train)
+    if args.save:
+        features.save_classifier(args.save, backbone, head, dataset.classes, config)
+
+    test, vectors = embed(dataset.test)
+    scores = (
+        features.knn_scores(vectors, train_vectors, train.labels, n_classes) if args.mode == "knn" else head(vectors)
+    )
+    if picture:
+        pictures.save_neighbours(picture, train, train_vectors, test, vectors, config)
+        cli.note(f"Test images beside their nearest training images: {picture}")
+    members = {dataset.classes[label]: test.labels == label for label in test.labels.unique().tolist()}
+    return {
+        "top1": features.accuracy(scores, test.labels),
+        "top5": features.accuracy(scores, test.labels, top=5),
+        "n_train": len(train),
+        "n_test": len(test),
+        "mode": args.mode,
+        "random_init": args.random_init,
+        "chosen": chosen,
+        "per_class": {name: features.accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()},
+    }
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.save and args.mode == "knn":
+        raise SystemExit("--mode knn makes no classifier to --save: use --mode linear or finetune")
+    if args.mode != "finetune" and (args.epochs or args.lr != classifiers.RATES):
+        raise SystemExit(f"--mode {args.mode} has no use for --epochs or --lr: leave them out, or use --mode finetune")
+    cli.check_new_files(args.save, args.neighbours)
+
+
+def _picture_path(args: argparse.Namespace, config: Config, is_run: bool) -> Path | None:
+    if config.audio and args.neighbours:
+        raise SystemExit("--neighbours shows images, and this backbone takes audio: leave it out")
+    default = args.checkpoint.with_name("neighbours.png")
+    free = not default.exists() and os.access(default.parent, os.W_OK)
+    return args.neighbours or (default if is_run and free and not (config.audio or args.random_init) else None)
+
+
+def _load_labelled(args: argparse.Namespace, config: Config) -> Dataset:
+    """The labelled part of the data. A folder with no split gets the one that pre-training used."""
+    if not (name := args.data or config.data):
+        raise SystemExit(f"{args.checkpoint} does not say which data it is for: add --data")
+    dataset = sources.load(name, config.audio, config.holdout or Config.holdout)
+    if not dataset.classes:
+        raise SystemExit(f"{name} has no labels: give --data a folder with two or more folders of one class each")
+    if not len(dataset.test):
+        raise SystemExit(f"{name} has too few files to hold any out for testing: add files, or a test folder")
+    return replace(
+        dataset, train=dataset.train[sources.stratified(dataset.train.labels, args.label_fraction, args.seed)]
+    )
+
+
+def _report(result: dict[str, Any]) -> None:
+    ranked = sorted(result["per_class"].items(), key=lambda pair: pair[1])
+    cli.say("Accuracy by class" + (f", the {_CLASSES_SHOWN} worst" if len(ranked) > _CLASSES_SHOWN else "") + ":")
+    for name, accuracy in ranked[:_CLASSES_SHOWN]:
+        cli.say(f"{accuracy:7.1f}%  {name}")
+    chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
+    cli.say(
+        f"{result['mode']}{', untrained backbone' * result['random_init']}: "
+        f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% "
+        f"({result['n_train']:,} training and {result['n_test']:,} test items{chosen})"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.Parser(__doc__)
+    add, positive = parser.add_argument, cli.number(float, 0, above=True)
+    add("checkpoint", type=Path, help="a run's checkpoint.pt, a saved classifier, or a torchvision state dict")
+    add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
+    add("--data", help="a labelled folder or a named data set (default: the checkpoint's)")
+    add("--mode", choices=("linear", "knn", "finetune"), default="linear", help="default: linear")
+    add("--label-fraction", type=cli.number(float, 0, 1, above=True), default=1.0, metavar="X", help="of each class")
+    add("--seed", type=cli.SEED, default=0, help="fixes which labels are used and which are held out")
+    add("--random-init", action="store_true", help="judge the same network untrained, as a baseline")
+    add("--epochs", type=cli.number(int, 1), help="of fine-tuning (default: 10, and at least 200 steps)")
+    add("--lr", type=positive, nargs="+", default=classifiers.RATES, help="fine-tuning tries each: %(default)s")
+    add("--json", action="store_true", help="print the results as one JSON object")
+    add("--save", type=Path, metavar="CLASSIFIER.pt", help="keep the classifier, for export.py")
+    add("--neighbours", type=Path, metavar="OUT.png", help="default: neighbours.png in the run, if it has none yet")
+    with cli.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
+        args = parser.parse_args(argv)
+        result = evaluate(args)
+        if args.json:
+            print(json.dumps(result))
+        else:
+            _report(result)
+        if args.save:
+            predict = ("--predictions", "predictions.csv", "--data", "FOLDER")
+            cli.note("Next: " + cli.command("export.py", args.save, *predict))
+
+
+if __name__ == "__main__":
+    main()
