@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from helpers import run, write_images, write_sounds
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """48 training and 15 test images of three colours, small enough to be held in memory."""
+    folder = tmp_path_factory.mktemp("images")
+    write_images(folder / "train", 16)
+    write_images(folder / "test", 5, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """The same with mixed sizes, so that they stream."""
+    folder = tmp_path_factory.mktemp("photos")
+    write_images(folder / "train", 16, mixed_sizes=True)
+    write_images(folder / "test", 5, mixed_sizes=True, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sounds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sounds")
+    write_sounds(folder / "train", 24)
+    write_sounds(folder / "test", 5, seed=1)
+    return folder
+
+
+@pytest.fixture
+def data(request, method):
+    """What `method` trains on."""
+    return request.getfixturevalue("sounds" if method == "cpc" else "images")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, images):
+    out = tmp_path_factory.mktemp("run")
+    run("simclr", images, out)
+    return out / "checkpoint.pt"

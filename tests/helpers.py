@@ -1,0 +1,120 @@
+"""Small data and small runs for the tests."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import optim
+import train
+
+ROOT = Path(__file__).parent.parent
+IMAGE_METHODS = ["simclr", "moco", "byol", "dim"]
+METHODS = [*IMAGE_METHODS, "cpc"]
+COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
+PITCHES = {"high": 1500, "low": 200}
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def picture(rng, colour=(128, 128, 128), size=(32, 32)):
+    """Smooth blobs around a colour. `size` is (width, height)."""
+    coarse = np.clip(colour + rng.normal(0, 30, (4, 4, 3)), 0, 255).astype(np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_images(folder, per_class, mixed_sizes=False, seed=0):
+    rng = np.random.default_rng(seed)
+    for name, colour in COLOURS.items():
+        (folder / name).mkdir(parents=True)
+        for i in range(per_class):
+            size = tuple(rng.integers(36, 64, 2).tolist()) if mixed_sizes else (32, 32)
+            picture(rng, colour, size).save(folder / name / f"{i}.png")
+    return folder
+
+
+def write_sounds(folder, per_class, seed=0):
+    soundfile = pytest.importorskip("soundfile")
+    rng = np.random.default_rng(seed)
+    for name, pitch in PITCHES.items():
+        (folder / name).mkdir(parents=True)
+        for i in range(per_class):
+            time = np.arange(rng.integers(900, 3000)) / 8000
+            tone = 0.3 * np.sin(2 * np.pi * pitch * rng.uniform(0.9, 1.1) * time) + rng.normal(0, 0.02, len(time))
+            soundfile.write(folder / name / f"{i}.wav", tone, 8000)
+    return folder
+
+
+def flags(method, data, out, *more):
+    """A run of a few small steps. Later flags override earlier ones."""
+    own = {"moco": ["--bn-groups", 4, "--queue-size", 40], "cpc": ["--window", 1600, "--steps-ahead", 2]}
+    common = ["--recipe", "quick", "--batch-size", 16, "--max-steps", 3, "--eval-every", 0, "--workers", 0]
+    hardware = ["--device", "cpu", "--precision", "fp32"]
+    words = ["--method", method, "--data", data, "--out", out, *common, *hardware, *own.get(method, []), *more]
+    return [str(word) for word in words]
+
+
+def run(method, data, out, *more):
+    """Train in this process, and return the checkpoint."""
+    train.main(flags(method, data, out, *more))
+    return torch.load(out / "checkpoint.pt")
+
+
+@contextmanager
+def stop_at(step, how=signal.SIGTERM, handler=None):
+    """A run in this process gets a signal during this step."""
+    learning_rate = optim.learning_rate
+
+    def signalling(done, *schedule):
+        if done + 1 == step:
+            signal.raise_signal(how)
+        return learning_rate(done, *schedule)
+
+    if handler:
+        signal.signal(how, handler)
+    with mock.patch("optim.learning_rate", signalling):
+        yield
+
+
+def call(script, *arguments):
+    return script.main([str(word) for word in arguments])
+
+
+def refusal(action, *arguments):
+    """The one-line message that the action ends with."""
+    with pytest.raises(SystemExit) as caught:
+        action(*arguments)
+    message = caught.value.code
+    assert isinstance(message, str) and "\n" not in message
+    return message
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def torchrun(processes, script, *arguments, check=True, environment=ENVIRONMENT):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, f"--nproc_per_node={processes}", *map(str, [script, *arguments])]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done
+
+
+def assert_identical(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def relative_error(ours, theirs):
+    """The largest |a - b| / |b| over the tensors of two state dicts. The floor is for tensors that are near zero."""
+    assert ours.keys() == theirs.keys()
+    pairs = [(ours[name].double(), theirs[name].double()) for name in ours]
+    return max(((a - b).norm() / b.norm().clamp(min=1e-2)).item() for a, b in pairs)

@@ -1,0 +1,47 @@
+"""What test_processes.py runs under torchrun: many small jobs in one launch, as starting processes is slow.
+
+on_each_rank.py JOBS.json, where JOBS maps a run's folder to train.py's flags and a step to stop at, if any.
+"""
+
+import json
+import signal
+import sys
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+
+import losses
+import train
+import utils
+from helpers import stop_at
+
+
+def main(jobs):
+    utils.start_processes(torch.device("cpu"))
+    rank, built, build = utils.rank(), [], train.build
+    mock.patch.multiple(utils, start_processes=mock.DEFAULT, stop_processes=mock.DEFAULT).start()
+    mock.patch("train.build", lambda *args: built.append(build(*args)) or built[-1]).start()
+    mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")).start()  # needs no C++ compiler
+
+    for out, (words, stop) in json.loads(jobs.read_text()).items():
+        last = rank == utils.world_size() - 1  # one process alone gets the signal
+        with (
+            stop_at(stop, signal.SIGTERM) if stop and last else nullcontext(),
+            suppress(SystemExit) if stop else nullcontext(),
+        ):
+            train.main(words)
+        torch.save(built.pop()[0].state_dict(), Path(out, f"rank{rank}.pt"))
+
+    rows, eye = utils.my_rows(4), torch.eye(4)
+    loss = losses.nt_xent(utils.gather(eye[rows]), utils.gather(eye[rows]), 0.5, anchors=rows)
+    jobs.with_name(f"loss{rank}.json").write_text(json.dumps(loss.item()))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,103 @@
+"""What export.py writes works without this project."""
+
+import csv
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import export
+import linear_eval
+from helpers import ROOT, call, refusal, run
+
+
+def snippet(page):
+    return re.search(r"```python\n(import json\n.*?)```", (ROOT / page).read_text(), re.DOTALL).group(1)
+
+
+@pytest.mark.parametrize("stem", ["--small-stem", "--no-small-stem"])
+def test_the_readmes_lines_load_the_weights_and_give_the_exported_embedding(stem, photos, tmp_path, monkeypatch):
+    run("simclr", photos, tmp_path / "run", "--recipe", "photos", "--image-size", 32, stem, "--max-steps", 1)
+    (tmp_path / "one").mkdir()
+    shutil.copy(shutil.copy(photos / "test" / "red" / "0.png", tmp_path / "photo.jpg"), tmp_path / "one")
+    monkeypatch.chdir(tmp_path)
+    call(
+        export,
+        "run/checkpoint.pt",
+        "--weights",
+        "backbone.pt",
+        "--embeddings",
+        "e.npz",
+        "--data",
+        "one",
+        "--device",
+        "cpu",
+    )
+    exec(snippet("README.md"), names := {})
+    np.testing.assert_allclose(names["embedding"].detach(), np.load("e.npz")["embeddings"], atol=1e-4)
+
+
+def test_a_classifiers_weights_are_a_whole_torchvision_resnet(images, tmp_path):
+    run("simclr", images, tmp_path, "--arch", "resnet18", "--no-small-stem", "--max-steps", 1)
+    call(linear_eval, tmp_path / "checkpoint.pt", "--save", tmp_path / "classifier.pt")
+    call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "whole.pt")
+    model = torchvision.models.resnet18(num_classes=len(json.loads((tmp_path / "whole.json").read_text())["classes"]))
+    model.load_state_dict(torch.load(tmp_path / "whole.pt"))
+    assert torch.equal(model.fc.weight, torch.load(tmp_path / "classifier.pt")["head"]["weight"])
+
+
+def test_predictions_name_the_right_files_and_stay_text(checkpoint, photos, tmp_path, capsys):
+    labelled = shutil.copytree(photos / "train", tmp_path / "labelled")
+    for old, new in ("red", "=rouge"), ("green", "007"), ("blue", 'синий, "a"'):
+        (labelled / old).rename(labelled / new)
+    (new := tmp_path / "new").mkdir()
+    for colour, name in ("red", "+1.png"), ("green", "a.png"), ("blue", "猫.PNG"):
+        shutil.copy(photos / "test" / colour / "0.png", new / name)
+    (new / "0-broken.jpg").touch()
+    call(linear_eval, checkpoint, "--data", labelled, "--save", tmp_path / "classifier.pt")
+    call(export, tmp_path / "classifier.pt", "--predictions", tmp_path / "out.csv", "--data", new)
+    with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["path"]: row["class"] for row in rows} == {
+        "'+1.png": "'=rouge",
+        "a.png": "'007",
+        "猫.PNG": 'синий, "a"',
+    }
+    assert all(1 / 3 < float(row["confidence"]) <= 1 for row in rows)
+    assert "0-broken.jpg" in capsys.readouterr().err
+
+
+def test_only_names_that_a_spreadsheet_would_change_get_an_apostrophe():
+    for name in "=1+1", "+a", "-a", "@a", " =a", "\ta", "'a", "007", "1e5", "3-4", "1/2", "1.50", "12:30", "1" * 16:
+        assert export._as_text(name) == "'" + name
+    for name in "cat", "7", "0", "120", "a=b", "2024/1.jpg", "e":
+        assert export._as_text(name) == name
+
+
+def test_audio_of_any_length_gets_one_embedding_for_each_file(sounds, tmp_path):
+    run("cpc", sounds, tmp_path)
+    (folder := tmp_path / "new").mkdir()
+    for length in 10, 1600, 70_000:
+        pytest.importorskip("soundfile").write(folder / f"{length}.flac", np.sin(np.arange(length)) / 2, 8000)
+    call(export, tmp_path / "checkpoint.pt", "--embeddings", tmp_path / "e.npz", "--data", folder)
+    saved = np.load(tmp_path / "e.npz")
+    assert saved["paths"].tolist() == ["10.flac", "1600.flac", "70000.flac"]
+    assert len(saved["embeddings"]) == 3 and np.isfinite(saved["embeddings"]).all()
+
+
+def test_bad_input_gets_one_line_and_writes_nothing(checkpoint, images, tmp_path):
+    for words, named in [
+        ([], "nothing to export"),
+        (["--embeddings", tmp_path / "e.npz"], "--data"),
+        (["--predictions", tmp_path / "p.csv", "--data", images], "no classifier"),
+        (["--weights", checkpoint], "exists already"),
+        (["--weights", tmp_path / "w.json"], "two outputs"),
+        (["--weights", checkpoint / "w.pt"], "no writable folder"),
+        (["--weights", tmp_path / "w.pt", "--embeddings", tmp_path / "e.npz", "--data", "nowhere"], "nowhere"),
+    ]:
+        assert named in refusal(call, export, checkpoint, *words)
+    assert not list(tmp_path.iterdir())

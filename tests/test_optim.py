@@ -1,0 +1,68 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import config
+import optim
+from models import build_method
+
+
+def test_lars_follows_its_formula():
+    w, velocity = np.array([[3.0, -4.0]]), 0
+    parameter = nn.Parameter(torch.tensor(w))
+    lars = optim.LARS([parameter], lr=0.5, weight_decay=0.1)
+    for gradient in np.random.default_rng(0).normal(size=(3, 1, 2)):
+        parameter.grad = torch.tensor(gradient)
+        lars.step()
+        g = gradient + 0.1 * w
+        velocity = 0.9 * velocity + g * 0.001 * np.linalg.norm(w) / np.linalg.norm(g)
+        w = w - 0.5 * velocity
+    np.testing.assert_allclose(parameter.detach(), w, rtol=1e-12)
+
+
+def test_lars_moves_a_zero_parameter():
+    parameter = nn.Parameter(torch.zeros(1, 1))
+    parameter.grad = torch.ones(1, 1)
+    optim.LARS([parameter], lr=0.1).step()
+    assert parameter.item() == pytest.approx(-0.1)
+
+
+@pytest.mark.parametrize("name", ["lars", "sgd", "adam", "adamw"])
+@pytest.mark.parametrize("spare", [True, False])
+def test_decay_spares_exactly_the_norm_layers_and_biases(name, spare):
+    model = nn.ModuleDict({"downsample": nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), "head": nn.Linear(2, 2)})
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+        parameter.grad = torch.zeros_like(parameter)
+    optim.build_optimizer(model, name, 0.1, 0.1, spare).step()
+    moved = {key for key, parameter in model.named_parameters() if (parameter != 1).any()}
+    assert moved == (
+        {"downsample.0.weight", "head.weight"} if spare else set(model.state_dict()) - set(dict(model.named_buffers()))
+    )
+
+
+def test_the_optimiser_leaves_the_slow_encoder_alone():
+    model = build_method(config.resolve("moco"))
+    groups = optim.build_optimizer(model, "sgd", 0.1, 0.1).param_groups
+    assert {p for group in groups for p in group["params"]} == set(model.encoder.parameters())
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    rates = [optim.learning_rate(step, 110, 2.0, 10) for step in range(110)]
+    assert rates[:10] == pytest.approx(np.linspace(0.2, 2, 10))
+    assert rates[10:] == pytest.approx([2 * math.cos(math.pi * t / 200) ** 2 for t in range(100)])
+    assert optim.learning_rate(0, 1, 2.0, 1000) == 2.0  # a short run is not all warm-up
+
+
+def test_another_optimiser_brings_its_own_rate():
+    assert config.resolve("simclr", "cifar").lr == 2.0
+    assert config.resolve("simclr", "cifar", optimizer="adam", batch_size=256).lr == 1e-3
+    assert config.resolve("simclr", "cifar", optimizer="adam", lr=0.5).lr == 0.5
+
+
+def test_the_default_rate_follows_the_batch_as_the_sources_say():
+    assert config.resolve("simclr", "imagenet", batch_size=256).lr == pytest.approx(0.075 * 256**0.5)
+    assert config.resolve("byol", "imagenet", batch_size=512).lr == pytest.approx(0.2 * 512 / 256)

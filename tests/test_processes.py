@@ -1,0 +1,109 @@
+"""The number of processes does not change the experiment. These are real processes, joined by gloo."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import config
+from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, flags, metrics, refusal, relative_error, run, torchrun
+
+SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
+JOBS = {method: (method, SGD) for method in METHODS}
+JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
+JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in ("moco", "byol", "dim")}
+
+
+@pytest.fixture(scope="module")
+def launch(request, tmp_path_factory, images, photos):
+    """launch(processes, job) gives the folder of that job's run, and the flags to train it with here."""
+    root = tmp_path_factory.mktemp("processes")
+    sounds = find_spec("soundfile") and request.getfixturevalue("sounds")
+    data = {"cpc": sounds, "streamed": photos}
+
+    def folder(processes, job):
+        if job.endswith("cpc"):
+            pytest.importorskip("soundfile")
+        here = root / str(processes)
+        if not here.exists():
+            jobs = {}
+            for name, (method, more) in JOBS.items():
+                source = data.get(name, images)
+                if source and (processes == 2 or name != "compiled"):
+                    jobs[str(here / name)] = flags(method, source, here / name, *more), None
+                if source and processes == 2 and name in METHODS:
+                    jobs[str(here / f"stopped-{name}")] = flags(method, source, here / f"stopped-{name}", *more), 2
+            here.mkdir()
+            (here / "jobs.json").write_text(json.dumps(jobs))
+            torchrun(processes, ROOT / "tests" / "on_each_rank.py", here / "jobs.json")
+        return here / job, data.get(job.removeprefix("stopped-"), images)
+
+    return folder
+
+
+@pytest.mark.parametrize("job", [job for job in JOBS if job != "compiled"])
+@pytest.mark.parametrize("processes", [2, 4])
+def test_several_processes_train_the_same_model_as_one(processes, job, launch, tmp_path):
+    (out, data), (method, more) = launch(processes, job), JOBS[job]
+    alone, together = run(method, data, tmp_path, *more), torch.load(out / "checkpoint.pt")
+    for state in alone, together:  # with micro-batches, each process counts and averages its own
+        if job.startswith("micro"):
+            state["model"] = {k: v for k, v in state["model"].items() if "running" not in k and "tracked" not in k}
+    assert relative_error(together["model"], alone["model"]) < 1e-4
+    for rank in range(1, processes):  # weights, statistics, queue and target
+        assert_identical(torch.load(out / f"rank{rank}.pt"), torch.load(out / "rank0.pt"))
+    for ours, theirs in zip(metrics(out), metrics(tmp_path), strict=True):
+        assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=1e-4)
+        assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(method, launch):
+    out, data = launch(2, f"stopped-{method}")
+    assert torch.load(out / "checkpoint.pt")["step"] == 2
+    resumed = run(method, data, out, *SGD, "--resume")
+    assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-4
+
+
+def test_compiled_and_eager_agree_on_two_processes(launch):
+    compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
+    assert relative_error(compiled, eager) < 1e-4
+
+
+def test_each_process_masks_its_own_rows(launch):
+    folder = launch(2, "simclr")[0].parent
+    assert [json.loads((folder / f"loss{rank}.json").read_text()) for rank in (0, 1)] == pytest.approx([0.594438] * 2)
+
+
+def test_what_the_processes_cannot_share_is_refused_with_values_that_work():
+    assert "use 255 or 258" in refusal(config.check_shares, config.resolve("simclr"), 3)
+    assert "--bn-groups 8: use 9 or 12" in refusal(config.check_shares, config.resolve("moco"), 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
+@pytest.mark.parametrize("victim", ["launcher", "rank"])
+def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_hanging(victim, photos, tmp_path):
+    words = ["--data", photos, "--recipe", "quick", "--batch-size", "8", "--epochs", "100000", "--eval-every", "0"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc_per_node=2", ROOT / "train.py", *words]
+    with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            while not list(tmp_path.glob("runs/*/checkpoint.pt")) and job.poll() is None:
+                time.sleep(0.1)
+            if victim == "launcher":
+                job.terminate()
+            else:
+                with open(f"/proc/{job.pid}/task/{job.pid}/children") as file:
+                    subprocess.run(["kill", f"-{signal.SIGKILL}", file.read().split()[-1]], check=True)
+            said = job.communicate(timeout=90)[0]
+        finally:
+            job.terminate()
+    (out,) = (tmp_path / "runs").iterdir()
+    assert job.returncode != 0 and said.count("method=simclr") == 1
+    if victim == "launcher":
+        assert f"saved at step {torch.load(out / 'checkpoint.pt')['step']:,}." in said

@@ -1,0 +1,116 @@
+"""An interrupted run is the same run."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import train
+import utils
+from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_stopped_in_mid_epoch_ends_on_the_same_bits(method, data, tmp_path):
+    unbroken = run(method, data, tmp_path / "unbroken", "--max-steps", 7)
+    for step, how in (2, signal.SIGTERM), (5, signal.SIGINT):
+        with stop_at(step, how), pytest.raises(SystemExit) as stopped:
+            run(method, data, tmp_path / "broken", "--max-steps", 7, "--resume")
+        assert stopped.value.code == 128 + how and torch.load(tmp_path / "broken" / "checkpoint.pt")["step"] == step
+    resumed = run(method, data, tmp_path / "broken", "--max-steps", 7, "--resume")
+    assert_identical(resumed["model"], unbroken["model"])
+    assert_identical(resumed["optimizer"]["state"], unbroken["optimizer"]["state"])
+
+
+@pytest.mark.parametrize(
+    "more", [["--precision", "fp16"], ["--optimizer", "lars", "--micro-batch-size", 4], ["--workers", 2]], ids=str
+)
+def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tmp_path):
+    words = ["--max-steps", 6, "--resume", *more]
+    unbroken = run("moco", photos, tmp_path / "unbroken", *words, "--workers", 0)
+    with stop_at(4), pytest.raises(SystemExit):
+        run("moco", photos, tmp_path / "broken", *words)
+    resumed = run("moco", photos, tmp_path / "broken", *words)
+    assert_identical(resumed["model"], unbroken["model"])
+    assert resumed["scaler"] == unbroken["scaler"]
+
+
+def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
+    words = flags("byol", images, tmp_path / "killed", "--max-steps", 70, "--resume", "--save-every", 1000)
+    with stop_at(45, signal.SIGUSR1, handler=lambda *_: sys.exit(137)), pytest.raises(SystemExit):
+        train.main(words)
+    assert torch.load(tmp_path / "killed" / "checkpoint.pt")["step"] < metrics(tmp_path / "killed")[-1]["step"]
+    with open(tmp_path / "killed" / "metrics.jsonl", "a") as file:
+        file.write('{"step": 46, "lo')
+    train.main(words)
+    board = EventAccumulator(str(tmp_path / "killed")).Reload().Scalars("loss")
+    assert [line["step"] for line in metrics(tmp_path / "killed")] == [e.step for e in board] == [1, 20, 40, 60, 70]
+
+
+def test_sigkill_among_constant_saves_loses_nothing(images, tmp_path):
+    def start(out):
+        words = flags("moco", images, out, "--max-steps", 30, "--resume", "--save-every", 0)
+        return subprocess.Popen([sys.executable, ROOT / "train.py", *words], env=ENVIRONMENT)
+
+    unbroken, doomed = start(tmp_path / "unbroken"), start(tmp_path / "killed")
+    while not (tmp_path / "killed" / "checkpoint.pt").exists() and doomed.poll() is None:
+        time.sleep(0.01)
+    time.sleep(0.1)
+    doomed.kill()
+    assert doomed.wait() == -signal.SIGKILL and start(tmp_path / "killed").wait() == 0 == unbroken.wait()
+    assert_identical(*(torch.load(tmp_path / name / "checkpoint.pt")["model"] for name in ("killed", "unbroken")))
+
+
+def test_a_full_disk_leaves_the_previous_file_whole(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    utils.save(tmp_path / "checkpoint.pt", {"step": 1})
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in refusal(utils.save, tmp_path / "checkpoint.pt", {"step": 2})
+    assert torch.load(tmp_path / "checkpoint.pt") == {"step": 1} and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.fixture
+def stopped(images, tmp_path):
+    with stop_at(1), pytest.raises(SystemExit):
+        run("simclr", images, tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_out_and_resume_alone_continue_a_run_and_a_finished_run_stays_as_it_is(stopped):
+    call(train, "--out", stopped, "--resume")
+    finished = (stopped / "checkpoint.pt").read_bytes()
+    assert torch.load(stopped / "checkpoint.pt")["step"] == 3
+    call(train, "--out", stopped, "--resume")
+    assert (stopped / "checkpoint.pt").read_bytes() == finished
+
+
+@pytest.mark.parametrize("change", [["--lr", 0.5], ["--batch-size", 8], ["--max-steps", 9], ["--method", "byol"]])
+def test_a_flag_that_would_change_the_experiment_is_refused_by_name(change, stopped):
+    assert change[0] in refusal(call, train, "--out", stopped, "--resume", *change)
+
+
+def test_the_data_may_move_but_not_change(stopped, images, tmp_path):
+    moved = shutil.copytree(images, tmp_path / "moved")
+    (moved / "train" / "red" / "0.png").rename(tmp_path / "0.png")
+    assert "--data has changed" in refusal(call, train, "--out", stopped, "--resume", "--data", moved)
+    (tmp_path / "0.png").rename(moved / "train" / "red" / "0.png")
+    call(train, "--out", stopped, "--resume", "--data", moved)
+    assert torch.load(stopped / "checkpoint.pt")["step"] == 3
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(stopped):
+    path = stopped / "checkpoint.pt"
+    torch.save(torch.load(path) | {"format_version": 99}, path)
+    assert "update twoview" in refusal(call, train, "--out", stopped, "--resume")
+    path.write_bytes(path.read_bytes()[:5000])
+    assert "damaged" in refusal(call, train, "--out", stopped, "--resume")
+    assert path.stat().st_size == 5000

@@ -1,0 +1,144 @@
+"""Named data sets in their real formats, and folders as people keep them."""
+
+import pickle
+from urllib.error import URLError
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import datasets
+
+import config
+import sources
+from helpers import ROOT, refusal
+from monitor import KnnCheck
+
+
+def test_the_sample_is_balanced_and_small():
+    sample = sources.load("sample")
+    assert (
+        sample.train.labels.bincount().tolist() == [1000] * 10 and sample.test.labels.bincount().tolist() == [200] * 10
+    )
+    assert (ROOT / "assets" / "sample.npz").stat().st_size <= 6_000_000
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """torchvision's folder, with its checksums off: these files are in the real formats, but small."""
+    monkeypatch.setenv("TWOVIEW_DATA", str(tmp_path))
+    for module in datasets.cifar, datasets.stl10:
+        monkeypatch.setattr(module, "check_integrity", lambda *args: True)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
+def test_cifar(name, key, cache):
+    kind, planes = getattr(datasets, name.upper()), np.random.default_rng(0).integers(256, size=(2, 3, 32, 32))
+    (folder := cache / kind.base_folder).mkdir()
+    for file, _ in kind.train_list + kind.test_list:
+        (folder / file).write_bytes(pickle.dumps({"data": planes.astype(np.uint8).reshape(2, -1), key: [1, 0]}))
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["cat", "dog"]}))
+    dataset = sources.load(name)
+    assert dataset.classes == ["cat", "dog"] and dataset.train.labels.tolist() == [1, 0] * len(kind.train_list)
+    assert (dataset.test.images.numpy() == planes).all()
+
+
+def test_stl10_trains_on_its_unlabelled_images_and_keeps_them_out_of_the_knn_bank(cache):
+    planes = np.random.default_rng(0).integers(256, size=(3, 3, 96, 96)).astype(np.uint8)
+    (folder := cache / "stl10_binary").mkdir()
+    for part in "train", "test", "unlabeled":
+        (folder / f"{part}_X.bin").write_bytes(planes.transpose(0, 1, 3, 2).tobytes())  # stored column by column
+        (folder / f"{part}_y.bin").write_bytes(bytes([1, 2, 2]))
+    (folder / "class_names.txt").write_text("cat\ndog\n")
+    dataset = sources.load("stl10")
+    assert dataset.train.labels.tolist() == [0, 1, 1, -1, -1, -1] and (dataset.test.images.numpy() == planes).all()
+    assert KnnCheck.sample(dataset, config.resolve(), budget=1000).bank.labels.tolist() == [0, 1, 1]
+
+
+def test_a_failed_download_says_where_to_put_the_file(tmp_path, monkeypatch):
+    def offline(*args, **more):
+        raise URLError("no network")
+
+    monkeypatch.setenv("TWOVIEW_DATA", str(tmp_path))
+    monkeypatch.setattr(datasets.cifar, "download_and_extract_archive", offline)
+    message = refusal(sources.load, "cifar10")
+    assert datasets.CIFAR10.url in message and str(tmp_path) in message
+
+
+def load(folder, names, **options):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(folder / name, format="png")
+    return sources.load(str(folder), **options)
+
+
+def listing(dataset, split):
+    names = [*dataset.classes, None]  # UNLABELLED is -1
+    return {file.decode(): names[label] for file, label in zip(split.files, split.labels, strict=True)}
+
+
+def test_a_flat_folder_ignores_hidden_and_other_files(tmp_path):
+    names = ["a.PNG", "b.Jpeg", "写真 1.webp", "d.TIF", "e.bmp"]
+    litter = [
+        "._a.PNG",
+        ".ipynb_checkpoints/a.png",
+        "__MACOSX/a.png",
+        "notes.txt",
+        "run/views.png",
+        "run/metrics.jsonl",
+    ]
+    dataset = load(tmp_path, names + litter)
+    assert listing(dataset, dataset.train) == dict.fromkeys(names) and not len(dataset.test)
+
+
+@pytest.mark.parametrize("test", ["test", "val", "Validation"])
+def test_a_split_folder_matches_classes_by_name(test, tmp_path):
+    train = {"train/ant/1.png": "ant", "train/bée/deep/1.png": "bée", "train/cat/1.png": "cat", "unlabeled/1.png": None}
+    held = {f"{test}/be\u0301e/1.png": "bée", f"{test}/cat/1.png": "cat"}  # as macOS spells it, and with no ant
+    dataset = load(tmp_path, train | held)
+    assert listing(dataset, dataset.train) == train and listing(dataset, dataset.test) == held
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    assert load(tmp_path, ["bus/1.png", "train/1.png"]).classes == ["bus", "train"]
+
+
+def test_the_monitor_gets_val_and_the_final_evaluation_gets_test(tmp_path):
+    names = [f"{part}/{label}/1.png" for part in ("train", "val", "test") for label in "ab"]
+    assert load(tmp_path, names, prefer_val=True).test.files[0] == b"val/a/1.png"
+    assert load(tmp_path, names).test.files[0] == b"test/a/1.png"
+
+
+def test_a_labelled_folder_with_no_split_gets_a_seeded_stratified_one(tmp_path, capsys):
+    dataset = load(tmp_path, [f"{label}/{i}.png" for label, n in [("a", 20), ("b", 10), ("c", 1)] for i in range(n)])
+    assert dataset.test.labels.tolist() == [0] * 4 + [1] * 2 and len({*dataset.train.files, *dataset.test.files}) == 31
+    assert "holding out 6" in capsys.readouterr().err
+    assert list(sources.load(str(tmp_path)).test.files) == list(dataset.test.files)
+
+
+def test_a_circle_of_links_is_walked_once(tmp_path):
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert len(load(tmp_path, ["1.png"]).train) == 1
+
+
+def test_a_broken_file_is_named_and_shifts_no_label(tmp_path, capsys):
+    for label, shade in ("a", 10), ("b", 20):
+        (tmp_path / label).mkdir()
+        (tmp_path / label / "0.png").touch()
+        Image.new("L", (8, 8), shade).save(tmp_path / label / "1.png")
+    split = sources.load(str(tmp_path), holdout=0).train
+    assert split.labels.tolist() == [0, 1] and split.images[:, 0, 0, 0].tolist() == [10, 20]
+    assert str(tmp_path / "b" / "0.png") in capsys.readouterr().err
+
+
+def test_a_share_of_the_labels_is_stratified_and_seeded():
+    labels = torch.tensor([0] * 100 + [1] * 50 + [2] * 3 + [-1] * 40)
+    first, again, other = (sources.stratified(labels, 0.1, seed) for seed in (0, 0, 1))
+    assert labels[first].bincount().tolist() == [10, 5, 1] and (first == again).all() and (first != other).any()
+
+
+def test_a_folder_with_nothing_to_read_says_so(tmp_path):
+    assert "holds no images" in refusal(sources.load, str(tmp_path))
+    (tmp_path / "empty.png").touch()
+    assert "can be read" in refusal(sources.load, str(tmp_path))

@@ -1,0 +1,118 @@
+"""One training step: on every recipe, on a device that is not the CPU, in micro-batches and in fp16."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import batching
+import config
+import optim
+import train
+from data import TrainingBatches
+from helpers import METHODS, assert_identical, metrics, run
+from models import build_method
+from recipes import RECIPES
+from sources import Split
+
+CPU = torch.device("cpu")
+
+
+def small(method, **more):
+    own = {"moco": {"bn_groups": 4, "queue_size": 40}, "cpc": {"steps_ahead": 2}}.get(method, {})
+    return config.resolve(method, batch_size=16, **own, **more)
+
+
+def views(c):
+    if c.audio:
+        return [torch.randn(16, 1600), torch.randint(800, 1600, (16,))]
+    return list(torch.randn(c.n_views, 16, 3, c.image_size, c.image_size))
+
+
+@pytest.mark.parametrize(("recipe", "method"), RECIPES)
+def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
+    smaller = {"moco": ["--bn-groups", 2], "cpc": ["--window", 3200]}.get(method, [])
+    smaller += ["--image-size", 72] if recipe in ("photos", "imagenet") else []
+    saved = run(method, data, tmp_path, "--recipe", recipe, "--batch-size", 4, "--max-steps", 2, *smaller)
+    (tmp_path / "checkpoint.pt").unlink()  # some are large
+    for name, start in build_method(config.Config(**saved["config"])).encoder.backbone.named_parameters():
+        assert not torch.equal(saved["model"][f"encoder.backbone.{name}"], start), name
+    assert metrics(tmp_path)[-1]["loss"] > 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(method):
+    """Fake tensors have a device and no values, so a CPU operand or an .item() raises."""
+    everything = {} if method == "cpc" else {"blur_prob": (0.5, 0.5), "solarize_prob": (0.5, 0.5)}
+    c, meta = small(method, **everything), torch.device("meta")
+    with meta:
+        model = build_method(c)
+        images = Split(torch.zeros(16), torch.zeros(16, 3, 32, 32, dtype=torch.uint8))
+        sounds = [torch.zeros(16, 1600), torch.zeros(16, dtype=torch.long)]
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    step = train.make_step(model, optim.build_optimizer(model, "lars", 0.1, 0.1), scaler, "fp32", 1.0)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        batch = sounds if c.audio else next(TrainingBatches(images, c)(range(1), meta, workers=0))[0]
+        assert step(batch, 0.1, 0.0).device == meta
+
+
+def gradients(model, batch):
+    model(batch).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_trained_parameter_gets_a_gradient(method):
+    c = small(method)
+    assert all(gradient is not None for gradient in gradients(build_method(c), views(c)).values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_without_batch_norm_micro_batches_give_the_whole_batchs_gradient(method):
+    c = small(method)
+    whole = build_method(c).double()
+    for name, layer in list(whole.named_modules()):
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            whole.set_submodule(name, nn.Identity())
+    micro, sizes = copy.deepcopy(whole), []
+    for network in micro.children():
+        batching.use_micro_batches(network, 5)
+    first_layer = next(layer for layer in micro.encoder.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d))
+    first_layer.register_forward_hook(lambda layer, inputs, output: sizes.append(len(output)))
+    batch = [x.double() if x.is_floating_point() else x for x in views(c)]
+    torch.testing.assert_close(gradients(micro, batch), gradients(whole, batch))
+    assert max(sizes) <= 5
+
+
+def test_running_statistics_move_once_for_each_micro_batch():
+    plain = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    micro, x = copy.deepcopy(plain), torch.randn(12, 3)
+    batching.use_micro_batches(micro, 4)
+    micro(x).square().sum().backward()
+    torch.cat([plain(part) for part in x.chunk(3)]).square().sum().backward()
+    torch.testing.assert_close(micro.state_dict(), plain.state_dict())
+    torch.testing.assert_close(micro[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method, precision, data, tmp_path):
+    for name in "fp32", precision:
+        run(method, data, tmp_path / name, "--precision", name, "--micro-batch-size", 8, "--max-steps", 1)
+    assert metrics(tmp_path / precision)[0]["loss"] == pytest.approx(metrics(tmp_path / "fp32")[0]["loss"], rel=0.05)
+
+
+@pytest.mark.parametrize("method", ["simclr", "moco", "byol"])
+def test_an_overflowed_fp16_step_changes_nothing(method):
+    c = small(method)
+    model, optimizer, _ = train.build(c, CPU, "fp16")
+    step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", init_scale=4.0), "fp16", 1.0)
+    untrained = copy.deepcopy(model.state_dict())
+    step(views(c), 0.01, 0.0)
+    before, poisoned = copy.deepcopy(model.state_dict()), views(c)
+    assert not any(torch.equal(before[name], untrained[name]) for name in before if name.endswith("layer1.0.weight"))
+    poisoned[1][0] = torch.inf
+    step(poisoned, 0.01, 0.0)
+    assert_identical(model.state_dict(), before)

@@ -1,0 +1,152 @@
+"""train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
+
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import losses
+import monitor
+import train
+from helpers import METHODS, assert_identical, call, flags, metrics, refusal, run
+
+
+def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    call(train, "--method", "simclr", "--batch-size", 128, "--max-steps", 90, "--eval-every", 2)
+    out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
+    lines = [line for line in metrics(out) if "loss" in line]
+    assert [line["step"] for line in lines] == [20, 40, 60, 80, 90]
+    assert all(line["images_per_second"] > 0 and line["effective_rank"] > 5 for line in lines)
+    assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
+    before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
+    assert after > before + 2
+    assert "recipe=quick" in said and "linear_eval.py runs/simclr-1/checkpoint.pt" in said
+    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [20, 40, 60, 80, 90]
+    assert Image.open(out / "views.png").width > 500
+    saved = torch.load(out / "checkpoint.pt")
+    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (1, 90, 128)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_monitoring_does_not_change_the_weights(method, data, tmp_path):
+    watched = run(method, data, tmp_path / "watched", "--max-steps", 5, "--eval-every", 1)
+    assert_identical(watched["model"], run(method, data, tmp_path / "alone", "--max-steps", 5)["model"])
+    assert [line["step"] for line in metrics(tmp_path / "watched") if "knn_top1" in line] == [0, 3, 5]
+
+
+def test_eval_data_feeds_the_monitor_of_an_unlabelled_run(images, tmp_path):
+    run("simclr", images / "train" / "red", tmp_path, "--eval-data", images, "--eval-every", 9)
+    assert metrics(tmp_path)[0]["knn_top1"] > 80
+
+
+def test_spread_tells_health_from_both_kinds_of_collapse():
+    std, rank = monitor.spread(torch.randn(2000, 64))
+    assert std == pytest.approx(1 / 8, rel=0.02) and rank > 60
+    assert monitor.spread(torch.ones(100, 64))[0] < 1e-9
+    std, rank = monitor.spread(torch.randn(2000, 1) * torch.ones(64))
+    assert std == pytest.approx(1 / 8, rel=0.02) and rank < 1.1
+
+
+def test_only_collapse_gets_a_warning(images, tmp_path, capsys):
+    run("byol", images, tmp_path / "healthy")
+    assert "collapsed" not in capsys.readouterr().err
+    (tmp_path / "black").mkdir()
+    for i in range(16):
+        Image.new("RGB", (32, 32)).save(tmp_path / "black" / f"{i}.png")
+    run("byol", tmp_path / "black", tmp_path / "collapsed", "--no-head-norm")
+    assert "collapsed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--method", "simclear"], "simclr"),
+        (["--data", "no/such/folder"], "no/such/folder"),
+        (["--batch-size", 0], "--batch-size"),
+        (["--batch-size", 64], "use 48 or less"),
+        (["--lr", "nan"], "--lr"),
+        (["--temperature", 0], "--temperature"),
+        (["--seed", 2**32], "--seed"),
+        (["--jitter", 0, 0, 0, 0.9], "at most 0.5"),
+        (["--device", "cuda:99"], "--device cpu"),
+        (["--device", "tpu"], "cuda"),
+        (["--init", "missing.pt"], "missing.pt"),
+        (["--arch", "audio"], "resnet18"),
+        (["--window", 4000], "--window"),
+        (["--method", "cpc"], "audio"),
+        (["--method", "cpc", "--recipe", "imagenet"], "librispeech"),
+        (["--method", "cpc", "--image-size", 32], "--image-size"),
+        (["--method", "moco", "--batch-size", 20], "use 16 or 24"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(words, named, images, tmp_path):
+    assert named in refusal(train.main, flags("simclr", images, tmp_path / "run", *words))
+    assert not (tmp_path / "run").exists()
+
+
+def test_audio_is_refused_by_image_methods(sounds, tmp_path):
+    assert "holds audio" in refusal(train.main, flags("byol", sounds, tmp_path))
+
+
+def test_the_missing_audio_extra_is_named(sounds, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    assert "pip install soundfile soxr" in refusal(train.main, flags("cpc", sounds, tmp_path))
+
+
+def test_an_existing_run_is_never_overwritten(images, tmp_path):
+    run("simclr", images, tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "--resume" in refusal(train.main, flags("simclr", images, tmp_path))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint(images, tmp_path, monkeypatch):
+    nt_xent, factors = losses.nt_xent, iter([1, 1, torch.nan])
+    monkeypatch.setattr(losses, "nt_xent", lambda *args, **more: nt_xent(*args, **more) * next(factors))
+    assert "not finite" in refusal(train.main, flags("simclr", images, tmp_path, "--max-steps", 9, "--save-every", 0))
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    assert saved["step"] == 2 and all(tensor.isfinite().all() for tensor in saved["model"].values())
+
+
+def test_running_out_of_memory_names_the_flag_that_helps(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "nt_xent", lambda *args, **more: torch.empty(2**60, dtype=torch.uint8))
+    assert "--micro-batch-size" in refusal(train.main, flags("simclr", images, tmp_path))
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "torchvision"])
+def test_init_starts_both_encoders_from_the_given_backbone(source, checkpoint, images, tmp_path):
+    if source == "checkpoint":
+        path, more, key = checkpoint, [], "layer1.0.weight"
+        expected = torch.load(path)["model"][f"encoder.backbone.{key}"]
+    else:
+        path, more, key = tmp_path / "resnet.pt", ["--arch", "resnet18", "--no-small-stem"], "conv1.weight"
+        torch.save(weights := torchvision.models.resnet18().state_dict(), path)
+        expected = weights[key]
+    model = run("byol", images, tmp_path / "run", "--init", path, "--lr", 1e-9, "--seed", 5, *more)["model"]
+    for network in "encoder", "target":
+        torch.testing.assert_close(model[f"{network}.backbone.{key}"], expected)
+
+
+def test_one_renamed_key_is_fatal(checkpoint, images, tmp_path):
+    saved = torch.load(checkpoint)
+    saved["model"]["encoder.backbone.renamed"] = saved["model"].pop("encoder.backbone.layer1.0.weight")
+    torch.save(saved, tmp_path / "renamed.pt")
+    words = flags("simclr", images, tmp_path / "run", "--init", tmp_path / "renamed.pt")
+    assert "layer1.0.weight" in refusal(train.main, words)
+
+
+def test_the_default_recipe_follows_the_data(images, tmp_path):
+    shutil.copytree(images / "test" / "red", tmp_path / "large")
+    for path in (tmp_path / "large").iterdir():
+        Image.open(path).resize((200, 150)).save(path)
+    for folder, recipe in (images, "cifar"), (tmp_path / "large", "photos"):
+        call(
+            train, "--data", folder, "--out", tmp_path / recipe, "--batch-size", 2, "--max-steps", 1, "--eval-every", 0
+        )
+        assert torch.load(tmp_path / recipe / "checkpoint.pt")["config"]["recipe"] == recipe

@@ -1,0 +1,28 @@
+import json
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import Distribution
+
+import pytest
+
+from helpers import ENVIRONMENT, ROOT
+
+
+def test_the_wheel_keeps_to_one_name_and_its_commands_run_from_anywhere(tmp_path):
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    (wheel,) = builder.build(directory=str(tmp_path))
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    (info,) = site.glob("*.dist-info")
+    assert set(site.iterdir()) == {site / "twoview", info}
+    (tmp_path / "utils.py").write_text("raise SystemExit('the wrong utils')")
+
+    def command(name, *words):
+        entry = Distribution.at(info).entry_points[name]
+        script = [sys.executable, "-c", f"import {entry.module}; {entry.module}.{entry.attr}()", *words]
+        return subprocess.check_output(script, cwd=tmp_path, env=ENVIRONMENT | {"PYTHONPATH": str(site)})
+
+    command("twoview-train", "--max-steps", "1", "--eval-every", "0", "--out", "run")
+    assert json.loads(command("twoview-eval", "run/checkpoint.pt", "--label-fraction", "0.02", "--json"))["top1"] > 40
+    command("twoview-export", "run/checkpoint.pt", "--weights", "backbone.pt")
+    assert json.loads((tmp_path / "backbone.json").read_text())["arch"] == "quick"
