@@ -23,8 +23,11 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Seq
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def _pool() -> nn.Sequential:
-    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+class _MeanPool(nn.Module):
+    """(N, C, H, W) -> (N, C). Unlike that of `nn.AdaptiveAvgPool2d`, its gradient stays channels-last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 
 def _quick() -> ImageBackbone:
@@ -35,7 +38,7 @@ def _quick() -> ImageBackbone:
         layer2=_conv(32, 64, stride=2),
         layer3=_conv(64, 128),
         layer4=nn.Sequential(nn.MaxPool2d(2), *_conv(128, 256)),
-        pool=_pool(),
+        pool=_MeanPool(),
     )
 
 
@@ -58,7 +61,7 @@ def _resnet(arch: str, small_stem: bool) -> ImageBackbone:
         net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
     layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
-    return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_pool())
+    return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_MeanPool())
 
 
 class AudioBackbone(nn.Module):

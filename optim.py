@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 class LARS(torch.optim.Optimizer):
@@ -43,6 +43,40 @@ class LARS(torch.optim.Optimizer):
             torch._foreach_add_(weights, velocities, alpha=-group["lr"])
 
 
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum whose update to each weight matrix is made orthogonal (Jordan et al., 2024).
+
+    A gradient is dominated by a few directions. Giving all directions one size makes a short run learn much more.
+    Biases and norm layers, which are no matrices, move by the sign of their momentum.
+    """
+
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for w in (w for w in group["params"] if w.grad is not None):
+                if not self.state[w]:
+                    self.state[w]["velocity"] = torch.zeros_like(w)
+                velocity = self.state[w]["velocity"].mul_(group["momentum"]).add_(w.grad)
+                update = w.grad.add(velocity, alpha=group["momentum"])
+                update = _orthogonal(update.flatten(1)).reshape_as(w) if w.ndim > 1 else update.sign_()
+                w.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-0.2 * group["lr"])
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    """U S V^T -> about U V^T, scaled to a root mean square near 1, by Newton-Schulz iterations."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(ITERS):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x * x.shape[1] ** 0.5
+
+ITERS = 5
+
 def build_optimizer(
     model: nn.Module, name: str, lr: float, weight_decay: float, spare_norm_and_bias: bool = True
 ) -> torch.optim.Optimizer:
@@ -56,6 +90,8 @@ def build_optimizer(
         ]
     if name == "lars":
         return LARS(groups, lr, weight_decay)
+    if name == "muon":
+        return Muon(groups, lr, weight_decay)
     if name == "sgd":
         return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay)
     adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]

@@ -88,4 +88,5 @@ OPTIMIZERS: dict[str, dict[str, float]] = {
     "sgd": dict(lr=0.06, lr_exponent=1.0, weight_decay=5e-4),
     "adam": dict(lr=1e-3, lr_exponent=0.5, weight_decay=1e-6),
     "adamw": dict(lr=1e-3, lr_exponent=0.5, weight_decay=0.05),
+    "muon": dict(lr=1e-2, lr_exponent=0.5, weight_decay=0.05),
 }

@@ -18,6 +18,7 @@ import torch
 import losses
 import train
 import utils
+
 from helpers import stop_at
 
 

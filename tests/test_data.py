@@ -12,6 +12,7 @@ import augment
 import config
 import sources
 from data import TrainingBatches
+
 from helpers import assert_identical
 
 CPU = torch.device("cpu")

@@ -13,6 +13,7 @@ from PIL import Image
 import classifiers
 import features
 import linear_eval
+
 from helpers import COLOURS, assert_identical, call, refusal, run
 
 

@@ -12,6 +12,7 @@ import torchvision
 
 import export
 import linear_eval
+
 from helpers import ROOT, call, refusal, run
 
 

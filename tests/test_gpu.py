@@ -8,8 +8,9 @@ import torch
 import config
 import train
 from data import TrainingBatches
-from helpers import IMAGE_METHODS, METHODS, ROOT, flags, metrics, relative_error, run, stop_at, torchrun
 from sources import Split
+
+from helpers import IMAGE_METHODS, METHODS, ROOT, flags, metrics, relative_error, run, stop_at, torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")

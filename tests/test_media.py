@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import media
+
 from helpers import picture
 
 

@@ -12,8 +12,9 @@ import batching
 import config
 import losses
 import models
-from helpers import assert_identical
 from networks import build_backbone
+
+from helpers import assert_identical
 
 
 def moco(encoder, dim, queue_size=8, symmetric=False):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import config
+
 from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, flags, metrics, refusal, relative_error, run, torchrun
 
 SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]

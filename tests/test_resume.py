@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train
 import utils
+
 from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at
 
 

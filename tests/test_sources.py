@@ -11,8 +11,9 @@ from torchvision import datasets
 
 import config
 import sources
-from helpers import ROOT, refusal
 from monitor import KnnCheck
+
+from helpers import ROOT, refusal
 
 
 def test_the_sample_is_balanced_and_small():

@@ -12,10 +12,11 @@ import config
 import optim
 import train
 from data import TrainingBatches
-from helpers import METHODS, assert_identical, metrics, run
 from models import build_method
 from recipes import RECIPES
 from sources import Split
+
+from helpers import METHODS, assert_identical, metrics, run
 
 CPU = torch.device("cpu")
 

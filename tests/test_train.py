@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import losses
 import monitor
 import train
+
 from helpers import METHODS, assert_identical, call, flags, metrics, refusal, run
 
 
