@@ -119,7 +119,7 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
 def _resize_matrix(centres: Tensor, start: Tensor, length: Tensor, full_length: int) -> Tensor:
     """Row i weighs the source pixels of output pixel i: a triangle, which widens when the box shrinks."""
     pixels = torch.arange(full_length, device=start.device) + 0.5 - start  # (N, 1, full_length)
-    radius = (length / len(centres)).clamp(min=1)
+    radius = (length / centres.shape[-2]).clamp(min=1)
     weights = (pixels - centres * length).abs_().neg_().add_(radius).clamp_(min=0)
     weights *= ((pixels > 0) & (pixels < length)).float()
     return weights.div_(weights.sum(dim=2, keepdim=True))

@@ -123,7 +123,8 @@ def _train_supervised(
     device = next(backbone.parameters()).device
     precision = "bf16" if cli.pick_precision("auto", device) == "bf16" else "fp32"
     backbone, head = copy.deepcopy(backbone).train(), _zero_head(backbone.width, n_classes, device)
-    norm: Any = nn.BatchNorm1d(backbone.width, affine=False, device=device)  # one rate then suits any feature scale
+    # With this, one rate suits any feature scale. Its running statistics must catch up even in a very short run.
+    norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / total), affine=False, device=device)
     optimizers = {
         optim.build_optimizer(part, "adamw", lr, 0.05): peak for part, peak in [(backbone, lr), (head, _HEAD_RATE)]
     }

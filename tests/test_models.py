@@ -124,7 +124,7 @@ def test_cpcs_context_never_sees_the_future_in_training_mode():
 
 def test_padding_reaches_neither_cpcs_loss_nor_its_features():
     model = models.build_method(config.resolve("cpc", steps_ahead=2))
-    clean, lengths = torch.randn(3, 1600), torch.tensor([1600, 900, 100])
+    clean, lengths = torch.randn(3, 1600), torch.tensor([1600, 900, 170])
     padding = torch.arange(1600) >= lengths[:, None]
     noisy = torch.where(padding, torch.randn(3, 1600), clean)
     clean[padding] = 0

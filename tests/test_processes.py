@@ -59,7 +59,7 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
     for rank in range(1, processes):  # weights, statistics, queue and target
         assert_identical(torch.load(out / f"rank{rank}.pt"), torch.load(out / "rank0.pt"))
     for ours, theirs in zip(metrics(out), metrics(tmp_path), strict=True):
-        assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=1e-4)
+        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-4)
         assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
 
 

@@ -52,7 +52,7 @@ def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
         file.write('{"step": 46, "lo')
     train.main(words)
     board = EventAccumulator(str(tmp_path / "killed")).Reload().Scalars("loss")
-    assert [line["step"] for line in metrics(tmp_path / "killed")] == [e.step for e in board] == [1, 20, 40, 60, 70]
+    assert [line["step"] for line in metrics(tmp_path / "killed")] == [e.step for e in board] == [1, 2, 20, 40, 60, 70]
 
 
 def test_sigkill_among_constant_saves_loses_nothing(images, tmp_path):

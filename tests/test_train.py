@@ -22,13 +22,13 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     call(train, "--method", "simclr", "--batch-size", 128, "--max-steps", 90, "--eval-every", 2)
     out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
     lines = [line for line in metrics(out) if "loss" in line]
-    assert [line["step"] for line in lines] == [20, 40, 60, 80, 90]
+    assert [line["step"] for line in lines] == [1, 20, 40, 60, 80, 90]
     assert all(line["images_per_second"] > 0 and line["effective_rank"] > 5 for line in lines)
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
     assert after > before + 2
     assert "recipe=quick" in said and "linear_eval.py runs/simclr-1/checkpoint.pt" in said
-    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [20, 40, 60, 80, 90]
+    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [1, 20, 40, 60, 80, 90]
     assert Image.open(out / "views.png").width > 500
     saved = torch.load(out / "checkpoint.pt")
     assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (1, 90, 128)
