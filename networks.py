@@ -71,12 +71,12 @@ class AudioBackbone(nn.Module):
     (Batch norm would pool over time, and so hand the context the future that it must predict.)
     """
 
-    KERNELS, STRIDES = (10, 8, 4, 4, 4), (5, 4, 2, 2, 2)
     HOP = 160  # samples in a frame: the product of the strides
+    _GAIN = 20  # speech lies near 0.05 of full scale, where the first layer's biases would drown it
 
-    def __init__(self, widths: list[int], context_width: int) -> None:
+    def __init__(self, widths: list[int], kernels: list[int], strides: list[int], context_width: int = 256) -> None:
         super().__init__()
-        shapes = zip(pairwise([1, *widths]), self.KERNELS, self.STRIDES, strict=True)
+        shapes = zip(pairwise([1, *widths]), kernels, strides, strict=True)
         self.convs = nn.ModuleList(nn.Conv1d(*channels, kernel, stride) for channels, kernel, stride in shapes)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths)
         self.gru = nn.GRU(widths[-1], context_width, batch_first=True)
@@ -84,7 +84,7 @@ class AudioBackbone(nn.Module):
 
     def sequences(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
         """(N, samples) -> frames (N, T, frame_width) and contexts (N, T, width)."""
-        x = waveforms[:, :, None]
+        x = self._GAIN * waveforms[:, :, None]
         for conv, norm in zip(self.convs, self.norms, strict=True):
             padded = F.pad(x.mT, (conv.kernel_size[0] - conv.stride[0], 0))
             x = F.relu(norm(conv(padded).mT))
@@ -103,9 +103,9 @@ class AudioBackbone(nn.Module):
 
 def build_backbone(arch: str, small_stem: bool = False) -> ImageBackbone | AudioBackbone:
     if arch == "audio":
-        return AudioBackbone([512] * 5, context_width=256)
+        return AudioBackbone([512] * 5, kernels=[10, 8, 4, 4, 4], strides=[5, 4, 2, 2, 2])
     if arch == "quick-audio":
-        return AudioBackbone([32, 64, 128, 128, 128], context_width=256)
+        return AudioBackbone([64, 128, 128, 128, 128], kernels=[32, 4, 4, 4, 4], strides=[10, 2, 2, 2, 2])
     if arch == "quick":
         return _quick()
     return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem)

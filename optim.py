@@ -75,7 +75,9 @@ def _orthogonal(matrix: Tensor) -> Tensor:
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x * x.shape[1] ** 0.5
 
-ITERS = 5
+
+ITERS = 3
+
 
 def build_optimizer(
     model: nn.Module, name: str, lr: float, weight_decay: float, spare_norm_and_bias: bool = True

@@ -12,7 +12,7 @@ _BYOL_VIEWS = dict(jitter=(0.4, 0.4, 0.2, 0.1), blur_prob=(1.0, 0.1), solarize_p
 
 # The network and the input sizes that a recipe's methods share.
 _QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=20)
-_QUICK |= dict(optimizer="adamw", lr=3e-3, lr_exponent=0.5, weight_decay=1e-4, warmup_epochs=0.5, min_crop=0.3)
+_QUICK |= dict(optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5, min_crop=0.3)
 _CIFAR = dict(arch="resnet18", small_stem=True, image_size=32, eval_resize=32, eval_size=32, batch_size=512)
 _STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epochs=300)
 _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
@@ -30,8 +30,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("quick", "byol"): dict(_QUICK, momentum=0.95),
     ("quick", "dim"): dict(_QUICK, local_layer=3, bound="infonce"),
     ("quick", "cpc"): dict(
-        arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=20,
-        optimizer="adamw", lr=2e-3, lr_exponent=0.5, weight_decay=0.01, warmup_epochs=1),
+        arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
+        optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
 
     # google-research/simclr. Its loss is the sum over both directions, where `losses.nt_xent` is their mean.
     ("cifar", "simclr"): dict(_CIFAR, epochs=1000, lr=2.0, weight_decay=1e-4, loss_weight=2.0, head_layers=3),

@@ -1,0 +1,101 @@
+"""What the benchmarks share: timing, running the scripts as a user does, and keeping results."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cli
+import utils
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parser(description: str | None, data: str | None = "sample") -> argparse.ArgumentParser:
+    """Has --out, and --data, which is required if it has no default."""
+    flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flags.add_argument("--data", default=data, required=data is None, help="as for train.py")
+    flags.add_argument("--out", type=Path, help="the folder for results (default: a new one under runs/)")
+    return flags
+
+
+class Results:
+    """Prints each result, and adds it to results.json at once, so that an interrupted benchmark loses little."""
+
+    def __init__(self, out: Path | None, name: str, device: torch.device = CPU) -> None:
+        self.out = out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        self._all: dict[str, Any] = {}
+        cli.check_new_files(self.out / "results.json")
+        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+        self["hardware"] = f"{kind}, {CORES} cores, {cli.pick_precision('auto', device)}, torch {torch.__version__}"
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._all[name] = value
+        print(f"{name}: {json.dumps(value)}", flush=True)
+        utils.write_atomically(self.out / "results.json", json.dumps(self._all, indent=2).encode())
+
+
+def seconds(work: Iterator[Any], count: int, device: torch.device = CPU) -> float:
+    """The time that the next `count` items take, with all that they queue on a GPU."""
+    start = time.perf_counter()
+    done = sum(1 for _ in islice(work, count))
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    assert done == count
+    return time.perf_counter() - start
+
+
+def rate(work: Iterator[Any], count: int, batch_size: int, device: torch.device = CPU) -> float:
+    """Images a second over `count` batches, after a quarter as many to warm up."""
+    seconds(work, max(1, count // 4), device)
+    return count * batch_size / seconds(work, count, device)
+
+
+def summary(values: list[float]) -> dict[str, float]:
+    return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
+
+
+def command(script: str, *arguments: object) -> list[str]:
+    return [sys.executable, str(ROOT / script), *map(str, arguments)]
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    seconds: float
+    peak_mb: int  # the resident memory of its largest process
+
+
+def run(words: list[str]) -> Finished:
+    start = time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout
+        output = job.stdout.read()
+        _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        raise SystemExit(f"this failed: {' '.join(words)}\n{output}")
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Finished(output, round(time.perf_counter() - start, 1), round(peak_bytes / 1e6))
+
+
+def top1(checkpoint: Path, *flags: object) -> float:
+    """What linear_eval.py reports."""
+    return round(json.loads(run(command("linear_eval.py", checkpoint, "--json", *flags)).output)["top1"], 2)
+
+
+def logged(out: Path, name: str) -> list[float]:
+    """One metric of a run, in order."""
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [line[name] for line in lines if name in line]

@@ -1,0 +1,135 @@
+"""SimCLR by twoview, by lightly, and with nothing but the network. Each trains one step for each item it yields."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, product, repeat
+from typing import Any
+
+import torch
+from lightly.loss import NTXentLoss
+from lightly.models.modules import SimCLRProjectionHead
+from lightly.transforms import SimCLRTransform
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+import cli
+import features
+import optim
+import train
+from benchmarks.common import CORES, rate
+from config import Config
+from data import TrainingBatches
+from networks import build_backbone
+from sources import Split
+
+ENDLESS = 10**9  # steps, for a run that is only timed
+
+
+@dataclass(frozen=True)
+class Training:
+    backbone: nn.Module
+    steps: Iterator[Any]
+
+
+def _rates(c: Config, split: Split, total: int) -> Iterator[float]:
+    warmup = round(c.warmup_epochs * (len(split) // c.batch_size))
+    return (optim.learning_rate(step, total, c.lr, warmup) for step in range(total))
+
+
+def ours(
+    c: Config, split: Split, device: torch.device, precision: str, total: int = ENDLESS, compiled: bool = False
+) -> Training:
+    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    train_step = train.make_step(model, optimizer, scaler, precision, c.loss_weight)
+    work = enumerate(
+        zip(TrainingBatches(split.to(device), c)(range(total), device, 0), _rates(c, split, total), strict=True)
+    )
+    return Training(model.encoder.backbone, (train_step(views, lr, step / total) for step, ((views, _), lr) in work))
+
+
+def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
+    """The same backbone, head and optimiser on a fixed batch, with no views and a trivial loss."""
+    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    optim.set_learning_rate(optimizer, 1e-6)
+    x = features.place(torch.randn(2 * c.batch_size, 3, c.image_size, c.image_size), device)
+    weights = torch.randn(len(x), c.embedding_dim, device=device)
+    while True:
+        with cli.autocast(device, precision):
+            z = model.encoder(x)
+        scaler.scale((z.float() * weights).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield
+
+
+class LightlyPairs(Dataset):
+    """Decoded images in memory, as torchvision's CIFAR10 keeps them, through lightly's transform with no blur."""
+
+    def __init__(self, split: Split, size: int, min_crop: float) -> None:
+        assert split.images is not None, "this benchmark needs images that are small enough to be held in memory"
+        self.pixels = split.images.permute(0, 2, 3, 1).contiguous().numpy()
+        self.transform = SimCLRTransform(input_size=size, min_scale=min_crop, cj_strength=0.5, gaussian_blur=0.0)
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, row: int) -> list[Tensor]:
+        return self.transform(Image.fromarray(self.pixels[row]))
+
+
+def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers: int, total: int = ENDLESS) -> Training:
+    """lightly's transform, head and loss around our backbone.
+
+    Usual: 32 px, float32 and its CIFAR-10 benchmark's settings. Tuned: our crops, optimiser, temperature, precision
+    and memory layout.
+    """
+    if not tuned:
+        c = replace(c, image_size=32, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0)
+        c = replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
+    precision = cli.pick_precision("auto", device) if tuned else "fp32"
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    torch.manual_seed(c.seed)
+    backbone: Any = build_backbone(c.arch, c.small_stem)
+    model: Any = nn.Sequential(
+        backbone, SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
+    )
+    model.to(device, memory_format=layout)
+    optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
+    criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+    loader = DataLoader(
+        LightlyPairs(split, c.image_size, c.min_crop),
+        c.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+    )
+
+    def steps() -> Iterator[None]:
+        for lr, views in zip(_rates(c, split, total), chain.from_iterable(repeat(loader)), strict=False):
+            with cli.autocast(device, precision):
+                loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
+            scaler.scale(loss * c.loss_weight).backward()
+            optim.set_learning_rate(optimizer, lr)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            yield
+
+    return Training(backbone, steps())
+
+
+def best_for_lightly(c: Config, split: Split, device: torch.device, tuned: bool, steps: int) -> tuple[int, int]:
+    """The counts of workers and of threads that it is fastest with."""
+
+    def speed(counts: tuple[int, int]) -> float:
+        torch.set_num_threads(counts[1])
+        return rate(lightly(c, split, device, tuned, counts[0]).steps, steps, c.batch_size, device)
+
+    some = sorted({max(1, CORES // 2), CORES})
+    best = max(product(some, [1]) if device.type == "cuda" else [(0, CORES), *product(some, some)], key=speed)
+    torch.set_num_threads(CORES)
+    return best

@@ -1,0 +1,71 @@
+"""The benchmarks still run, at sizes that measure nothing."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import config
+import losses
+import sources
+from benchmarks import few_labels
+from benchmarks.common import Results
+
+from helpers import ENVIRONMENT, ROOT
+
+
+def saved(out):
+    return json.loads((out / "results.json").read_text())
+
+
+@pytest.fixture
+def peers():
+    """The development extras."""
+    if not (find_spec("lightly") and find_spec("matplotlib")):
+        pytest.skip("needs lightly and matplotlib")
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
+    words = ["-m", "benchmarks.gpu", "--tiny", "--data", images, "--out", tmp_path]
+    subprocess.run([sys.executable, *words], cwd=ROOT, env=ENVIRONMENT, check=True)
+    results = saved(tmp_path)
+    assert results["GPU tests"] == "skipped" and results["accuracy"]["linear"] > 50
+    assert sum(name.startswith("images a second") for name in results) == 3 * 2 + 2
+
+
+def test_the_comparison_with_lightly(peers, images, tmp_path):
+    from benchmarks import versus_lightly
+
+    c = config.resolve(batch_size=8, max_steps=4)
+    versus_lightly.compare(c, sources.load(str(images)), 2, Results(tmp_path, "test"))
+    assert [len(points) for points in saved(tmp_path)["seconds and kNN"].values()] == [4, 4, 4]
+    assert (tmp_path / "knn_against_time.png").exists()
+
+
+def test_our_loss_is_lightlys(peers):
+    from lightly.loss import NTXentLoss
+
+    z1, z2 = torch.randn(2, 9, 5)
+    torch.testing.assert_close(losses.nt_xent(z1, z2, 0.2), NTXentLoss(0.2)(z1, z2))
+
+
+def test_the_byol_variants_start_alike_and_then_differ(peers, images, tmp_path):
+    from benchmarks import byol_ablation
+
+    byol_ablation.compare(config.resolve("byol", batch_size=8), sources.load(str(images)), 8, Results(tmp_path, "test"))
+    histories = [history for name, history in saved(tmp_path).items() if name != "hardware"]
+    assert len({tuple(h[0]) for h in histories}) == 1 and len({tuple(h[-1]) for h in histories}) == 4
+
+
+def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):
+    monkeypatch.setattr(few_labels, "_EPOCHS", (2,))
+    few_labels.compare(checkpoint, sources.load(str(images)), Results(tmp_path, "test"))
+    results = saved(tmp_path)
+    assert results["pre-trained, held out"].keys() == results["from scratch, held out"].keys()
+    assert results["pre-trained"]["labels"] == results["from scratch"]["labels"] == 3
