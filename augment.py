@@ -93,7 +93,7 @@ def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float) ->
     area = height * width * (min_crop + (1 - min_crop) * uniform[:, :_CROP_TRIES])
     aspect = _MAX_ASPECT ** (2 * uniform[:, _CROP_TRIES:-2] - 1)
     tries = np.stack([np.sqrt(area / aspect), np.sqrt(area * aspect)], axis=2).round()  # (N, tries, 2)
-    fits = ((tries >= 1) & (tries <= (height, width))).all(axis=2)
+    fits: np.ndarray = np.all((tries >= 1) & (tries <= (height, width)), axis=2)
     found = fits.any(axis=1, keepdims=True)
     central = (min(height, round(width * _MAX_ASPECT)), min(width, round(height * _MAX_ASPECT)))
     shape = np.where(found, tries[np.arange(len(tries)), fits.argmax(axis=1)], central)

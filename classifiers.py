@@ -40,8 +40,8 @@ def _merit(scores: Tensor, labels: Tensor) -> tuple[float, float]:
 @torch.no_grad()
 def _fold(head: nn.Linear, mean: Tensor, deviation: Tensor) -> nn.Linear:
     """From a layer that takes (x - mean) / deviation, the layer that takes x."""
-    head.weight /= deviation
-    head.bias -= head.weight @ mean
+    head.weight.div_(deviation)
+    head.bias.sub_(head.weight @ mean)
     return head.requires_grad_(False)
 
 

@@ -82,8 +82,8 @@ def warn(message: str) -> None:
 
 def progress(iterable: Any = None, **options: Any) -> tqdm:
     """A progress bar, which short passes never show and which goes easy on log files."""
-    defaults = dict(delay=2, leave=False, dynamic_ncols=True, mininterval=0.2 if sys.stderr.isatty() else 10)
-    return tqdm(iterable, disable=not _is_first_process(), **(defaults | options))
+    options = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 10, **options}
+    return tqdm(iterable, disable=not _is_first_process(), leave=False, dynamic_ncols=True, **options)
 
 
 def command(script: str, *arguments: object) -> str:
@@ -145,7 +145,7 @@ def pick_device(name: str) -> torch.device:
     needed, found = int(index) + 1 if index else _local_processes(), torch.cuda.device_count()
     if needed > found:
         raise SystemExit(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
-    return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
 
 
 def pick_precision(name: str, device: torch.device) -> str:

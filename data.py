@@ -6,7 +6,7 @@ step has a say in it, which is why a run survives any change to those.
 
 import math
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -23,6 +23,7 @@ import media
 from config import Config
 from sources import Split, report_unreadable
 
+Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and which item of the split each row came from
 _ORDER, _VIEWS = 0, 1  # the random streams
 
 
@@ -40,8 +41,7 @@ class TrainingBatches:
     rows: slice = field(default_factory=lambda: slice(None))
     n_views: int | None = None  # by default, as many as the method takes
 
-    def __call__(self, steps: range, device: torch.device, workers: int) -> Iterator[tuple[list[Tensor], np.ndarray]]:
-        """Yields each step's batch, and which items of the split it came from."""
+    def __call__(self, steps: range, device: torch.device, workers: int) -> Generator[Batch, None, None]:
         policies = self.policies()
         if self.split.images is not None:
             for step in steps:
@@ -105,10 +105,8 @@ class TrainingBatches:
         return crops
 
 
-def plain_batches(
-    split: Split, config: Config, device: torch.device, workers: int
-) -> Iterator[tuple[list[Tensor], np.ndarray]]:
-    """Every readable item, in order and without randomness: the backbone's arguments, and each row's item.
+def plain_batches(split: Split, config: Config, device: torch.device, workers: int) -> Iterator[Batch]:
+    """Every readable item, in order and without randomness: the tensors are the backbone's arguments.
 
     An image is resized and cut to its central square. A long recording becomes several rows.
     """
@@ -127,7 +125,8 @@ def plain_batches(
 
 def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
     samples: list[Sequence[Any]] = []
-    items, problems = [], []
+    items: list[int] = []
+    problems = []
     for item in chunk:
         try:
             if c.audio:
@@ -161,9 +160,7 @@ def _stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
     return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]
 
 
-def _stream(
-    read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int
-) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int) -> Iterator[Batch]:
     """`read` each job in worker processes, in order. Moves the tensors to the device and names broken files."""
     loader = DataLoader(
         jobs,

@@ -43,7 +43,7 @@ def export(args: argparse.Namespace) -> None:
     head = features.load_head(saved, args.checkpoint, backbone.width)
     if args.predictions and not head:
         raise SystemExit(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
-    files = args.data and sources.everything_in(args.data, config.audio)
+    files: Any = args.data and sources.everything_in(args.data, config.audio)
 
     if args.weights:
         utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))

@@ -78,6 +78,7 @@ class AudioBackbone(nn.Module):
         super().__init__()
         shapes = zip(pairwise([1, *widths]), kernels, strides, strict=True)
         self.convs = nn.ModuleList(nn.Conv1d(*channels, kernel, stride) for channels, kernel, stride in shapes)
+        self.paddings = [kernel - stride for kernel, stride in zip(kernels, strides, strict=True)]
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths)
         self.gru = nn.GRU(widths[-1], context_width, batch_first=True)
         self.frame_width, self.width = widths[-1], context_width
@@ -85,9 +86,8 @@ class AudioBackbone(nn.Module):
     def sequences(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
         """(N, samples) -> frames (N, T, frame_width) and contexts (N, T, width)."""
         x = self._GAIN * waveforms[:, :, None]
-        for conv, norm in zip(self.convs, self.norms, strict=True):
-            padded = F.pad(x.mT, (conv.kernel_size[0] - conv.stride[0], 0))
-            x = F.relu(norm(conv(padded).mT))
+        for padding, conv, norm in zip(self.paddings, self.convs, self.norms, strict=True):
+            x = F.relu(norm(conv(F.pad(x.mT, (padding, 0))).mT))
         return x, self.gru(x)[0]
 
     def valid_frames(self, lengths: Tensor, count: int) -> Tensor:

@@ -41,7 +41,8 @@ class Split:
         return len(self.labels)
 
     def __getitem__(self, rows: Any) -> "Split":
-        images, files = (None if x is None else x[rows] for x in (self.images, self.files))
+        images = None if self.images is None else self.images[rows]
+        files = None if self.files is None else self.files[rows]
         return replace(self, labels=self.labels[rows], images=images, files=files)
 
     def labelled(self) -> "Split":
@@ -213,7 +214,8 @@ def stratified(labels: Tensor, share: float, seed: int, least: int = 1, spare: i
 
 def _hold_if_small(split: Split) -> Split:
     """Decode the files now if the fixed rule allows it. The first large or odd-sized image ends the attempt."""
-    images, kept = None, []
+    images = None
+    kept: list[int] = []
     for row in cli.progress(range(len(split)), desc="reading", unit=" files"):
         try:
             pixels = np.asarray(media.read_image(split.path(row))).transpose(2, 0, 1)

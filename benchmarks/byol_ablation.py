@@ -53,10 +53,8 @@ def _build(variant: str, c: Config) -> BYOL:
 def _history(model: BYOL, c: Config, split: sources.Split, knn: KnnCheck, total: int) -> list[tuple[float, ...]]:
     """(step, deviation, effective rank, kNN accuracy) at the start and after each eighth of the run."""
     features.place(model, CPU)
-    optimizer, precision = (
-        optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay),
-        cli.pick_precision("auto", CPU),
-    )
+    optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay)
+    precision = cli.pick_precision("auto", CPU)
     train_step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", enabled=False), precision, 1.0)
     history: list[tuple[float, ...]] = []
     for step, (views, _) in enumerate(TrainingBatches(split, c)(range(total + 1), CPU, 0)):

@@ -42,9 +42,8 @@ def ours(
 ) -> Training:
     model, optimizer, scaler = train.build(c, device, precision, compiled)
     train_step = train.make_step(model, optimizer, scaler, precision, c.loss_weight)
-    work = enumerate(
-        zip(TrainingBatches(split.to(device), c)(range(total), device, 0), _rates(c, split, total), strict=True)
-    )
+    batches = TrainingBatches(split.to(device), c)(range(total), device, workers=0)
+    work = enumerate(zip(batches, _rates(c, split, total), strict=True))
     return Training(model.encoder.backbone, (train_step(views, lr, step / total) for step, ((views, _), lr) in work))
 
 
@@ -92,9 +91,8 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     layout = torch.channels_last if tuned else torch.contiguous_format
     torch.manual_seed(c.seed)
     backbone: Any = build_backbone(c.arch, c.small_stem)
-    model: Any = nn.Sequential(
-        backbone, SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
-    )
+    head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
+    model: Any = nn.Sequential(backbone, head)
     model.to(device, memory_format=layout)
     optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
     criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")

@@ -46,9 +46,8 @@ def processes(data: str, results: Results) -> None:
         words = ["--method", method, "--data", data, *_ON_CPU, "--max-steps", 3, "--optimizer", "sgd", "--lr", 0.002]
         run(command("train.py", *words, "--out", alone := results.out / f"{method}-alone"))
         for nodes, each in (1, 2), (1, 4), (1, 8), (2, 2):
-            _torchrun(
-                nodes, each, command("train.py", *words, "--out", out := results.out / f"{method}-{nodes}x{each}")
-            )
+            out = results.out / f"{method}-{nodes}x{each}"
+            _torchrun(nodes, each, command("train.py", *words, "--out", out))
             results[f"{method}, {nodes} x {each} processes"] = _difference(out, alone)
 
 
