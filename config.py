@@ -9,7 +9,8 @@ from typing import Any
 import cli
 from recipes import OPTIMIZERS, RECIPES
 
-IMAGE_METHODS = ("simclr", "moco", "byol", "dim")
+_TWO_VIEW_METHODS = ("simclr", "moco", "byol")
+IMAGE_METHODS = (*_TWO_VIEW_METHODS, "dim")
 METHODS = (*IMAGE_METHODS, "cpc")
 IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan")
 AUDIO_ARCHS = ("quick-audio", "audio")
@@ -46,7 +47,7 @@ class Config:
     lr: float = _setting(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
     lr_exponent: float = _setting(1.0, _SHARE, "the default rate grows as this power of the batch size")
     warmup_epochs: float = _setting(10, _NOT_NEGATIVE, "the linear warm-up, at most a quarter of the run")
-    weight_decay: float = _setting(1e-6, _NOT_NEGATIVE, "decoupled for adamw, part of the gradient for the others")
+    weight_decay: float = _setting(1e-6, _NOT_NEGATIVE, "decoupled for adamw and muon, else part of the gradient")
     spare_norm_and_bias: bool = _setting(True, bool, "no decay and no LARS scaling for norm layers and biases")
     loss_weight: float = _setting(1.0, _POSITIVE, "multiplies the gradient, to match a source's scale of the loss")
 
@@ -56,7 +57,8 @@ class Config:
     head_layers: int = _setting(2, _COUNT, "the linear layers of a head", IMAGE_METHODS)
     hidden_dim: int = _setting(512, _COUNT, "the width inside a head", IMAGE_METHODS)
     embedding_dim: int = _setting(128, _COUNT, "the size of the embedding that the loss sees", IMAGE_METHODS)
-    head_norm: bool = _setting(True, bool, "batch norm in the heads", ("simclr", "moco", "byol"))
+    head_norm: bool = _setting(True, bool, "batch norm inside the heads", _TWO_VIEW_METHODS)
+    embedding_norm: bool = _setting(False, bool, "batch norm on the embedding itself", _TWO_VIEW_METHODS)
 
     temperature: float = _setting(0.5, _POSITIVE, "lower puts more weight on the hardest negatives", ("simclr", "moco"))
     momentum: float = _setting(0.99, _SHARE, "of the slow encoder; short runs need a lower one", ("moco", "byol"))

@@ -143,15 +143,14 @@ def build_method(c: Config) -> Method:
     torch.manual_seed(c.seed)
     backbone: Any = build_backbone(c.arch, c.small_stem)
     head = [c.hidden_dim] * (c.head_layers - 1) + [c.embedding_dim]
+    encoder = Encoder(backbone, mlp([backbone.width, *head], c.head_norm, c.embedding_norm))
     match c.method:
         case "simclr":
-            return SimCLR(Encoder(backbone, mlp([backbone.width, *head], c.head_norm, c.head_norm)), c.temperature)
+            return SimCLR(encoder, c.temperature)
         case "moco":
-            encoder = Encoder(backbone, mlp([backbone.width, *head], c.head_norm))
             group_batch_norm(encoder, group_size=c.batch_size // c.bn_groups)
             return MoCo(encoder, c.embedding_dim, c.queue_size, c.momentum, c.temperature, c.symmetric)
         case "byol":
-            encoder = Encoder(backbone, mlp([backbone.width, *head], c.head_norm))
             return BYOL(encoder, mlp([c.embedding_dim, *head], c.head_norm), c.momentum)
         case "dim":
             return DeepInfoMax(PatchEncoder(backbone, c.local_layer, head), c.bound)

@@ -18,9 +18,9 @@ class ImageBackbone(nn.Sequential):
         self.width = widths[-1]
 
 
-def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+    return nn.Sequential(conv, *([nn.MaxPool2d(2)] if pool else []), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 class _MeanPool(nn.Module):
@@ -33,11 +33,11 @@ class _MeanPool(nn.Module):
 def _quick() -> ImageBackbone:
     """Four convolutions: small enough to learn something in minutes on a laptop."""
     return ImageBackbone(
-        [32, 64, 128, 256],
-        layer1=_conv(3, 32, stride=2),
-        layer2=_conv(32, 64, stride=2),
-        layer3=_conv(64, 128),
-        layer4=nn.Sequential(nn.MaxPool2d(2), *_conv(128, 256)),
+        [24, 64, 96, 256],
+        layer1=_conv(3, 24, kernel=4, stride=2),
+        layer2=_conv(24, 64, pool=True),
+        layer3=_conv(64, 96, stride=2),
+        layer4=_conv(96, 256),
         pool=_MeanPool(),
     )
 

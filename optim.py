@@ -62,21 +62,18 @@ class Muon(torch.optim.Optimizer):
                 velocity = self.state[w]["velocity"].mul_(group["momentum"]).add_(w.grad)
                 update = w.grad.add(velocity, alpha=group["momentum"])
                 update = _orthogonal(update.flatten(1)).reshape_as(w) if w.ndim > 1 else update.sign_()
-                w.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-0.2 * group["lr"])
+                w.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-0.2 * group["lr"])  # Adam's size
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """U S V^T -> about U V^T, scaled to a root mean square near 1, by Newton-Schulz iterations."""
+    """U S V^T -> roughly U V^T, by Newton-Schulz iterations, and scaled so that U V^T's entries have size 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonal(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
-    for _ in range(ITERS):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
+    for _ in range(3):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x * x.shape[1] ** 0.5
-
-
-ITERS = 3
 
 
 def build_optimizer(

@@ -11,8 +11,8 @@ _MOCO_VIEWS = dict(min_crop=0.2, jitter=(0.4, 0.4, 0.4, 0.1), blur_prob=(0.5, 0.
 _BYOL_VIEWS = dict(jitter=(0.4, 0.4, 0.2, 0.1), blur_prob=(1.0, 0.1), solarize_prob=(0.0, 0.2))
 
 # The network and the input sizes that a recipe's methods share.
-_QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=20)
-_QUICK |= dict(optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5, min_crop=0.3)
+_QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=15)
+_QUICK |= dict(optimizer="muon", lr=2e-2, lr_exponent=0.5, weight_decay=0.1, warmup_epochs=0.5, min_crop=0.2)
 _CIFAR = dict(arch="resnet18", small_stem=True, image_size=32, eval_resize=32, eval_size=32, batch_size=512)
 _STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epochs=300)
 _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
@@ -25,16 +25,17 @@ _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False,
 # fmt: off
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # Ours, chosen on held-out training data.
-    ("quick", "simclr"): dict(_QUICK, temperature=0.2),
-    ("quick", "moco"): dict(_QUICK, temperature=0.2, momentum=0.97, queue_size=2048),
-    ("quick", "byol"): dict(_QUICK, momentum=0.95),
-    ("quick", "dim"): dict(_QUICK, local_layer=3, bound="infonce"),
+    ("quick", "simclr"): dict(_QUICK, temperature=0.1, embedding_norm=True),
+    ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024),
+    ("quick", "byol"): dict(_QUICK, momentum=0.8, embedding_norm=True, min_crop=0.25),
+    ("quick", "dim"): dict(_QUICK, bound="infonce", hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
         optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
 
     # google-research/simclr. Its loss is the sum over both directions, where `losses.nt_xent` is their mean.
-    ("cifar", "simclr"): dict(_CIFAR, epochs=1000, lr=2.0, weight_decay=1e-4, loss_weight=2.0, head_layers=3),
+    ("cifar", "simclr"): dict(
+        _CIFAR, epochs=1000, lr=2.0, weight_decay=1e-4, loss_weight=2.0, head_layers=3, embedding_norm=True),
     # facebookresearch/moco, the CIFAR-10 demo with its symmetric loss.
     ("cifar", "moco"): dict(
         _CIFAR | _PLAIN_SGD, epochs=200, lr=0.06, temperature=0.1, momentum=0.99, queue_size=4096, head_layers=1),
@@ -48,7 +49,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         embedding_dim=512),
 
     # The-AI-Summer/simclr, without its gradient accumulation.
-    ("stl10", "simclr"): dict(_STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5),
+    ("stl10", "simclr"): dict(
+        _STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5, embedding_norm=True),
     # Adapted: the cifar rows with each paper's views.
     ("stl10", "moco"): dict(
         _STL10 | _MOCO_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.06, temperature=0.2, momentum=0.99, queue_size=16384,
@@ -58,14 +60,14 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         embedding_dim=256),
 
     # Adapted: each paper's views, with an optimiser that suits a small batch.
-    ("photos", "simclr"): dict(_PHOTOS | _SIMCLR_VIEWS, min_crop=0.2, temperature=0.2),
+    ("photos", "simclr"): dict(_PHOTOS | _SIMCLR_VIEWS, min_crop=0.2, temperature=0.2, embedding_norm=True),
     ("photos", "moco"): dict(_PHOTOS | _MOCO_VIEWS, temperature=0.2, momentum=0.99, queue_size=2048),
     ("photos", "byol"): dict(_PHOTOS | _BYOL_VIEWS, min_crop=0.2, momentum=0.99, hidden_dim=1024, embedding_dim=256),
 
     # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
     ("imagenet", "simclr"): dict(
         _IMAGENET | _SIMCLR_VIEWS, batch_size=4096, epochs=100, lr=4.8, lr_exponent=0.5, weight_decay=1e-4,
-        loss_weight=2.0, temperature=0.1, head_layers=3, hidden_dim=2048),
+        loss_weight=2.0, temperature=0.1, head_layers=3, hidden_dim=2048, embedding_norm=True),
     # facebookresearch/moco, v2.
     ("imagenet", "moco"): dict(
         _IMAGENET | _MOCO_VIEWS | _PLAIN_SGD, batch_size=256, epochs=200, lr=0.03, weight_decay=1e-4, temperature=0.2,

@@ -23,6 +23,17 @@ def test_lars_follows_its_formula():
     np.testing.assert_allclose(parameter.detach(), w, rtol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(4, 2, 3, 3), (9, 4)])
+def test_muon_keeps_the_gradients_directions_and_evens_out_their_sizes(shape):
+    parameter = nn.Parameter(torch.zeros(shape, dtype=torch.double))
+    u, _, vh = torch.linalg.svd(torch.randn_like(parameter).flatten(1), full_matrices=False)
+    parameter.grad = (u * torch.tensor([100, 30, 10, 3]) @ vh).view(shape)
+    optim.Muon([parameter], lr=1.0).step()
+    sizes = u.T @ -parameter.detach().flatten(1) @ vh.T / (0.2 * max(u.shape[0], vh.shape[1]) ** 0.5)
+    torch.testing.assert_close(sizes, sizes.diag().diag())
+    assert 0.65 < sizes.diag().min() <= sizes.diag().max() < 1.25
+
+
 def test_lars_moves_a_zero_parameter():
     parameter = nn.Parameter(torch.zeros(1, 1))
     parameter.grad = torch.ones(1, 1)
@@ -30,7 +41,7 @@ def test_lars_moves_a_zero_parameter():
     assert parameter.item() == pytest.approx(-0.1)
 
 
-@pytest.mark.parametrize("name", ["lars", "sgd", "adam", "adamw"])
+@pytest.mark.parametrize("name", ["lars", "sgd", "adam", "adamw", "muon"])
 @pytest.mark.parametrize("spare", [True, False])
 def test_decay_spares_exactly_the_norm_layers_and_biases(name, spare):
     model = nn.ModuleDict({"downsample": nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), "head": nn.Linear(2, 2)})

@@ -43,8 +43,8 @@ def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
     assert metrics(tmp_path)[-1]["loss"] > 0
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_step_keeps_to_its_device_and_never_waits_for_it(method):
+@pytest.mark.parametrize(("method", "optimizer"), [*((method, "lars") for method in METHODS), ("simclr", "muon")])
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer):
     """Fake tensors have a device and no values, so a CPU operand or an .item() raises."""
     everything = {} if method == "cpc" else {"blur_prob": (0.5, 0.5), "solarize_prob": (0.5, 0.5)}
     c, meta = small(method, **everything), torch.device("meta")
@@ -53,7 +53,7 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method):
         images = Split(torch.zeros(16), torch.zeros(16, 3, 32, 32, dtype=torch.uint8))
         sounds = [torch.zeros(16, 1600), torch.zeros(16, dtype=torch.long)]
     scaler = torch.amp.GradScaler("cpu", enabled=False)
-    step = train.make_step(model, optim.build_optimizer(model, "lars", 0.1, 0.1), scaler, "fp32", 1.0)
+    step = train.make_step(model, optim.build_optimizer(model, optimizer, 0.1, 0.1), scaler, "fp32", 1.0)
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch = sounds if c.audio else next(TrainingBatches(images, c)(range(1), meta, workers=0))[0]
         assert step(batch, 0.1, 0.0).device == meta
