@@ -27,7 +27,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # Ours, chosen on held-out training data.
     ("quick", "simclr"): dict(_QUICK, temperature=0.1, embedding_norm=True),
     ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024),
-    ("quick", "byol"): dict(_QUICK, momentum=0.8, embedding_norm=True, min_crop=0.25),
+    ("quick", "byol"): dict(_QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
     ("quick", "dim"): dict(_QUICK, bound="infonce", hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,

@@ -97,4 +97,4 @@ def compare(c: Config, dataset: sources.Dataset, timed_steps: int, results: Resu
 
 if __name__ == "__main__":
     args = parser(__doc__).parse_args()
-    compare(config.resolve("simclr", "quick"), sources.load(args.data), 16, Results(args.out, "versus-lightly"))
+    compare(config.resolve("simclr", "quick"), sources.load(args.data), 12, Results(args.out, "versus-lightly"))
