@@ -89,9 +89,10 @@ def _replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -
             model.set_submodule(name, replace(layer))
 
 
-def group_batch_norm(model: nn.Module, group_size: int) -> None:
-    """Normalise each run of `group_size` images separately. These layers are never made global."""
+def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
+    """Make the model normalise each run of `group_size` images separately. These layers are never made global."""
     _replace_batch_norm(model, lambda layer: _GroupedBatchNorm(layer, group_size))
+    return model
 
 
 def global_batch_norm(model: nn.Module, device: torch.device) -> None:

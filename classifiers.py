@@ -7,7 +7,9 @@ Neither ever sees the test split.
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +74,7 @@ def _logistic_path(x: Tensor, y: Tensor, n_classes: int, decays: Sequence[float]
     """Minimise cross-entropy + decay / 2 |W|^2 for each decay in turn, each from the last one's solution."""
     head = _zero_head(x.shape[1], n_classes, x.device)
 
-    def objective() -> Tensor:
+    def objective(decay: float) -> Tensor:
         head.zero_grad()
         total = decay / 2 * head.weight.square().sum()
         total.backward()
@@ -82,10 +84,9 @@ def _logistic_path(x: Tensor, y: Tensor, n_classes: int, decays: Sequence[float]
             total = total.detach() + loss.detach()
         return total
 
-    for decay in cli.progress(decays, desc="linear probe"):  # noqa: B007 (`objective` reads it)
-        torch.optim.LBFGS(head.parameters(), max_iter=100, history_size=20, line_search_fn="strong_wolfe").step(
-            objective
-        )
+    for decay in cli.progress(decays, desc="linear probe"):
+        solver = torch.optim.LBFGS(head.parameters(), max_iter=100, history_size=20, line_search_fn="strong_wolfe")
+        solver.step(partial(objective, decay))
         yield head
 
 
@@ -130,12 +131,13 @@ def _train_supervised(
     }
 
     batches = TrainingBatches(train.to(device), config, n_views=1)(range(total), device, workers)
-    for step, (inputs, items) in enumerate(cli.progress(batches, total=total, desc=f"fine-tuning at {lr:g}")):
-        with cli.autocast(device, precision):
-            vectors = backbone(*inputs)
-        F.cross_entropy(head(norm(vectors.float())), train.labels[items].to(device)).backward()
-        for optimizer, peak in optimizers.items():
-            optim.set_learning_rate(optimizer, optim.learning_rate(step, total, peak, math.ceil(total / 10)))
-            optimizer.step()
-            optimizer.zero_grad()
+    with closing(batches):
+        for step, (inputs, items) in enumerate(cli.progress(batches, total=total, desc=f"fine-tuning at {lr:g}")):
+            with cli.autocast(device, precision):
+                vectors = backbone(*inputs)
+            F.cross_entropy(head(norm(vectors.float())), train.labels[items].to(device)).backward()
+            for optimizer, peak in optimizers.items():
+                optim.set_learning_rate(optimizer, optim.learning_rate(step, total, peak, math.ceil(total / 10)))
+                optimizer.step()
+                optimizer.zero_grad()
     return backbone.eval(), _fold(head, norm.running_mean, (norm.running_var + norm.eps).sqrt())

@@ -122,6 +122,8 @@ def one_line_errors(out_of_memory: str) -> Iterator[None]:
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise SystemExit(f"error: out of memory: {out_of_memory}") from None
+        if str(error).startswith("DataLoader worker"):
+            raise SystemExit("error: a worker died, as when memory or /dev/shm runs out: lower --workers") from None
         raise
     except SystemExit as error:
         if not isinstance(error.code, str):

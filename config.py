@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import cli
+from networks import HOP
 from recipes import OPTIMIZERS, RECIPES
 
 _TWO_VIEW_METHODS = ("simclr", "moco", "byol")
@@ -81,7 +82,7 @@ class Config:
     blur_prob: tuple[float, ...] = _setting((0.0, 0.0), _SHARE, "the chance of blur in each view", IMAGE_METHODS)
     solarize_prob: tuple[float, ...] = _setting((0.0, 0.0), _SHARE, "and of solarisation", IMAGE_METHODS)
     sample_rate: int = _setting(16000, cli.number(int, 1000), "audio is resampled to this many Hz", ("cpc",))
-    window: int = _setting(20480, cli.number(int, 320), "the samples in a training clip; a frame is 160", ("cpc",))
+    window: int = _setting(20480, cli.number(int, 2 * HOP), f"the samples in a clip, {HOP} to a frame", ("cpc",))
 # fmt: on
 
     @property
@@ -106,7 +107,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """One flag for each field of `Config`."""
     group = parser.add_argument_group("the experiment", argument_default=argparse.SUPPRESS)
     for setting in fields(Config):
-        accepts, help, methods = setting.metadata.values()
+        accepts, help, methods = (setting.metadata[key] for key in ("accepts", "help", "methods"))
         how: dict[str, Any] = {"choices": accepts} if isinstance(accepts, tuple) else {"type": accepts, "metavar": "X"}
         if accepts is bool:
             how = {"action": argparse.BooleanOptionalAction}
@@ -155,14 +156,16 @@ def _check_combination(c: Config, given: dict[str, Any]) -> None:
             if c.audio or methods == ("cpc",):
                 raise SystemExit(f"{flag(setting.name)} has no meaning for {c.method}: leave it out")
             cli.warn(f"{flag(setting.name)} has no effect on {c.method}")  # harmless in a sweep over methods
+    if c.method == "moco" and c.bn_groups == 1:
+        cli.warn("with --bn-groups 1 the shuffle does nothing, and batch statistics can give a query's key away")
     if c.small_stem and not c.arch.startswith("resnet"):
         raise SystemExit(f"--small-stem is for ResNets, and the backbone is {c.arch}: leave it out")
     if c.jitter[3] > 0.5:
         raise SystemExit(f"the hue range in --jitter is {c.jitter[3]}: use at most 0.5, which is half a turn")
     if c.eval_size > c.eval_resize:
         raise SystemExit(f"--eval-resize {c.eval_resize} is less than the central square: use {c.eval_size} or more")
-    if c.audio and c.window // 160 <= c.steps_ahead:
-        raise SystemExit(f"--window is too short to predict {c.steps_ahead} frames: use {160 * (c.steps_ahead + 1)}+")
+    if c.audio and c.window // HOP <= c.steps_ahead:
+        raise SystemExit(f"--window is too short to predict {c.steps_ahead} frames: use {HOP * (c.steps_ahead + 1)}+")
 
 
 def check_shares(c: Config, processes: int) -> None:
@@ -178,6 +181,14 @@ def check_shares(c: Config, processes: int) -> None:
         raise SystemExit(f"{who} cannot share --batch-size {c.batch_size}: use {works} or {works + parts}")
     if c.micro_batch_size == 2 and c.batch_size // processes % 2:
         raise SystemExit("--micro-batch-size 2 leaves one image alone, and batch norm needs two: use 3 or more")
+
+
+def check_data_size(c: Config, n: int) -> None:
+    """Refuse a batch, and warn of a queue, that n training items cannot fill."""
+    if n < c.batch_size:
+        raise SystemExit(f"--batch-size {c.batch_size} is more than the {n} training items: use {n} or less")
+    if c.method == "moco" and n < c.queue_size:
+        cli.warn(f"with {n} images, --queue-size {c.queue_size} makes each its own negative: try {max(1, n // 4)}")
 
 
 def check_unchanged(saved: Config, given: dict[str, Any]) -> None:

@@ -75,10 +75,10 @@ class TrainingBatches:
         """A worker's part: decode and crop. A broken file gives way to another, so that every batch stays full."""
         choices, samples, items, problems = self.choices(step), [], [], []
         for position, item in enumerate(self.items(step).tolist()):
-            for item in self._with_stand_ins(item, step):  # noqa: B020
+            for candidate in self._with_stand_ins(item, step):
                 try:
-                    samples.append(self._sample(self.split.path(item), choices, position))
-                    items.append(item)
+                    samples.append(self._sample(self.split.path(candidate), choices, position))
+                    items.append(candidate)
                     break
                 except media.UnreadableError as error:
                     problems.append(str(error))
@@ -94,7 +94,8 @@ class TrainingBatches:
     def _sample(self, path: str, choices: list[augment.Choices], position: int) -> Sequence[Any]:
         c = self.config
         if c.audio:
-            return _padded(media.read_audio(path, c.sample_rate, c.window, choices[0].crop[position, 0]), c.window)
+            start = choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
+            return _padded(media.read_audio(path, c.sample_rate, c.window, start), c.window)
         image = media.read_image(path, least_side=c.image_size / math.sqrt(0.75 * c.min_crop))  # enough for any crop
         crops = []
         for view in choices:
@@ -170,10 +171,15 @@ def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers
         pin_memory=device.type == "cuda",
         worker_init_fn=_ignore_stop_signals,
     )
-    for tensors, items, problems in loader:
-        for problem in problems:
-            report_unreadable(problem)
-        yield [x.to(device, non_blocking=True) for x in tensors], np.array(items)
+    results: Any = iter(loader)
+    try:
+        for tensors, items, problems in results:
+            for problem in problems:
+                report_unreadable(problem)
+            yield [x.to(device, non_blocking=True) for x in tensors], np.array(items)
+    finally:
+        if loader.num_workers:  # they ignore SIGTERM, so after an error Python would wait for them for ever
+            results._shutdown_workers()
 
 
 def _ignore_stop_signals(worker: int) -> None:

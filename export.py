@@ -22,8 +22,7 @@ import cli
 import features
 import sources
 import utils
-from augment import MEAN, STD
-from config import IMAGE_ARCHS, Config
+from config import IMAGE_ARCHS
 
 # What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
@@ -35,7 +34,7 @@ def export(args: argparse.Namespace) -> None:
         raise SystemExit("there is nothing to export: add --weights, --embeddings or --predictions")
     if (args.embeddings or args.predictions) and not args.data:
         raise SystemExit("--embeddings and --predictions need files to read: add --data FOLDER")
-    description = args.weights and args.weights.parent / f"{args.weights.stem}.json"
+    description = args.weights and features.description_path(args.weights)
     cli.check_new_files(args.weights, description, args.embeddings, args.predictions)
     device = cli.pick_device(args.device)
     saved = utils.load(args.checkpoint)
@@ -47,7 +46,7 @@ def export(args: argparse.Namespace) -> None:
 
     if args.weights:
         utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))
-        facts = _how_to_use(config, backbone.width) | ({"classes": saved["classes"]} if head else {})
+        facts = features.describe(config, backbone.width) | ({"classes": saved["classes"]} if head else {})
         utils.write_atomically(description, (json.dumps(facts, indent=2) + "\n").encode())
         cli.say(f"Wrote the {config.arch} weights to {args.weights}, and their preprocessing to {description}")
     if not (args.embeddings or args.predictions):
@@ -64,19 +63,6 @@ def export(args: argparse.Namespace) -> None:
     if args.predictions and head:
         utils.write_atomically(args.predictions, _predictions_csv(head, saved["classes"], paths, vectors))
         cli.say(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
-
-
-def _how_to_use(c: Config, width: int) -> dict[str, Any]:
-    network = {"format_version": utils.FORMAT_VERSION, "arch": c.arch, "features": width}
-    if c.audio:
-        return network | {"sample_rate": c.sample_rate, "window": c.window}
-    return network | {
-        "small_stem": c.small_stem,
-        "resize": c.eval_resize,
-        "crop": c.eval_size,
-        "mean": MEAN,
-        "std": STD,
-    }
 
 
 def _predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
@@ -101,12 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
     add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
-    add(
-        "--predictions",
-        type=Path,
-        metavar="OUT.csv",
-        help="a classifier's class and confidence for each file of --data",
-    )
+    add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
     add("--data", metavar="FOLDER", help="every file in it is read, whatever the layout")
     with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
         export(parser.parse_args(argv))

@@ -1,5 +1,6 @@
 """Frozen features: a backbone from a saved file, its features for a split, and the kNN vote on them."""
 
+import json
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 import cli
 import utils
+from augment import MEAN, STD
 from config import Config, resolve
 from data import plain_batches
 from networks import build_backbone
@@ -37,17 +39,48 @@ def backbone_weights(saved: dict[str, Any]) -> dict[str, Tensor]:
     return {name.removeprefix(_BACKBONE): tensor for name, tensor in model.items() if name.startswith(_BACKBONE)}
 
 
+def description_path(weights: Path) -> Path:
+    return weights.parent / f"{weights.stem}.json"
+
+
+def describe(c: Config, width: int) -> dict[str, Any]:
+    """How to feed exported weights: what goes into the JSON file beside them."""
+    facts = {"format_version": utils.FORMAT_VERSION, "arch": c.arch, "features": width}
+    if c.audio:
+        return facts | {"sample_rate": c.sample_rate, "window": c.window}
+    return facts | {"small_stem": c.small_stem, "resize": c.eval_resize, "crop": c.eval_size, "mean": MEAN, "std": STD}
+
+
+def _described_config(weights: Path) -> Config | None:
+    """The reverse of `describe`, or None if the weights have no such file beside them."""
+    if not (path := description_path(weights)).is_file():
+        return None
+    try:
+        facts = json.loads(path.read_bytes())
+        if "format_version" not in facts:  # some other program's
+            return None
+        if "sample_rate" in facts:
+            return Config("cpc", "", arch=facts["arch"], sample_rate=facts["sample_rate"], window=facts["window"])
+        sizes = {"eval_resize": facts["resize"], "eval_size": facts["crop"]}
+        return Config(data="", arch=facts["arch"], small_stem=facts["small_stem"], **sizes)
+    except (ValueError, KeyError, TypeError):
+        raise SystemExit(f"{path} is damaged: export the weights again") from None
+
+
 def load_backbone(saved: dict[str, Any], path: Path, arch: str | None, random_init: bool = False) -> tuple[Any, Config]:
     """The backbone in an opened file, and the settings that say how to feed it."""
     if "format_version" in saved:
         config = saved_config(saved, path)
-        if arch not in (None, config.arch):
-            raise SystemExit(f"{path} holds {config.arch}, not {arch}: leave --arch out")
+    elif exported := _described_config(path):
+        config = exported
     elif arch is None:
         raise SystemExit(f"{path} is no twoview checkpoint: if it is a torchvision state dict, name its --arch")
     else:
         small_stem = getattr(saved.get("conv1.weight"), "shape", ())[2:] == (3, 3)
         config = replace(resolve(recipe="cifar" if small_stem else "imagenet"), arch=arch, data="")
+        cli.note(f"{path} does not say what size of image it takes: using {config.eval_size} px")
+    if arch not in (None, config.arch):
+        raise SystemExit(f"{path} holds {config.arch}, not {arch}: leave --arch out")
     torch.manual_seed(config.seed)  # as in `models.build_method`: a random init is the one that the run began with
     backbone = build_backbone(config.arch, config.small_stem)
     if not random_init:

@@ -105,9 +105,10 @@ def _load_labelled(args: argparse.Namespace, config: Config) -> Dataset:
         raise SystemExit(f"{name} has no labels: give --data a folder with two or more folders of one class each")
     if not len(dataset.test):
         raise SystemExit(f"{name} has too few files to hold any out for testing: add files, or a test folder")
-    return replace(
-        dataset, train=dataset.train[sources.stratified(dataset.train.labels, args.label_fraction, args.seed)]
-    )
+    if dataset.made_split and not config.holdout and sources.locate(name) == config.data:
+        cli.warn("pre-training held nothing out, so it saw these test images (without their labels)")
+    chosen = sources.stratified(dataset.train.labels, args.label_fraction, args.seed)
+    return replace(dataset, train=dataset.train[chosen])
 
 
 def _report(result: dict[str, Any]) -> None:

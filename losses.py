@@ -41,7 +41,7 @@ def nt_xent(z1: Tensor, z2: Tensor, temperature: float, *, anchors: slice = slic
     z = F.normalize(torch.cat([z1, z2]), dim=1)  # (2N, D)
     first = torch.arange(n, device=z.device)[anchors]
     rows = torch.cat([first, first + n])  # (2A,): both views of each anchor image
-    logits = z[rows] / temperature @ z.T  # (2A, 2N)
+    logits = (z[rows] / temperature) @ z.T  # (2A, 2N)
     logits = logits.scatter(1, rows[:, None], -torch.inf)  # a view is not its own negative
     return F.cross_entropy(logits, (rows + n) % (2 * n))
 
@@ -88,7 +88,7 @@ def deep_infomax(summary: Tensor, patches: Tensor, bound: str = "jsd", *, anchor
     """
     n, m, d = patches.shape
     rows = torch.arange(n, device=patches.device)[anchors]
-    scores = (summary[anchors] / d**0.5 @ patches.flatten(0, 1).T).view(-1, n, m)  # (A, N, M)
+    scores = ((summary[anchors] / d**0.5) @ patches.flatten(0, 1).T).view(-1, n, m)  # (A, N, M)
     own = rows[:, None, None].expand(-1, 1, m)
     positive = scores.gather(1, own).flatten(1)  # (A, M)
     negative = scores.scatter(1, own, -torch.inf).flatten(1)  # (A, N M); -inf adds nothing to either bound
@@ -118,4 +118,5 @@ def cpc(predictions: Tensor, frames: Tensor, valid: Tensor, *, anchors: slice = 
         targets = torch.where(valid, columns, -1)[anchors, k:].flatten()
         total = total + F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
         count = count + valid[:, k:].sum()
+    # `count` is the whole batch's, so this is one process's part of a sum. DDP will average the parts: undo that.
     return total / count.clamp(min=1) * (n / len(predictions))

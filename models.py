@@ -44,7 +44,8 @@ class SimCLR(Method):
 class MoCo(Method):
     """He et al. (2020): tell a query's key from a queue of earlier keys, made by a slowly moving encoder."""
 
-    queue: Tensor
+    queue: Tensor  # (K, D) raw keys, oldest first; the loss normalises them
+    new_keys: list[Tensor]  # this step's, which join the queue after it
 
     def __init__(
         self, encoder: nn.Module, dim: int, queue_size: int, momentum: float, temperature: float, symmetric: bool
@@ -52,7 +53,7 @@ class MoCo(Method):
         super().__init__()
         self.encoder = encoder
         self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)
-        self.register_buffer("queue", torch.randn(queue_size, dim))  # (K, D), oldest first
+        self.register_buffer("queue", torch.randn(queue_size, dim))
         self.momentum, self.temperature, self.symmetric = momentum, temperature, symmetric
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
@@ -68,12 +69,9 @@ class MoCo(Method):
 
     @torch.no_grad()
     def shuffled_keys(self, x: Tensor) -> Tensor:
-        """Encode each key in other company than its query, or their shared batch statistics give the answer away.
-
-        One fixed shuffle is enough, because every batch arrives in a new random order.
-        """
+        """Encode each key in other company than its query, or their shared batch statistics give the answer away."""
         x = gather(x)
-        shuffle = (torch.arange(len(x), device=x.device) * _GOLDEN_RATIO % 1).argsort(stable=True)
+        shuffle = _fixed_shuffle(len(x), x.device)
         keys = gather(self.key_encoder(x[shuffle[my_rows(len(x))]]))
         return keys[shuffle.argsort()]
 
@@ -82,7 +80,12 @@ class MoCo(Method):
         self.queue = torch.cat([self.queue, *self.new_keys])[-len(self.queue) :].clone()  # the oldest drop out
 
 
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples, modulo 1, send neighbours as far apart as can be
+def _fixed_shuffle(n: int, device: torch.device) -> Tensor:
+    """In place of `randperm`: every batch arrives in a new random order, so one permutation serves them all.
+
+    Multiples of the golden ratio, modulo 1, send neighbours as far apart as can be.
+    """
+    return (torch.arange(n, device=device) * ((1 + 5**0.5) / 2) % 1).argsort(stable=True)
 
 
 class BYOL(Method):
@@ -143,15 +146,18 @@ def build_method(c: Config) -> Method:
     torch.manual_seed(c.seed)
     backbone: Any = build_backbone(c.arch, c.small_stem)
     head = [c.hidden_dim] * (c.head_layers - 1) + [c.embedding_dim]
-    encoder = Encoder(backbone, mlp([backbone.width, *head], c.head_norm, c.embedding_norm))
+
+    def encoder() -> Encoder:
+        return Encoder(backbone, mlp([backbone.width, *head], c.head_norm, c.embedding_norm))
+
     match c.method:
         case "simclr":
-            return SimCLR(encoder, c.temperature)
+            return SimCLR(encoder(), c.temperature)
         case "moco":
-            group_batch_norm(encoder, group_size=c.batch_size // c.bn_groups)
-            return MoCo(encoder, c.embedding_dim, c.queue_size, c.momentum, c.temperature, c.symmetric)
+            grouped = group_batch_norm(encoder(), group_size=c.batch_size // c.bn_groups)
+            return MoCo(grouped, c.embedding_dim, c.queue_size, c.momentum, c.temperature, c.symmetric)
         case "byol":
-            return BYOL(encoder, mlp([c.embedding_dim, *head], c.head_norm), c.momentum)
+            return BYOL(encoder(), mlp([c.embedding_dim, *head], c.head_norm), c.momentum)
         case "dim":
             return DeepInfoMax(PatchEncoder(backbone, c.local_layer, head), c.bound)
         case "cpc":

@@ -81,7 +81,7 @@ class Monitor:
     def __init__(self, out: Path, encoder: nn.Module, batch_size: int, start: int, total: int) -> None:
         self._out, self._batch_size = out, batch_size
         self._losses: list[Tensor] = []
-        self._warned = False
+        self._collapsed = False
         self._lines = utils.on_rank_zero(lambda: self._forget_after(start))
         self._board = SummaryWriter(str(out), purge_step=start + 1 if start else 0) if utils.rank() == 0 else None
         self._bar = cli.progress(initial=start, total=total, desc="training", unit="step", delay=0)
@@ -117,12 +117,13 @@ class Monitor:
         rows = rows[:: math.ceil(len(rows) / 1024)]
         if rows.isfinite().all():
             std, rank = metrics["embedding_std"], metrics["effective_rank"] = spread(rows)
-            if (std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)) and not self._warned:
-                self._warned = True
+            collapsed = std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)
+            if collapsed and not self._collapsed:
                 cli.warn(
                     f"the embeddings have collapsed at step {step} (deviation {std:.2g}, effective rank {rank:.1f}). "
-                    "If they stay so, lower --lr or raise --momentum"
+                    "If they stay so, lower --lr, or for MoCo and BYOL raise --momentum"
                 )
+            self._collapsed = collapsed
         return metrics
 
     def write(self, step: int, metrics: dict[str, float]) -> None:

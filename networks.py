@@ -8,6 +8,8 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
+HOP = 160  # audio samples in a frame: the product of the strides
+
 
 class ImageBackbone(nn.Sequential):
     """(N, 3, H, W) -> (N, width). Its stages are called layer1, layer2 and so on, as in torchvision."""
@@ -71,7 +73,6 @@ class AudioBackbone(nn.Module):
     (Batch norm would pool over time, and so hand the context the future that it must predict.)
     """
 
-    HOP = 160  # samples in a frame: the product of the strides
     _GAIN = 20  # speech lies near 0.05 of full scale, where the first layer's biases would drown it
 
     def __init__(self, widths: list[int], kernels: list[int], strides: list[int], context_width: int = 256) -> None:
@@ -88,15 +89,16 @@ class AudioBackbone(nn.Module):
         x = self._GAIN * waveforms[:, :, None]
         for padding, conv, norm in zip(self.paddings, self.convs, self.norms, strict=True):
             x = F.relu(norm(conv(F.pad(x.mT, (padding, 0))).mT))
-        return x, self.gru(x)[0]
+        with torch.amp.autocast("cuda", enabled=False):  # cuDNN may pick fp16 under bf16, where nothing scales the loss
+            return x, self.gru(x.float() if x.is_cuda else x)[0]
 
     def valid_frames(self, lengths: Tensor, count: int) -> Tensor:
         """(N,) lengths in samples -> (N, count), true for frames that hold no padding. Every clip has a first."""
-        return torch.arange(count, device=lengths.device) < (lengths[:, None] // self.HOP).clamp(min=1)
+        return torch.arange(count, device=lengths.device) < (lengths[:, None] // HOP).clamp(min=1)
 
     def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """A clip's features: its mean context, (N, width)."""
-        _, contexts = self.sequences(F.pad(waveforms, (0, max(0, self.HOP - waveforms.shape[1]))))
+        _, contexts = self.sequences(F.pad(waveforms, (0, max(0, HOP - waveforms.shape[1]))))
         valid = self.valid_frames(lengths, contexts.shape[1])[:, :, None]
         return (contexts.float() * valid).sum(dim=1) / valid.sum(dim=1)
 

@@ -13,7 +13,7 @@ _BYOL_VIEWS = dict(jitter=(0.4, 0.4, 0.2, 0.1), blur_prob=(1.0, 0.1), solarize_p
 # The network and the input sizes that a recipe's methods share.
 _QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=15)
 _QUICK |= dict(optimizer="muon", lr=2e-2, lr_exponent=0.5, weight_decay=0.1, warmup_epochs=0.5, min_crop=0.2)
-_CIFAR = dict(arch="resnet18", small_stem=True, image_size=32, eval_resize=32, eval_size=32, batch_size=512)
+_CIFAR = dict(arch="resnet18", image_size=32, eval_resize=32, eval_size=32, batch_size=512)
 _STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epochs=300)
 _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
 _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=5)
@@ -27,7 +27,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # Ours, chosen on held-out training data.
     ("quick", "simclr"): dict(_QUICK, temperature=0.1, embedding_norm=True),
     ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024),
-    ("quick", "byol"): dict(_QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
+    ("quick", "byol"): dict(
+        _QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
     ("quick", "dim"): dict(_QUICK, bound="infonce", hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
@@ -44,7 +45,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _CIFAR | _PLAIN_SGD, epochs=200, lr=0.24, loss_weight=0.25, momentum=0.99, hidden_dim=1024, embedding_dim=256),
     # rdevon/DIM: the local term on whole images. The head widths and the epochs are ours.
     ("cifar", "dim"): dict(
-        _CIFAR, arch="dcgan", small_stem=False, batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
+        _CIFAR, arch="dcgan", batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
         weight_decay=0.0, warmup_epochs=0, min_crop=1.0, flip_prob=0.0, jitter_prob=0.0, gray_prob=0.0,
         embedding_dim=512),
 

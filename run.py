@@ -21,6 +21,11 @@ from config import Config
 from models import Method
 from recipes import RECIPES
 
+_SHAPE_THE_HEADS = [
+    *("method", "head_layers", "hidden_dim", "embedding_dim", "head_norm", "embedding_norm"),
+    *("queue_size", "local_layer", "steps_ahead"),
+]
+
 
 def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
     """The run's settings, and the checkpoint if it resumes from one. Writes nothing."""
@@ -74,12 +79,15 @@ def new_folder(method: str) -> Path:
 
 
 def load_initial_weights(model: Method, config: Config) -> None:
-    """A checkpoint of the same method gives the whole model. Any other file gives the backbone."""
+    """A checkpoint of the same method and heads gives the whole model. Any other file gives the backbone."""
     assert config.init
     saved = utils.load(path := Path(config.init))
-    if "step" in saved and features.saved_config(saved, path).method == config.method:
-        utils.load_weights(model, saved["model"], path)
-        return
+    if "step" in saved:
+        ours, theirs = config.in_use(), features.saved_config(saved, path).in_use()
+        differing = [name for name in _SHAPE_THE_HEADS if ours.get(name) != theirs.get(name)]
+        if not differing:
+            return utils.load_weights(model, saved["model"], path)
+        cli.note(f"{path} has another {settings.flag(differing[0])}, so only its backbone is used")
     for name, module in model.named_modules():
         if name.endswith(".backbone"):  # a slow encoder starts as a copy of the trained one
             utils.load_weights(module, features.backbone_weights(saved), path)

@@ -19,10 +19,12 @@ from tqdm import tqdm
 
 import cli
 import media
+import utils
 
 NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
 UNLABELLED = -1
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_TRAIN_FOLDERS = ("train", "training")
+_TEST_FOLDERS = ("test", "testing", "dev", "val", "valid", "validation")
 _UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
 # The fixed rule: a folder is held in memory if its images share one size and fit both limits. Otherwise it streams.
 _MAX_HELD_SIDE, _MAX_HELD_BYTES = 96, 2**30
@@ -67,6 +69,7 @@ class Dataset:
     train: Split
     test: Split  # labelled, and empty if the data has no labels
     classes: list[str]
+    made_split: bool = False  # the data has no test split of its own, so `test` was held out here
 
 
 def locate(name: str) -> str:
@@ -101,7 +104,7 @@ def load(name: str, audio: bool = False, holdout: float = 0.2, prefer_val: bool 
             gray = [(arrays[f"{part}_images"][:, None], arrays[f"{part}_labels"]) for part in ("train", "test")]
             train, test = (_held(images.repeat(3, axis=1), labels) for images, labels in gray)
             return Dataset(train, test, arrays["classes"].tolist())
-    return _load_torchvision(name)
+    return utils.in_turns(lambda: _load_torchvision(name))
 
 
 def _held(images: np.ndarray, labels: Any) -> Split:
@@ -172,14 +175,16 @@ def everything_in(name: str, audio: bool) -> Split:
 def _load_folder(root: str, audio: bool, holdout: float, test_names: tuple[str, ...]) -> Dataset:
     files = _list_files(root, audio)
     tops = {file.partition("/")[0].lower() for file in files if "/" in file} - set(_UNLABELLED_FOLDERS)
-    is_split = "train" in tops and (len(tops) == 1 or bool(tops & set(test_names)))  # or else a class of trains
+    # Beside other folders that are no test split, "train" is a class of trains.
+    is_split = tops & set(_TRAIN_FOLDERS) and (len(tops) == 1 or tops & set(test_names))
 
     def place(file: str) -> tuple[str, str | None]:
         """The part that a file belongs to, and its class."""
         folders, part = file.split("/")[:-1], "train"
         if is_split and folders:
             part, *folders = folders
-            if (part := part.lower()) not in ("train", *test_names):
+            part = "train" if part.lower() in _TRAIN_FOLDERS else part.lower()
+            if part not in ("train", *test_names):
                 return "train", None
         labelled = folders and folders[0].lower() not in _UNLABELLED_FOLDERS
         return sys.intern(part), sys.intern(unicodedata.normalize("NFC", folders[0])) if labelled else None
@@ -195,11 +200,14 @@ def _load_folder(root: str, audio: bool, holdout: float, test_names: tuple[str, 
     everything = _streamed(root, files, [index.get(name, UNLABELLED) for name in names])
     train = everything[np.array([part == "train" for part in parts])]
     test = everything[np.array([part == test_part for part in parts])].labelled()
-    if classes and not test_part and holdout:
+    if made_split := bool(classes and not test_part and holdout):
         held_out = stratified(train.labels, holdout, seed=0, least=0, spare=1)
         train, test = train[~held_out], train[held_out]
         cli.note(f"{root} has no test or val folder: holding out {len(test):,} files, stratified by class, seed 0")
-    return Dataset(train, test, classes) if audio else Dataset(_hold_if_small(train), _hold_if_small(test), classes)
+        cli.note(f"Its folders are taken for classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+    if not audio:
+        train, test = _hold_if_small(train), _hold_if_small(test)
+    return Dataset(train, test, classes, made_split)
 
 
 def stratified(labels: Tensor, share: float, seed: int, least: int = 1, spare: int = 0) -> np.ndarray:

@@ -87,9 +87,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     labelled = sources.load(args.eval_data, config.audio, prefer_val=True) if args.eval_data else dataset
     if args.eval_data and not len(labelled.test):
         raise SystemExit(f"--eval-data {args.eval_data} has no labels: give it two or more folders of one class each")
-    if (n := len(dataset.train)) < config.batch_size:
-        raise SystemExit(f"--batch-size {config.batch_size} is more than the {n} training items: use {n} or less")
-    steps_per_epoch = n // config.batch_size
+    settings.check_data_size(config, len(dataset.train))
+    steps_per_epoch = len(dataset.train) // config.batch_size
     total = config.max_steps or config.epochs * steps_per_epoch
     warmup = round(config.warmup_epochs * steps_per_epoch)
     knn_every = math.ceil(total / 4) if args.eval_every is None else args.eval_every * steps_per_epoch
@@ -123,7 +122,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             knn_due = knn is not None and (step % knn_every == 0 or step == total)
             if save_due or knn_due or step % LOG_EVERY == 0:  # the only time that we wait for the device
                 metrics = monitor.training_metrics(step) | {"lr": lr}
-                if not (state.is_finite() and (math.isfinite(metrics["loss"]) or scaler.get_scale() > 1)):
+                may_recover = scaler.get_scale() > 1  # in fp16, from an overflow, while the scale can still fall
+                if not state.is_finite() or not (math.isfinite(metrics["loss"]) or may_recover):
                     raise SystemExit(f"the loss is not finite by step {step}, so nothing more is saved: lower --lr")
                 if knn and knn_due:
                     metrics["knn_top1"] = knn(model.encoder.backbone, args.workers, precision)

@@ -95,6 +95,20 @@ def on_rank_zero(action: Callable[[], Any]) -> Any:
     return outcome[0]
 
 
+def in_turns(action: Callable[[], Any]) -> Any:
+    """Rank 0 does it, then each other node's first process, then the rest. So one process fills each disk's cache."""
+    my_turn = min(rank(), 1) if os.environ.get("LOCAL_RANK", "0") == "0" else 2
+    result = failure = None
+    for turn in range(3):
+        try:
+            result = action() if turn == my_turn else result
+        except SystemExit as error:
+            failure = error
+        if failures := [error for error in gather_objects(failure) if error]:
+            raise failures[0]
+    return result
+
+
 def largest(*values: int) -> list[int]:
     """Each value's maximum over the processes, which wait for each other but not for their GPUs."""
     return gather(torch.tensor([values])).amax(dim=0).tolist()

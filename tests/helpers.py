@@ -109,6 +109,12 @@ def torchrun(processes, script, *arguments, check=True, environment=ENVIRONMENT)
     return done
 
 
+def descendants(pid):
+    """On Linux: the children, each followed by its own descendants."""
+    children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return [each for child in children for each in (child, *descendants(child))]
+
+
 def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

@@ -6,6 +6,7 @@ on_each_rank.py JOBS.json, where JOBS maps a run's folder to train.py's flags an
 import json
 import signal
 import sys
+import time
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,15 @@ def main(jobs):
     rows, eye = utils.my_rows(4), torch.eye(4)
     loss = losses.nt_xent(utils.gather(eye[rows]), utils.gather(eye[rows]), 0.5, anchors=rows)
     jobs.with_name(f"loss{rank}.json").write_text(json.dumps(loss.item()))
+
+    def fill_cache():
+        """Whether this process had to. It is slow enough for all to try if nothing keeps them apart."""
+        if missing := not (cache := jobs.with_name("cache")).exists():
+            time.sleep(0.3)
+            cache.touch()
+        return missing
+
+    jobs.with_name(f"filled{rank}.json").write_text(json.dumps(utils.in_turns(fill_cache)))
     torch.distributed.destroy_process_group()
 
 

@@ -26,20 +26,19 @@ def test_the_readmes_lines_load_the_weights_and_give_the_exported_embedding(stem
     (tmp_path / "one").mkdir()
     shutil.copy(shutil.copy(photos / "test" / "red" / "0.png", tmp_path / "photo.jpg"), tmp_path / "one")
     monkeypatch.chdir(tmp_path)
-    call(
-        export,
-        "run/checkpoint.pt",
-        "--weights",
-        "backbone.pt",
-        "--embeddings",
-        "e.npz",
-        "--data",
-        "one",
-        "--device",
-        "cpu",
-    )
+    call(export, "run/checkpoint.pt", "--weights", "backbone.pt")
+    call(export, "run/checkpoint.pt", "--embeddings", "e.npz", "--data", "one", "--device", "cpu")
     exec(snippet("README.md"), names := {})
     np.testing.assert_allclose(names["embedding"].detach(), np.load("e.npz")["embeddings"], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["simclr", "cpc"])
+def test_exported_weights_are_fed_as_their_checkpoint_was(method, data, tmp_path):
+    run(method, data, tmp_path, "--max-steps", 1)
+    call(export, tmp_path / "checkpoint.pt", "--weights", tmp_path / "weights.pt")
+    for name in "checkpoint", "weights":
+        call(export, tmp_path / f"{name}.pt", "--embeddings", tmp_path / f"{name}.npz", "--data", data)
+    np.testing.assert_array_equal(*(np.load(tmp_path / f"{n}.npz")["embeddings"] for n in ("checkpoint", "weights")))
 
 
 def test_a_classifiers_weights_are_a_whole_torchvision_resnet(images, tmp_path):

@@ -51,11 +51,12 @@ def test_a_step_never_waits_for_the_gpu(method):
     assert loss.isfinite()
 
 
-@pytest.mark.parametrize(("processes", "method"), [(1, "simclr"), (2, "simclr"), (2, "moco")])
-def test_nccl_trains_the_same_model_as_one_process(processes, method, images, tmp_path):
+@pytest.mark.parametrize(("processes", "job"), [(1, "simclr"), (2, "simclr"), (2, "simclr --compile"), (2, "moco")])
+def test_nccl_trains_the_same_model_as_one_process(processes, job, images, tmp_path):
     if torch.cuda.device_count() < processes:
         pytest.skip("needs two GPUs")
-    words = ["--device", "cuda", "--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
+    method, *more = job.split()
+    words = ["--device", "cuda", "--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1, *more]
     torchrun(processes, ROOT / "train.py", *flags(method, images, tmp_path / "nccl", *words), environment=os.environ)
     alone = run(method, images, tmp_path / "alone", *words)["model"]
     assert relative_error(torch.load(tmp_path / "nccl" / "checkpoint.pt")["model"], alone) < 2e-2  # TF32 again

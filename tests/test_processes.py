@@ -81,6 +81,11 @@ def test_each_process_masks_its_own_rows(launch):
     assert [json.loads((folder / f"loss{rank}.json").read_text()) for rank in (0, 1)] == pytest.approx([0.594438] * 2)
 
 
+def test_one_process_downloads_while_the_others_wait(launch):
+    folder = launch(2, "simclr")[0].parent
+    assert [json.loads((folder / f"filled{rank}.json").read_text()) for rank in (0, 1)] == [True, False]
+
+
 def test_what_the_processes_cannot_share_is_refused_with_values_that_work():
     assert "use 255 or 258" in refusal(config.check_shares, config.resolve("simclr"), 3)
     assert "--bn-groups 8: use 9 or 12" in refusal(config.check_shares, config.resolve("moco"), 3)

@@ -105,6 +105,12 @@ def test_a_class_called_train_is_no_split(tmp_path):
     assert load(tmp_path, ["bus/1.png", "train/1.png"]).classes == ["bus", "train"]
 
 
+@pytest.mark.parametrize("parts", [("Training", "Testing"), ("train", "dev")])
+def test_other_names_for_the_splits_are_no_classes(parts, tmp_path):
+    dataset = load(tmp_path, [f"{part}/{label}/1.png" for part in parts for label in "ab"])
+    assert dataset.classes == ["a", "b"] and len(dataset.train) == len(dataset.test) == 2
+
+
 def test_the_monitor_gets_val_and_the_final_evaluation_gets_test(tmp_path):
     names = [f"{part}/{label}/1.png" for part in ("train", "val", "test") for label in "ab"]
     assert load(tmp_path, names, prefer_val=True).test.files[0] == b"val/a/1.png"

@@ -1,8 +1,12 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
+import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ import losses
 import monitor
 import train
 
-from helpers import METHODS, assert_identical, call, flags, metrics, refusal, run
+from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
@@ -132,6 +136,37 @@ def test_init_starts_both_encoders_from_the_given_backbone(source, checkpoint, i
     model = run("byol", images, tmp_path / "run", "--init", path, "--lr", 1e-9, "--seed", 5, *more)["model"]
     for network in "encoder", "target":
         torch.testing.assert_close(model[f"{network}.backbone.{key}"], expected)
+
+
+@pytest.mark.parametrize(("more", "whole"), [([], True), (["--hidden-dim", 32], False)])
+def test_init_takes_the_heads_too_unless_their_settings_differ(more, whole, checkpoint, images, tmp_path):
+    before = torch.load(checkpoint)["model"]
+    after = run("simclr", images, tmp_path, "--init", checkpoint, "--lr", 1e-20, "--seed", 5, *more)["model"]
+    assert torch.equal(*(model["encoder.backbone.layer1.0.weight"] for model in (before, after)))
+    assert torch.equal(*(model["encoder.head.0.weight"] for model in (before, after))) == whole
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--queue-size", 49), ("--bn-groups", 1)])
+def test_settings_that_defeat_moco_get_a_warning(flag, value, images, tmp_path, capsys):
+    run("moco", images, tmp_path, flag, value, "--max-steps", 1)
+    assert re.search(f"warning: .*{flag} {value}", capsys.readouterr().err)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
+def test_a_dead_worker_ends_the_run(photos, tmp_path):
+    words = [
+        sys.executable,
+        ROOT / "train.py",
+        *flags("simclr", photos, tmp_path, "--workers", 2, "--max-steps", 10**6),
+    ]
+    with subprocess.Popen(words, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            while not (tmp_path / "checkpoint.pt").exists() and job.poll() is None:
+                time.sleep(0.1)
+            os.kill(descendants(job.pid)[-1], signal.SIGKILL)
+            assert job.communicate(timeout=60)[1].endswith("lower --workers\n")
+        finally:
+            job.kill()
 
 
 def test_one_renamed_key_is_fatal(checkpoint, images, tmp_path):
