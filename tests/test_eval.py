@@ -116,6 +116,13 @@ def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, judge):
     assert judge(path, "--data", images, "--arch", "resnet18", "--label-fraction", 0.2)["top1"] > 80
 
 
+@pytest.mark.parametrize("holdout", [0, 0.2])
+def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_path, capsys):
+    run("simclr", images / "train", tmp_path, "--holdout", holdout, "--max-steps", 1)
+    call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn")
+    assert ("saw these test images" in capsys.readouterr().err) == (holdout == 0)
+
+
 @pytest.mark.parametrize("mode", [["linear"], ["finetune", "--epochs", 8, "--lr", 1e-3]], ids=lambda m: m[0])
 def test_audio_is_judged_too(mode, sounds, tmp_path, judge):
     run("cpc", sounds, tmp_path)
