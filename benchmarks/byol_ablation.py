@@ -88,4 +88,4 @@ def compare(c: Config, dataset: sources.Dataset, total: int, results: Results) -
 
 if __name__ == "__main__":
     args = parser(__doc__).parse_args()
-    compare(config.resolve("byol", "quick"), sources.load(args.data), 400, Results(args.out, "byol-ablation"))
+    compare(config.resolve("byol", "quick"), sources.load(args.data), 240, Results(args.out, "byol-ablation"))

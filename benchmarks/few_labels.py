@@ -20,7 +20,7 @@ import utils
 from benchmarks.common import CPU, Results, parser
 from config import Config
 
-_EPOCHS, _RATES = (30, 150), (3e-4, 3e-3, 1e-2)
+_EPOCHS, _RATES = (30, 100), (3e-4, 3e-3, 1e-2)
 
 
 def _candidates(backbone: Any, few: sources.Split, n_classes: int, c: Config) -> Iterator[tuple[str, Any, nn.Linear]]:
