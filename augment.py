@@ -72,8 +72,9 @@ def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
             (brightness_, contrast_, saturation_, hue_)[i](crops, jitter[i])
     if policy.gray_prob:
         saturation_(crops, 1 - gray)
-    if policy.blur_prob:
-        crops = blur(crops, sigma, kernel_size=max(3, policy.size // 10 | 1))
+    if len(rows := np.flatnonzero(choices.colour[:, 5])):  # the dearest operation, so only where sigma is not 0
+        chosen = to_device(rows, crops.device)
+        crops[chosen] = blur(crops[chosen], sigma[chosen], kernel_size=max(3, policy.size // 10 | 1))
     if policy.solarize_prob:
         solarize_(crops, solarize)
     return normalize_(crops)
@@ -107,13 +108,18 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
 
     All three are linear along one axis at a time, so together they are two matrix products.
     """
-    n, channels, height, width = images.shape
+    height, width = images.shape[2:]
     top, left, box_height, box_width = boxes.T[:, :, None, None]
     centres = (torch.arange(size, device=images.device)[:, None] + 0.5) / size
     rows = _resize_matrix(centres, top, box_height, height)  # (N, size, H)
     columns = _resize_matrix((flip[:, None, None] - centres).abs(), left, box_width, width)  # (N, size, W)
-    narrowed = images.reshape(n, channels * height, width) @ columns.mT
-    return rows[:, None] @ narrowed.view(n, channels, height, size)
+    return _along_both_axes(images, rows, columns)
+
+
+def _along_both_axes(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """rows @ channel @ columns^T, with each image's own two matrices."""
+    narrowed = images.flatten(1, 2) @ columns.mT
+    return rows[:, None] @ narrowed.unflatten(1, images.shape[1:3])
 
 
 def _resize_matrix(centres: Tensor, start: Tensor, length: Tensor, full_length: int) -> Tensor:
@@ -163,15 +169,17 @@ def hue_(images: Tensor, shift: Tensor) -> Tensor:
 
 
 def blur(images: Tensor, sigma: Tensor, kernel_size: int) -> Tensor:
-    """A Gaussian blur with reflected borders; sigma 0 changes nothing."""
-    n, channels, height, width = images.shape
-    radius = kernel_size // 2
-    offsets = torch.arange(-radius, radius + 1, device=images.device)
-    kernels = (-0.5 * (offsets / sigma.clamp(min=1e-3)) ** 2).softmax(dim=3).repeat_interleave(channels, dim=0)
-    planes = F.pad(images, [radius] * 4, mode="reflect").flatten(0, 1)[None]  # one group for each plane
-    for kernel in (kernels, kernels.mT):
-        planes = F.conv2d(planes, kernel, groups=n * channels)
-    return planes.view(n, channels, height, width)
+    """A Gaussian blur with reflected borders; sigma 0 changes nothing. Like a crop, it is two matrix products."""
+    offsets = torch.arange(kernel_size, device=images.device) - kernel_size // 2
+    kernels = (-0.5 * (offsets / sigma[:, 0].clamp(min=1e-3)) ** 2).softmax(dim=2)  # (N, 1, kernel_size)
+    kernels = F.threshold(kernels, 1e-9, 0)  # denormal numbers would slow a CPU down
+
+    def matrix(length: int) -> Tensor:
+        sources = (torch.arange(length, device=images.device)[:, None] + offsets).abs()  # reflected at the start
+        sources = torch.minimum(sources, 2 * (length - 1) - sources).expand(len(images), -1, -1)  # and at the end
+        return images.new_zeros(len(images), length, length).scatter_add_(2, sources, kernels.expand_as(sources))
+
+    return _along_both_axes(images, *map(matrix, images.shape[2:]))
 
 
 def solarize_(images: Tensor, chosen: Tensor) -> Tensor:

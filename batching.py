@@ -30,12 +30,15 @@ class _CustomBatchNorm(_BatchNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
-            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+            return super().forward(x)
         output, mean, var = self.normalize(x)
         self.running_mean.lerp_(mean.detach(), self.momentum)
         self.running_var.lerp_(var.detach(), self.momentum)
         self.num_batches_tracked += 1
         return output
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Vectors and maps are both welcome."""
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, and the mean and unbiased variance for the running statistics."""
@@ -67,8 +70,12 @@ class _GroupedBatchNorm(_CustomBatchNorm):
         super().__init__(plain)
         self.group_size = group_size
 
+    def forward(self, x: Tensor) -> Tensor:
+        """A process or a micro-batch with only one group needs plain batch norm, and none of the copies below."""
+        return _BatchNorm.forward(self, x) if len(x) < 2 * self.group_size else super().forward(x)
+
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        groups = _split_evenly(x, max(1, len(x) // self.group_size))
+        groups = _split_evenly(x, len(x) // self.group_size)
         # With momentum 1, batch_norm leaves each group's own statistics in these.
         means, variances = ([torch.zeros_like(self.running_mean) for _ in groups] for _ in range(2))
         outputs = [

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import torchvision.transforms.functional as TF
 from PIL import Image
 from torch import Tensor
@@ -97,12 +98,14 @@ class TrainingBatches:
             start = choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
             return _padded(media.read_audio(path, c.sample_rate, c.window, start), c.window)
         image = media.read_image(path, least_side=c.image_size / math.sqrt(0.75 * c.min_crop))  # enough for any crop
-        crops = []
-        for view in choices:
-            top, left, height, width = augment.crop_boxes(view.crop[[position]], *image.size[::-1], c.min_crop)[0]
-            box = (left, top, left + width, top + height)
-            crop = image.resize((c.image_size, c.image_size), Image.Resampling.BILINEAR, box)  # antialiased
-            crops.append(_pixels(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.flip[position] else crop))
+        pixels, crops = TF.pil_to_tensor(image)[None], []
+        uniform = np.stack([view.crop[position] for view in choices])
+        boxes = augment.crop_boxes(uniform, image.height, image.width, c.min_crop).tolist()
+        for view, (top, left, height, width) in zip(choices, boxes, strict=True):
+            # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
+            crop = pixels[:, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
+            crop = F.interpolate(crop, c.image_size, mode="bilinear", antialias=True)[0].contiguous()
+            crops.append((crop.flip(2) if view.flip[position] else crop).numpy())
         return crops
 
 

@@ -23,7 +23,7 @@ def noise():
 def test_views_are_the_cpus():
     c, split = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5)), noise()
     on_cpu, on_gpu = (next(TrainingBatches(split.to(d), c)(range(1), d, 0))[0] for d in (torch.device("cpu"), CUDA))
-    torch.testing.assert_close([view.cpu() for view in on_gpu], on_cpu, atol=2e-2, rtol=0)  # the blur runs in TF32
+    torch.testing.assert_close([view.cpu() for view in on_gpu], on_cpu, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("method", METHODS)
