@@ -56,6 +56,11 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 SEED = number(int, 0, 2**32 - 1)  # torch's CPU generator ignores higher bits
 
 
+def checkpoint(text: str) -> Path:
+    """A run's folder stands for its checkpoint."""
+    return Path(text, "checkpoint.pt") if Path(text).is_dir() else Path(text)
+
+
 def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -80,10 +85,16 @@ def warn(message: str) -> None:
     note(f"warning: {message}")
 
 
+class _Bar(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        self.delay = 0  # a warning can draw the bar before its delay is over, and tqdm would then never clear it
+        return super().display(msg, pos)
+
+
 def progress(iterable: Any = None, **options: Any) -> tqdm:
     """A progress bar, which short passes never show and which goes easy on log files."""
     options = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 10, **options}
-    return tqdm(iterable, disable=not _is_first_process(), leave=False, dynamic_ncols=True, **options)
+    return _Bar(iterable, disable=not _is_first_process(), leave=False, dynamic_ncols=True, **options)
 
 
 def command(script: str, *arguments: object) -> str:

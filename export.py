@@ -83,7 +83,7 @@ def _as_text(name: str) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    add("checkpoint", type=Path, help="a run's checkpoint.pt, a saved classifier, or a torchvision state dict")
+    add("checkpoint", type=cli.checkpoint, help="a run or its checkpoint.pt, a classifier, or a torchvision state dict")
     add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
     add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")

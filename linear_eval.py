@@ -101,10 +101,7 @@ def _load_labelled(args: argparse.Namespace, config: Config) -> Dataset:
     if not (name := args.data or config.data):
         raise SystemExit(f"{args.checkpoint} does not say which data it is for: add --data")
     dataset = sources.load(name, config.audio, config.holdout or Config.holdout)
-    if not dataset.classes:
-        raise SystemExit(f"{name} has no labels: give --data a folder with two or more folders of one class each")
-    if not len(dataset.test):
-        raise SystemExit(f"{name} has too few files to hold any out for testing: add files, or a test folder")
+    sources.check_labelled(dataset, f"--data {name}")
     if dataset.made_split and not config.holdout and sources.locate(name) == config.data:
         cli.warn("pre-training held nothing out, so it saw these test images (without their labels)")
     chosen = sources.stratified(dataset.train.labels, args.label_fraction, args.seed)
@@ -127,7 +124,7 @@ def _report(result: dict[str, Any]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     add, positive = parser.add_argument, cli.number(float, 0, above=True)
-    add("checkpoint", type=Path, help="a run's checkpoint.pt, a saved classifier, or a torchvision state dict")
+    add("checkpoint", type=cli.checkpoint, help="a run or its checkpoint.pt, a classifier, or a torchvision state dict")
     add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
     add("--data", help="a labelled folder or a named data set (default: the checkpoint's)")
     add("--mode", choices=("linear", "knn", "finetune"), default="linear", help="default: linear")
@@ -149,6 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.save:
             predict = ("--predictions", "predictions.csv", "--data", "FOLDER")
             cli.note("Next: " + cli.command("export.py", args.save, *predict))
+        elif not (args.json or args.random_init or args.mode == "knn"):
+            cli.note("To keep this classifier for export.py, add: --save classifier.pt")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from PIL import Image, ImageOps
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 AUDIO_SUFFIXES = (".wav", ".flac")
+UNSUPPORTED_IMAGES = (".heic", ".heif", ".avif", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # these get a warning
+UNSUPPORTED_AUDIO = (".mp3", ".m4a", ".ogg", ".opus", ".aiff")
 MAX_PIXELS = 120_000_000
 
 

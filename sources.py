@@ -6,7 +6,7 @@ import sys
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -82,15 +82,22 @@ def locate(name: str) -> str:
 
 
 def default_recipe(name: str) -> str:
-    """A named set's own recipe; for a folder, `cifar` if its first image is tiny, and otherwise `photos`."""
+    """A named set's own recipe; for a folder, `cifar` if most of its images are tiny, and otherwise `photos`."""
     if name in NAMED:
         return NAMED[name]
-    for file in _walk(name, media.IMAGE_SUFFIXES):
-        try:
-            return "cifar" if max(media.read_image(os.path.join(name, file)).size) <= 64 else "photos"
-        except media.UnreadableError:
-            continue
-    return "photos"
+    files, tiny = list(_walk(name, media.IMAGE_SUFFIXES)), []
+    for file in files[:: len(files) // 25 + 1]:
+        with suppress(media.UnreadableError):
+            tiny.append(max(media.read_image(os.path.join(name, file), least_side=65).size) <= 64)
+    return "cifar" if sum(tiny) > len(tiny) / 2 else "photos"
+
+
+def check_labelled(dataset: Dataset, name: str) -> None:
+    """Refuse data that no accuracy can be measured on."""
+    if not dataset.classes:
+        raise SystemExit(f"{name} has no labels: give a folder with two or more folders of one class each")
+    if not len(dataset.test):
+        raise SystemExit(f"{name} has too few files to hold any out for testing: add files, or a test folder")
 
 
 def load(name: str, audio: bool = False, holdout: float = 0.2, prefer_val: bool = False) -> Dataset:
@@ -150,7 +157,15 @@ def _walk(root: str, suffixes: tuple[str, ...], inside: str = "", above: tuple[s
 def _list_files(root: str, audio: bool) -> list[str]:
     images, sounds = ("images", media.IMAGE_SUFFIXES), ("audio", media.AUDIO_SUFFIXES)
     (kind, suffixes), (other_kind, other_suffixes) = (sounds, images) if audio else (images, sounds)
-    if files := list(_walk(root, suffixes)):
+    unsupported = media.UNSUPPORTED_AUDIO if audio else media.UNSUPPORTED_IMAGES
+    found = list(_walk(root, suffixes + unsupported))
+    files = [file for file in found if file.lower().endswith(suffixes)]
+    if ignored := len(found) - len(files):
+        kinds = sorted({os.path.splitext(file)[1].lower() for file in found}.intersection(unsupported))
+        cli.warn(
+            f"ignoring {ignored:,} {', '.join(kinds)} file(s) in {root}: convert them to {suffixes[0]} to use them"
+        )
+    if files:
         if audio:
             media.check_audio_extra()
         return files
@@ -204,7 +219,8 @@ def _load_folder(root: str, audio: bool, holdout: float, test_names: tuple[str, 
         held_out = stratified(train.labels, holdout, seed=0, least=0, spare=1)
         train, test = train[~held_out], train[held_out]
         cli.note(f"{root} has no test or val folder: holding out {len(test):,} files, stratified by class, seed 0")
-        cli.note(f"Its folders are taken for classes: {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+        some = ", ".join(classes[:5]) + ", ..." * (len(classes) > 5)
+        cli.note(f"Its folders are taken for classes: {some}. (To pre-train on every file, use --holdout 0.)")
     if not audio:
         train, test = _hold_if_small(train), _hold_if_small(test)
     return Dataset(train, test, classes, made_split)

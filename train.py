@@ -85,8 +85,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
     dataset = sources.load(config.data, config.audio, config.holdout, prefer_val=True)
     labelled = sources.load(args.eval_data, config.audio, prefer_val=True) if args.eval_data else dataset
-    if args.eval_data and not len(labelled.test):
-        raise SystemExit(f"--eval-data {args.eval_data} has no labels: give it two or more folders of one class each")
+    if args.eval_data:
+        sources.check_labelled(labelled, f"--eval-data {args.eval_data}")
     settings.check_data_size(config, len(dataset.train))
     steps_per_epoch = len(dataset.train) // config.batch_size
     total = config.max_steps or config.epochs * steps_per_epoch

@@ -119,7 +119,7 @@ def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, judge):
 @pytest.mark.parametrize("holdout", [0, 0.2])
 def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_path, capsys):
     run("simclr", images / "train", tmp_path, "--holdout", holdout, "--max-steps", 1)
-    call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn")
+    call(linear_eval, tmp_path, "--mode", "knn")  # a run's folder stands for its checkpoint
     assert ("saw these test images" in capsys.readouterr().err) == (holdout == 0)
 
 

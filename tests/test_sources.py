@@ -111,6 +111,23 @@ def test_other_names_for_the_splits_are_no_classes(parts, tmp_path):
     assert dataset.classes == ["a", "b"] and len(dataset.train) == len(dataset.test) == 2
 
 
+def test_pictures_that_cannot_be_used_are_counted(tmp_path, capsys):
+    for name in "a.HEIC", "b.gif", "notes.txt":
+        (tmp_path / name).touch()
+    assert len(load(tmp_path, ["c.png"]).train) == 1
+    assert "ignoring 2 .gif, .heic file(s)" in capsys.readouterr().err
+
+
+def test_one_thumbnail_does_not_choose_the_recipe(tmp_path):
+    for name, side in ("a", 32), ("b", 600), ("c", 130):
+        Image.new("RGB", (side, side)).save(tmp_path / f"{name}.jpg")
+    assert sources.default_recipe(str(tmp_path)) == "photos"
+
+
+def test_too_few_labelled_files_are_not_called_unlabelled(tmp_path):
+    assert "too few files" in refusal(sources.check_labelled, load(tmp_path, ["a/1.png", "b/1.png"]), "it")
+
+
 def test_the_monitor_gets_val_and_the_final_evaluation_gets_test(tmp_path):
     names = [f"{part}/{label}/1.png" for part in ("train", "val", "test") for label in "ab"]
     assert load(tmp_path, names, prefer_val=True).test.files[0] == b"val/a/1.png"
