@@ -25,10 +25,15 @@ def _model(out: Path) -> dict[str, Tensor]:
     return torch.load(out / "checkpoint.pt")["model"]
 
 
-def _difference(ours: Path, theirs: Path) -> float:
-    """The largest |a - b| / |b| over the weights and buffers. The floor is for tensors that are still near zero."""
-    pairs = zip(_model(ours).values(), _model(theirs).values(), strict=True)
-    return max(((a - b).double().norm() / b.double().norm().clamp(min=1e-2)).item() for a, b in pairs)
+def _difference(ours: Path, theirs: Path) -> dict[str, float]:
+    """The largest |a - b| / |b| over the tensors, with a floor for those that are still near zero.
+
+    A batch-norm bias starts at zero, so its figure is that of its gradient, and is given separately.
+    """
+    a, b = _model(ours), _model(theirs)
+    errors = {name: ((a[name] - x).double().norm() / x.double().norm().clamp(min=1e-2)).item() for name, x in b.items()}
+    biases = [errors.pop(name) for name in b if name.endswith(".bias")]
+    return {"biases": max(biases), "other weights and buffers": max(errors.values())}
 
 
 def _torchrun(nodes: int, processes: int, training: list[str]) -> None:
