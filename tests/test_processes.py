@@ -20,6 +20,13 @@ JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", 
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in ("moco", "byol", "dim")}
 
 
+def assert_same_model(ours, theirs):
+    """Rounding can tip one ReLU or max-pool the other way. That shows only in the biases, which start at zero."""
+    for biases, tolerance in (False, 1e-4), (True, 2e-3):
+        a, b = ({k: v for k, v in model.items() if k.endswith(".bias") == biases} for model in (ours, theirs))
+        assert relative_error(a, b) < tolerance
+
+
 @pytest.fixture(scope="module")
 def launch(request, tmp_path_factory, images, photos):
     """launch(processes, job) gives the folder of that job's run, and the flags to train it with here."""
@@ -55,7 +62,7 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
     for state in alone, together:  # with micro-batches, each process counts and averages its own
         if job.startswith("micro"):
             state["model"] = {k: v for k, v in state["model"].items() if "running" not in k and "tracked" not in k}
-    assert relative_error(together["model"], alone["model"]) < 1e-4
+    assert_same_model(together["model"], alone["model"])
     for rank in range(1, processes):  # weights, statistics, queue and target
         assert_identical(torch.load(out / f"rank{rank}.pt"), torch.load(out / "rank0.pt"))
     for ours, theirs in zip(metrics(out), metrics(tmp_path), strict=True):
@@ -68,12 +75,12 @@ def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(metho
     out, data = launch(2, f"stopped-{method}")
     assert torch.load(out / "checkpoint.pt")["step"] == 2
     resumed = run(method, data, out, *SGD, "--resume")
-    assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-4
+    assert_same_model(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"])
 
 
 def test_compiled_and_eager_agree_on_two_processes(launch):
     compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
-    assert relative_error(compiled, eager) < 1e-4
+    assert_same_model(compiled, eager)
 
 
 def test_each_process_masks_its_own_rows(launch):
