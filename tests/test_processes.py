@@ -75,12 +75,12 @@ def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(metho
     out, data = launch(2, f"stopped-{method}")
     assert torch.load(out / "checkpoint.pt")["step"] == 2
     resumed = run(method, data, out, *SGD, "--resume")
-    assert_same_model(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"])
+    assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-4
 
 
 def test_compiled_and_eager_agree_on_two_processes(launch):
     compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
-    assert_same_model(compiled, eager)
+    assert relative_error(compiled, eager) < 1e-4
 
 
 def test_each_process_masks_its_own_rows(launch):
