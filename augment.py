@@ -1,10 +1,14 @@
 """Random views of whole batches, in plain tensor operations on the model's device.
 
-`draw` makes every random choice, one row for each image. All the rest is deterministic.
+A `Policy` describes a view. `draw` makes all its random choices, per sample, and `make_view` then applies them:
+random resized crop, flip, colour jitter, grayscale, Gaussian blur, solarisation, any extras, and normalisation.
+
 Images are (N, 3, H, W) floats in [0, 1]. A function whose name ends in `_` works in place.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +19,7 @@ MEAN = (0.485, 0.456, 0.406)  # ImageNet's, so that torchvision weights fit
 STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 _MAX_ASPECT = 4 / 3
+_NUMBERS_PER_EXTRA = 8
 
 
 @dataclass(frozen=True)
@@ -29,55 +34,110 @@ class Policy:
     gray_prob: float = 0.0
     blur_prob: float = 0.0
     solarize_prob: float = 0.0
+    max_crop: float = 1.0
+    interpolation: str = "bilinear"  # or "bicubic"
+    blur_kernel: int | None = None  # by default, a tenth of the size
+    # Further augmentations. Each maps the images, and (N, 8) uniform numbers that are its own, to new images.
+    extras: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()
+
+
+class _Colour(NamedTuple):
+    """Names for the columns of `Choices.colour`. An image that skips an operation has the value that does nothing."""
+
+    brightness: Any  # a factor
+    contrast: Any  # a factor
+    saturation: Any  # a factor
+    hue: Any  # a shift, in turns
+    gray: Any  # 0 or 1
+    blur_sigma: Any
+    solarize: Any  # 0 or 1
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What happens to each of N images. An operation that an image skips gets its identity value."""
+    """What happens to each of N images."""
 
-    crop: np.ndarray  # (N, 22) uniform numbers, which `crop_boxes` turns into boxes once the size is known
+    crop: np.ndarray  # (N, 22) uniform numbers, which `crop_boxes` turns into boxes once the image's size is known
     flip: np.ndarray  # (N,) bool
-    colour: np.ndarray  # (N, 7): the four jitter amounts, gray 0 or 1, blur sigma, solarise 0 or 1
+    colour: np.ndarray  # (N, 7), see `_Colour`: one array, so that it takes one copy to reach a GPU
     order: list[int]  # of the four jitter operations, shared by the batch
+    extras: tuple[np.ndarray, ...] = ()  # (N, 8) uniform numbers for each of the policy's extras
+
+    @property
+    def blur_sigma(self) -> np.ndarray:
+        return _Colour(*self.colour.T).blur_sigma
 
 
 def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
-    """Choose for a global batch of n and keep `rows`, so that no view depends on who makes it."""
+    """Choose for a global batch of n and keep `rows`, so that no view depends on the process that makes it.
+
+    A new draw goes last, and only where the policy asks for it. Any other change gives saved runs other views.
+    """
 
     def happens(probability: float) -> np.ndarray:
         return rng.random(n) < probability
 
-    identity, strength = np.array([1.0, 1.0, 1.0, 0.0]), np.array(policy.jitter)
-    low = np.maximum(identity - strength, [0, 0, 0, -0.5])
-    jitter = np.where(happens(policy.jitter_prob)[:, None], rng.uniform(low, identity + strength, (n, 4)), identity)
-    sigma = happens(policy.blur_prob) * rng.uniform(0.1, 2.0, n)
-    colour = np.column_stack([jitter, happens(policy.gray_prob), sigma, happens(policy.solarize_prob)])
-    crop, flip = rng.random((n, 2 * _CROP_TRIES + 2)), happens(policy.flip_prob)
-    return Choices(crop[rows], flip[rows], colour[rows].astype(np.float32), rng.permutation(4).tolist())
+    no_jitter = np.array([1.0, 1.0, 1.0, 0.0])
+    lowest = np.maximum(no_jitter - policy.jitter, [0, 0, 0, -0.5])
+    highest = no_jitter + policy.jitter
+    jittered = happens(policy.jitter_prob)
+    jitter = np.where(jittered[:, None], rng.uniform(lowest, highest, (n, 4)), no_jitter)
+    blur_sigma = np.where(happens(policy.blur_prob), rng.uniform(0.1, 2.0, n), 0)
+    gray = happens(policy.gray_prob)
+    solarize = happens(policy.solarize_prob)
+    colour = np.column_stack([jitter, gray, blur_sigma, solarize]).astype(np.float32)
+
+    crop = rng.random((n, 2 * _CROP_TRIES + 2))  # an area and an aspect ratio for each try, then a position
+    flip = happens(policy.flip_prob)
+    order = rng.permutation(4).tolist()
+    extras = tuple(rng.random((n, _NUMBERS_PER_EXTRA), dtype=np.float32)[rows] for _ in policy.extras)
+    return Choices(crop[rows], flip[rows], colour[rows], order, extras)
 
 
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
     """uint8 images -> one normalised view of each."""
-    boxes = crop_boxes(choices.crop, images.shape[2], images.shape[3], policy.min_crop)
-    boxes_and_flips = to_device(np.column_stack([boxes, choices.flip]).astype(np.float32), images.device)
-    crops = resized_crop(images.float(), boxes_and_flips[:, :4], boxes_and_flips[:, 4], policy.size)
+    height, width = images.shape[2:]
+    boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop)
+    pixels = images.to(torch.get_default_dtype())
+    boxes_and_flips = to_device(np.column_stack([boxes, choices.flip]), images.device).to(pixels.dtype)
+    crops = resized_crop(pixels, boxes_and_flips[:, :4], boxes_and_flips[:, 4], policy.size, policy.interpolation)
+    if policy.interpolation == "bicubic":  # it overshoots at edges
+        crops.clamp_(0, 255)
     return finish_view_(crops.div_(255), policy, choices)
 
 
 def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
-    """All that follows the crop and the flip: jitter, grayscale, blur, solarisation, normalisation."""
-    *jitter, gray, sigma, solarize = to_device(choices.colour, crops.device).T[:, :, None, None, None]
+    """All that follows the crop and the flip. Streamed files join here, as their workers have done those two."""
+    colour = to_device(choices.colour, crops.device).to(crops.dtype)
+    amount = _Colour(*colour.T[:, :, None, None, None])  # (N, 1, 1, 1) each
+
     if policy.jitter_prob:
-        for i in choices.order:
-            (brightness_, contrast_, saturation_, hue_)[i](crops, jitter[i])
+        jitter = [
+            (brightness_, amount.brightness),
+            (contrast_, amount.contrast),
+            (saturation_, amount.saturation),
+            (hue_, amount.hue),
+        ]
+        for position in choices.order:
+            operation, strength = jitter[position]
+            operation(crops, strength)
     if policy.gray_prob:
-        saturation_(crops, 1 - gray)
-    if len(rows := np.flatnonzero(choices.colour[:, 5])):  # the dearest operation, so only where sigma is not 0
-        chosen = to_device(rows, crops.device)
-        crops[chosen] = blur(crops[chosen], sigma[chosen], kernel_size=max(3, policy.size // 10 | 1))
+        saturation_(crops, 1 - amount.gray)
+    if choices.blur_sigma.any():  # the slowest operation, so only the chosen images go through it
+        blurred = to_device(np.flatnonzero(choices.blur_sigma), crops.device)
+        kernel_size = policy.blur_kernel or _odd_kernel_size(policy.size)
+        crops[blurred] = blur(crops[blurred], amount.blur_sigma[blurred], kernel_size)
     if policy.solarize_prob:
-        solarize_(crops, solarize)
+        solarize_(crops, amount.solarize)
+    for extra, uniform in zip(policy.extras, choices.extras, strict=True):
+        crops = extra(crops, to_device(uniform, crops.device))
     return normalize_(crops)
+
+
+def _odd_kernel_size(image_size: int) -> int:
+    """SimCLR's blur kernel: a tenth of the image's side, made odd, and at least 3."""
+    tenth = image_size // 10
+    return max(3, tenth if tenth % 2 else tenth + 1)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -86,33 +146,38 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float) -> np.ndarray:
+def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float, max_crop: float = 1.0) -> np.ndarray:
     """(N, 4) boxes (top, left, height, width), distributed like those of torchvision's RandomResizedCrop.
 
     Each image takes the first of ten tries that fits, or else the largest central box of an allowed shape.
     """
-    area = height * width * (min_crop + (1 - min_crop) * uniform[:, :_CROP_TRIES])
-    aspect = _MAX_ASPECT ** (2 * uniform[:, _CROP_TRIES:-2] - 1)
+    for_area, for_aspect, for_position = np.split(uniform, [_CROP_TRIES, 2 * _CROP_TRIES], axis=1)
+    area = height * width * (min_crop + (max_crop - min_crop) * for_area)
+    aspect = _MAX_ASPECT ** (2 * for_aspect - 1)  # log-uniform from 3/4 to 4/3
     tries = np.stack([np.sqrt(area / aspect), np.sqrt(area * aspect)], axis=2).round()  # (N, tries, 2)
+
     fits: np.ndarray = np.all((tries >= 1) & (tries <= (height, width)), axis=2)
     found = fits.any(axis=1, keepdims=True)
-    central = (min(height, round(width * _MAX_ASPECT)), min(width, round(height * _MAX_ASPECT)))
-    shape = np.where(found, tries[np.arange(len(tries)), fits.argmax(axis=1)], central)
+    first_fit = tries[np.arange(len(tries)), fits.argmax(axis=1)]
+    largest_allowed = (min(height, round(width * _MAX_ASPECT)), min(width, round(height * _MAX_ASPECT)))
+    shape = np.where(found, first_fit, largest_allowed)
+
     slack = (height, width) - shape
-    corner = np.where(found, np.floor(uniform[:, -2:] * (slack + 1)), slack // 2)
+    corner = np.where(found, np.floor(for_position * (slack + 1)), slack // 2)
     return np.hstack([corner, shape]).astype(np.int64)
 
 
-def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
-    """Cut a box from each image, resize it (bilinear, antialiased) and mirror it where `flip` is 1.
+def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int, interpolation: str = "bilinear") -> Tensor:
+    """Cut a box from each image, resize it with antialiasing, and mirror it where `flip` is 1.
 
     All three are linear along one axis at a time, so together they are two matrix products.
     """
     height, width = images.shape[2:]
-    top, left, box_height, box_width = boxes.T[:, :, None, None]
-    centres = (torch.arange(size, device=images.device)[:, None] + 0.5) / size
-    rows = _resize_matrix(centres, top, box_height, height)  # (N, size, H)
-    columns = _resize_matrix((flip[:, None, None] - centres).abs(), left, box_width, width)  # (N, size, W)
+    top, left, box_height, box_width = boxes.T[:, :, None, None]  # (N, 1, 1) each
+    centres = (torch.arange(size, device=images.device)[:, None] + 0.5) / size  # of the output pixels, from 0 to 1
+    mirrored = (flip[:, None, None] - centres).abs()  # 1 - centres where `flip` is 1
+    rows = _resize_matrix(centres, top, box_height, height, interpolation)  # (N, size, H)
+    columns = _resize_matrix(mirrored, left, box_width, width, interpolation)  # (N, size, W)
     return _along_both_axes(images, rows, columns)
 
 
@@ -122,13 +187,24 @@ def _along_both_axes(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return rows[:, None] @ narrowed.unflatten(1, images.shape[1:3])
 
 
-def _resize_matrix(centres: Tensor, start: Tensor, length: Tensor, full_length: int) -> Tensor:
-    """Row i weighs the source pixels of output pixel i: a triangle, which widens when the box shrinks."""
-    pixels = torch.arange(full_length, device=start.device) + 0.5 - start  # (N, 1, full_length)
+def _resize_matrix(centres: Tensor, start: Tensor, length: Tensor, full_length: int, interpolation: str) -> Tensor:
+    """Row i weighs the source pixels of output pixel i. The filter is a triangle or a cubic.
+
+    It widens when the box shrinks, which is what antialiasing means.
+    """
+    pixels = torch.arange(full_length, device=start.device) + 0.5 - start  # (N, 1, full_length), from the box's edge
+    distance = (pixels - centres * length).abs_()
     radius = (length / centres.shape[-2]).clamp(min=1)
-    weights = (pixels - centres * length).abs_().neg_().add_(radius).clamp_(min=0)
-    weights *= ((pixels > 0) & (pixels < length)).float()
+    weights = _cubic(distance / radius) if interpolation == "bicubic" else (radius - distance).clamp_(min=0)
+    inside_box = (pixels > 0) & (pixels < length)
+    weights *= inside_box.to(weights.dtype)
     return weights.div_(weights.sum(dim=2, keepdim=True))
+
+
+def _cubic(x: Tensor) -> Tensor:
+    """Keys' cubic filter with a = -0.5, as in Pillow, for x >= 0."""
+    x = x.clamp(max=2)
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2)
 
 
 # From here on, each parameter has shape (N, 1, 1, 1).
@@ -159,13 +235,19 @@ def hue_(images: Tensor, shift: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
     low = images.amin(dim=1, keepdim=True)
     chroma = images.amax(dim=1, keepdim=True).sub_(low).clamp_(min=1e-12)
-    # The way round the colour hexagon from red, in sixths of a turn: forwards via green, backwards via blue.
-    sixths = (green - red).add_(blue - low).div_(chroma).add_(1).copysign_(green - blue)
+
+    # The hue is the way round the colour hexagon from red: forwards via green, backwards via blue.
+    sixths = (green - red).add_(blue - low).div_(chroma).add_(1)  # from 0 to 3
+    hue = sixths.copysign_(green - blue).div_(6)  # in turns, from -1/2 to 1/2
+
     # Red, green and blue sit at 0, 1/3 and 2/3 of a turn. The 2 keeps `frac_` away from negative numbers.
     primaries = torch.arange(3, device=images.device).view(3, 1, 1) / 3
-    turns = torch.add(sixths.div_(6), shift - primaries + 2, out=images).frac_()
+    past_primary = torch.add(hue, shift - primaries + 2, out=images).frac_()  # (N, 3, H, W), from 0 to 1
+    nearness = past_primary.sub_(0.5).abs_()  # 1/2 at the channel's primary, and 0 opposite it
+
     # A channel is at its highest within 1/6 turn of its primary, and at its lowest beyond 1/3.
-    return turns.sub_(0.5).abs_().sub_(1 / 6).clamp_(0, 1 / 6).mul_(chroma.mul_(6)).add_(low)
+    level = nearness.sub_(1 / 6).clamp_(0, 1 / 6)
+    return level.mul_(chroma.mul_(6)).add_(low)
 
 
 def blur(images: Tensor, sigma: Tensor, kernel_size: int) -> Tensor:
@@ -179,12 +261,15 @@ def blur(images: Tensor, sigma: Tensor, kernel_size: int) -> Tensor:
         sources = torch.minimum(sources, 2 * (length - 1) - sources).expand(len(images), -1, -1)  # and at the end
         return images.new_zeros(len(images), length, length).scatter_add_(2, sources, kernels.expand_as(sources))
 
-    return _along_both_axes(images, *map(matrix, images.shape[2:]))
+    height, width = images.shape[2:]
+    rows = matrix(height)
+    return _along_both_axes(images, rows, rows if width == height else matrix(width))
 
 
 def solarize_(images: Tensor, chosen: Tensor) -> Tensor:
     """Invert the values above one half, in the images where `chosen` is 1."""
-    return torch.minimum(images, 2 - chosen - images, out=images)
+    inverted = 2 - chosen - images  # 1 - x if chosen, and otherwise 2 - x, which is never the smaller
+    return torch.minimum(images, inverted, out=images)
 
 
 def normalize_(images: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 All of it is applied to a finished model from outside, and none of it changes a state-dict key.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -131,6 +132,17 @@ def remember_statistics(model: nn.Module) -> Callable[[], None]:
     return restore
 
 
+class OverflowGuard:
+    """Made before a step, it tells afterwards whether fp16 overflowed, and can put the running statistics back."""
+
+    def __init__(self, model: nn.Module, scaler: torch.amp.GradScaler) -> None:
+        self._scaler, self._scale = scaler, scaler.get_scale()  # without fp16 this is 1, and waits for nothing
+        self.undo_statistics = remember_statistics(model) if scaler.is_enabled() else lambda: None
+
+    def happened(self) -> bool:
+        return self._scaler.get_scale() < self._scale  # the scaler lowers its scale when it skips a step
+
+
 def use_micro_batches(network: nn.Module, size: int) -> None:
     """Make the network take at most `size` rows at a time, and keep nothing but its outputs.
 
@@ -146,13 +158,37 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
         finally:
             restore()
 
-    def in_micro_batches(x: Tensor) -> Any:
-        outputs = [
-            checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
-            for part in _split_evenly(x, -(-len(x) // size))
-        ]
+    def in_micro_batches(x: Any, *more: Any, **options: Any) -> Any:
+        if more or options or not isinstance(x, Tensor) or not network.training:
+            return forward(x, *more, **options)  # evaluation, or a call that is not one batch of rows
+        with _no_weight_cache():
+            outputs = [
+                checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
+                for part in _split_evenly(x, math.ceil(len(x) / size))
+            ]
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs)
         return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
 
     network.forward = in_micro_batches
+
+
+@contextmanager
+def _no_weight_cache() -> Iterator[None]:
+    """If micro-batches shared autocast's half-precision copy of a weight, their gradients would add up in half too."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def compile_network(network: nn.Module) -> None:
+    """`torch.compile` for training. Evaluation, with its other shapes, stays eager, and so compiles nothing.
+
+    Each shape gets a graph of its own, as a dynamic one would differ between a micro-batch's two passes.
+    """
+    eager, compiled = network.forward, torch.compile(network.forward, dynamic=False)
+    torch._dynamo.config.recompile_limit = 64  # the networks share nn.Sequential's code, and so this limit
+    network.forward = lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import cli
 import features
 import optim
+import utils
 from config import Config
 from data import TrainingBatches
 from sources import Split, stratified
@@ -117,7 +118,7 @@ def _train_supervised(
 ) -> tuple[nn.Module, nn.Linear]:
     """AdamW on crops and flips, at the size that evaluation uses. By default 10 epochs, and at least 200 steps."""
     config = replace(config, batch_size=min(len(train), 64), image_size=config.eval_size, min_crop=0.5)
-    config = replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0,), solarize_prob=(0.0,))
+    config = replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
     steps_per_epoch = len(train) // config.batch_size
     total = epochs * steps_per_epoch if epochs else max(10 * steps_per_epoch, 200)
 
@@ -133,6 +134,7 @@ def _train_supervised(
     batches = TrainingBatches(train.to(device), config, n_views=1)(range(total), device, workers)
     with closing(batches):
         for step, (inputs, items) in enumerate(cli.progress(batches, total=total, desc=f"fine-tuning at {lr:g}")):
+            utils.seed_dropout(config.seed, step)
             with cli.autocast(device, precision):
                 vectors = backbone(*inputs)
             F.cross_entropy(head(norm(vectors.float())), train.labels[items].to(device)).backward()

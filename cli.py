@@ -1,6 +1,6 @@
-"""What the three commands share: checked numbers, the choice of hardware, and one-line errors.
+"""What the commands share: checked numbers, the choice of hardware, and one-line errors.
 
-Anywhere in this project, a mistake of the user's is a `SystemExit` whose message names the cause and the mend.
+Anywhere in this project, a mistake of the user's is a `UserError`, whose message names the cause and the fix.
 """
 
 import argparse
@@ -17,8 +17,12 @@ from typing import Any, NoReturn
 import torch
 from tqdm import tqdm
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = ("auto", *_DTYPES)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("auto", *DTYPES)
+
+
+class UserError(SystemExit, ValueError):
+    """A mistake of the user's. It ends a command with one line, and from Python `except Exception` catches it."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,16 +31,20 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
-        self.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-        self.add_argument(
+        self.hardware = self.add_argument_group("hardware")
+        self.hardware.add_argument(
+            "--device", default="auto", help="where to compute: cpu, cuda or cuda:N (default: a GPU if there is one)"
+        )
+        self.hardware.add_argument(
             "--workers",
             type=number(int, 0),
+            metavar="N",
             default=min(8, max(1, (os.cpu_count() or 1) // _local_processes())),
             help="processes that decode streamed files; no result depends on it (default: %(default)s)",
         )
 
     def error(self, message: str) -> NoReturn:
-        raise SystemExit(f"{message}; see --help")
+        raise UserError(f"{message}; see --help")
 
 
 def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -45,7 +53,9 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
     def parse(text: str) -> Any:
         value = kind(text)
         if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
-            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+            bounds = f"above {low}" if above else f"at least {low}"
+            if high < math.inf:
+                bounds += f" and at most {high}"
             raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
         return value
 
@@ -112,18 +122,18 @@ def check_new_files(*paths: Path | None) -> None:
     taken = set()
     for path in filter(None, paths):
         if path.exists():
-            raise SystemExit(f"{path} exists already: delete it or choose another name")
+            raise UserError(f"{path} exists already: delete it or choose another name")
         if path.resolve() in taken:
-            raise SystemExit(f"two outputs would both be {path}: choose another name for one")
+            raise UserError(f"two outputs would both be {path}: choose another name for one")
         taken.add(path.resolve())
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise SystemExit(f"cannot write {path}, as {folder} is no writable folder: choose another place")
+            raise UserError(f"cannot write {path}, as {folder} is no writable folder: choose another place")
 
 
 @contextmanager
 def one_line_errors(out_of_memory: str) -> Iterator[None]:
-    """End without a traceback when the cause is the user's or the machine's. `out_of_memory` is the mend for that."""
+    """End without a traceback when the cause is the user's or the machine's. `out_of_memory` is the fix for that."""
     try:
         yield
     except KeyboardInterrupt:
@@ -152,12 +162,12 @@ def pick_device(name: str) -> torch.device:
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind != "cuda" or (index and not index.isdecimal()):
-        raise SystemExit(f"unknown --device {name}: use cpu, cuda or cuda:N")
+        raise UserError(f"unknown --device {name}: use cpu, cuda or cuda:N")
     if index and _local_processes() > 1:
-        raise SystemExit(f"the processes cannot share --device {name}: use --device cuda, which gives each its own")
+        raise UserError(f"the processes cannot share --device {name}: use --device cuda, which gives each its own")
     needed, found = int(index) + 1 if index else _local_processes(), torch.cuda.device_count()
     if needed > found:
-        raise SystemExit(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
+        raise UserError(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
     return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
 
 
@@ -166,10 +176,10 @@ def pick_precision(name: str, device: torch.device) -> str:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         if name == "bf16" and not native:
-            raise SystemExit("this GPU has no bf16: use --precision fp16")
+            raise UserError("this GPU has no bf16: use --precision fp16")
         return name if name != "auto" else "bf16" if native else "fp16"
     return name if name != "auto" else "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.amp.autocast(device.type, dtype=_DTYPES[precision])
+    return nullcontext() if precision == "fp32" else torch.amp.autocast(device.type, dtype=DTYPES[precision])

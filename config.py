@@ -2,27 +2,69 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cli
+from augment import Policy
+from cli import UserError
 from networks import HOP
 from recipes import OPTIMIZERS, RECIPES
 
-_TWO_VIEW_METHODS = ("simclr", "moco", "byol")
-IMAGE_METHODS = (*_TWO_VIEW_METHODS, "dim")
-METHODS = (*IMAGE_METHODS, "cpc")
+
+def method_names() -> tuple[str, ...]:
+    """Every method that has a recipe."""
+    return tuple(dict.fromkeys(method for _, method in RECIPES))
+
+
+def _recipe_names() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(recipe for recipe, _ in RECIPES))
+
+
+METHODS = method_names()
+IMAGE_METHODS = tuple(method for method in METHODS if method != "cpc")
 IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan")
 AUDIO_ARCHS = ("quick-audio", "audio")
-_RECIPE_NAMES = tuple(dict.fromkeys(recipe for recipe, _ in RECIPES))
-_COUNT, _SHARE, _POSITIVE = cli.number(int, 1), cli.number(float, 0, 1), cli.number(float, 0, above=True)
-_NOT_NEGATIVE = cli.number(float, 0)
+
+# What a flag accepts.
+_COUNT, _TWO_OR_MORE, _PIXELS = cli.number(int, 1), cli.number(int, 2), cli.number(int, 8)
+_POSITIVE, _NOT_NEGATIVE = cli.number(float, 0, above=True), cli.number(float, 0)
+_SHARE, _AREA = cli.number(float, 0, 1), cli.number(float, 0, 1, above=True)
+
+# Which methods read a setting. Each of these takes the method's name and the setting's.
+_Readers = Callable[[str, str], bool]
 
 
-def _setting(default: Any, accepts: Any, help: str, methods: tuple[str, ...] = METHODS) -> Any:
+def _all(method: str, setting: str) -> bool:
+    return True
+
+
+def _images(method: str, setting: str) -> bool:
+    return method != "cpc"
+
+
+def _projectors(method: str, setting: str) -> bool:
+    return method not in ("cpc", "dim")
+
+
+def _own(method: str, setting: str) -> bool:
+    """A method's own setting, such as a temperature, belongs to the methods that have it in a recipe row."""
+    return any(setting in row for (_, owner), row in RECIPES.items() if owner == method)
+
+
+def _setting(topic: str, default: Any, accepts: Any, help: str, readers: _Readers = _all) -> Any:
     """A field with a flag. `accepts` is a parser of one value, or the tuple of choices."""
-    return field(default=default, metadata={"accepts": accepts, "help": help, "methods": methods})
+    return field(default=default, metadata={"topic": topic, "accepts": accepts, "help": help, "readers": readers})
+
+
+_experiment = partial(_setting, "the experiment")
+_training = partial(_setting, "length, batch and optimiser")
+_network = partial(_setting, "backbone and projection head", readers=_images)
+_method = partial(_setting, "settings of single methods", readers=_own)
+_views = partial(_setting, "views", readers=_images)
 
 
 # fmt: off
@@ -30,59 +72,86 @@ def _setting(default: Any, accepts: Any, help: str, methods: tuple[str, ...] = M
 class Config:
     """All that defines an experiment. Every field has a flag, and the checkpoint stores them all."""
 
-    method: str = _setting("simclr", METHODS, "the method (default: simclr)")
-    data: str = _setting("sample", str, "sample (the default), cifar10, cifar100, stl10, or a folder")
-    recipe: str = _setting("quick", _RECIPE_NAMES, "gives the settings below their values (default: suits the data)")
-    holdout: float = _setting(
+    method: str = _experiment("simclr", str, "the self-supervised method (default: simclr)")
+    data: str = _experiment("sample", str, "what to train on: sample (default), cifar10, cifar100, stl10, or a folder")
+    recipe: str = _experiment("quick", str, "the named settings that the other flags change (default: suits the data)")
+    holdout: float = _experiment(
         0.2, cli.number(float, 0, 0.9),
         "the share of a labelled folder with no split that is kept out of training (default: 0.2; 0 with --eval-data)")
-    seed: int = _setting(0, cli.SEED, "fixes the weights, the order and the views")
-    init: str | None = _setting(None, str, "start from the weights in this checkpoint or torchvision state dict")
+    seed: int = _experiment(0, cli.SEED, "fixes the initial weights, the order of the data and the views")
+    init: str | None = _experiment(None, str, "start from the weights in this checkpoint or torchvision state dict")
 
-    epochs: int = _setting(100, _COUNT, "the length of the run; the schedules span it")
-    max_steps: int | None = _setting(None, _COUNT, "the length of the run in steps, in place of --epochs")
-    batch_size: int = _setting(256, cli.number(int, 2), "the global batch, whatever the number of processes")
-    micro_batch_size: int | None = _setting(
-        None, cli.number(int, 2), "the most images that go through the network at once; every negative is kept")
-    optimizer: str = _setting("lars", tuple(OPTIMIZERS), "another than the recipe's brings its own rate and decay")
-    lr: float = _setting(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
-    lr_exponent: float = _setting(1.0, _SHARE, "the default rate grows as this power of the batch size")
-    warmup_epochs: float = _setting(10, _NOT_NEGATIVE, "the linear warm-up, at most a quarter of the run")
-    weight_decay: float = _setting(1e-6, _NOT_NEGATIVE, "decoupled for adamw and muon, else part of the gradient")
-    spare_norm_and_bias: bool = _setting(True, bool, "no decay and no LARS scaling for norm layers and biases")
-    loss_weight: float = _setting(1.0, _POSITIVE, "multiplies the gradient, to match a source's scale of the loss")
+    epochs: int = _training(100, _COUNT, "the length of the run; every schedule spans it")
+    max_steps: int | None = _training(None, _COUNT, "the length of the run in steps, in place of --epochs")
+    batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
+    micro_batch_size: int | None = _training(
+        None, _TWO_OR_MORE, "to save memory, the most images that a network takes at once; the loss still sees all")
+    optimizer: str = _training(
+        "lars", tuple(OPTIMIZERS), "the optimiser; changing the recipe's also resets --lr and --weight-decay to suit")
+    lr: float = _training(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
+    lr_exponent: float = _training(1.0, _SHARE, "the default --lr grows as this power of the batch size")
+    warmup_epochs: float = _training(10, _NOT_NEGATIVE, "the learning rate's linear warm-up; at most 1/4 of the run")
+    weight_decay: float = _training(
+        1e-6, _NOT_NEGATIVE, "weight decay: decoupled for adamw and muon, and otherwise part of the gradient")
+    spare_norm_and_bias: bool = _training(True, bool, "exempt norm layers and biases from weight decay and from LARS")
+    loss_weight: float = _training(1.0, _POSITIVE, "multiplies the loss's gradient, to match another code's scale")
 
-    arch: str = _setting("resnet18", IMAGE_ARCHS + AUDIO_ARCHS, "the backbone")
-    small_stem: bool = _setting(
-        False, bool, "a ResNet starts with a 3x3 convolution and no pool (default: up to 64 px)", IMAGE_METHODS)
-    head_layers: int = _setting(2, _COUNT, "the linear layers of a head", IMAGE_METHODS)
-    hidden_dim: int = _setting(512, _COUNT, "the width inside a head", IMAGE_METHODS)
-    embedding_dim: int = _setting(128, _COUNT, "the size of the embedding that the loss sees", IMAGE_METHODS)
-    head_norm: bool = _setting(True, bool, "batch norm inside the heads", _TWO_VIEW_METHODS)
-    embedding_norm: bool = _setting(False, bool, "batch norm on the embedding itself", _TWO_VIEW_METHODS)
+    arch: str = _network("resnet18", IMAGE_ARCHS + AUDIO_ARCHS, "the backbone", readers=_all)
+    small_stem: bool = _network(
+        False, bool, "start a ResNet with a 3x3 convolution and no max-pool (default: for views of up to 64 px)")
+    head_layers: int = _network(2, _COUNT, "the number of linear layers in the projection head")
+    hidden_dim: int = _network(512, _COUNT, "the width of the projection head's hidden layers")
+    embedding_dim: int = _network(128, _COUNT, "the size of the embedding that the loss sees")
+    head_norm: bool = _network(True, bool, "batch norm after the heads' hidden layers", readers=_projectors)
+    embedding_norm: bool = _network(False, bool, "batch norm at the end of the projection head", readers=_projectors)
 
-    temperature: float = _setting(0.5, _POSITIVE, "lower puts more weight on the hardest negatives", ("simclr", "moco"))
-    momentum: float = _setting(0.99, _SHARE, "of the slow encoder; short runs need a lower one", ("moco", "byol"))
-    queue_size: int = _setting(4096, _COUNT, "the negatives; keep it well below the size of the data", ("moco",))
-    bn_groups: int = _setting(8, _COUNT, "batch-norm groups in the global batch", ("moco",))
-    symmetric: bool = _setting(True, bool, "each view serves as query and as key", ("moco",))
-    bound: str = _setting("jsd", ("jsd", "infonce"), "the bound on mutual information", ("dim",))
-    local_layer: int = _setting(2, cli.number(int, 1, 3), "the backbone stage that gives the patches", ("dim",))
-    steps_ahead: int = _setting(12, _COUNT, "the frames that each context predicts", ("cpc",))
+    temperature: float = _method(0.5, _POSITIVE, "the loss's temperature; lower stresses the hardest negatives")
+    momentum: float = _method(0.99, _SHARE, "the momentum encoder's EMA, not SGD's momentum; lower it for short runs")
+    queue_size: int = _method(4096, _COUNT, "the number of negatives in the queue; keep it well below the data's size")
+    bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch, which stand for the paper's GPUs")
+    symmetric: bool = _method(True, bool, "use each view both as query and as key")
+    bound: str = _method("jsd", ("jsd", "infonce"), "the bound on mutual information")
+    local_layer: int = _method(2, cli.number(int, 1, 3), "the backbone stage whose feature map gives the patches")
+    steps_ahead: int = _method(12, _COUNT, "the number of future frames that each context predicts")
 
-    image_size: int = _setting(224, cli.number(int, 8), "the side of a view; scales the next two", IMAGE_METHODS)
-    eval_resize: int = _setting(256, cli.number(int, 8), "evaluation resizes the shorter side to this", IMAGE_METHODS)
-    eval_size: int = _setting(224, cli.number(int, 8), "and then cuts out a central square this size", IMAGE_METHODS)
-    min_crop: float = _setting(0.08, cli.number(float, 0, 1, above=True), "a crop's least area share", IMAGE_METHODS)
-    flip_prob: float = _setting(0.5, _SHARE, "the chance of a mirror image", IMAGE_METHODS)
-    jitter: tuple[float, ...] = _setting(
-        (0.4, 0.4, 0.4, 0.1), _SHARE, "the ranges of brightness, contrast, saturation and hue", IMAGE_METHODS)
-    jitter_prob: float = _setting(0.8, _SHARE, "the chance of colour jitter", IMAGE_METHODS)
-    gray_prob: float = _setting(0.2, _SHARE, "the chance of grayscale", IMAGE_METHODS)
-    blur_prob: tuple[float, ...] = _setting((0.0, 0.0), _SHARE, "the chance of blur in each view", IMAGE_METHODS)
-    solarize_prob: tuple[float, ...] = _setting((0.0, 0.0), _SHARE, "and of solarisation", IMAGE_METHODS)
-    sample_rate: int = _setting(16000, cli.number(int, 1000), "audio is resampled to this many Hz", ("cpc",))
-    window: int = _setting(20480, cli.number(int, 2 * HOP), f"the samples in a clip, {HOP} to a frame", ("cpc",))
+    image_size: int = _views(224, _PIXELS, "the side of a view in pixels; --eval-resize and --eval-size follow it")
+    eval_resize: int = _views(256, _PIXELS, "evaluation resizes an image's shorter side to this many pixels")
+    eval_size: int = _views(224, _PIXELS, "the side of the central square that evaluation cuts from the resized image")
+    min_crop: float = _views(0.08, _AREA, "the least share of an image's area that a random crop keeps")
+    flip_prob: float = _views(0.5, _SHARE, "probability of a horizontal flip")
+    jitter: tuple[float, ...] = _views(
+        (0.4, 0.4, 0.4, 0.1), _SHARE, "the strengths of colour jitter: brightness, contrast, saturation and hue")
+    jitter_prob: float = _views(0.8, _SHARE, "probability of colour jitter")
+    gray_prob: float = _views(0.2, _SHARE, "probability of grayscale")
+    blur_prob: tuple[float, ...] = _views(
+        (0.0, 0.0), _SHARE, "probability of Gaussian blur, for the first and the second view; further views alternate")
+    solarize_prob: tuple[float, ...] = _views(
+        (0.0, 0.0), _SHARE, "probability of solarisation, for the first and the second view; further views alternate")
+    sample_rate: int = _method(16000, cli.number(int, 1000), "audio is resampled to this many Hz")
+    window: int = _method(20480, cli.number(int, 2 * HOP), f"the samples in a training clip; {HOP} make a frame")
+
+    # A new setting goes last, as programs may pass these by position. Its default is what a file without it gets,
+    # so the default must be the old behaviour, and the recipes bring the new.
+    bias_lr_scale: float = _training(1.0, _POSITIVE, "multiplies the learning rate of norm layers and biases")
+    lr_in_momentum: bool = _training(False, bool, "LARS applies the rate before its momentum, as SimCLR's code does")
+
+    zero_init_residual: bool = _network(False, bool, "start the last norm of each of a ResNet's branches at zero")
+    embedding_bias: bool = _network(True, bool, "a bias in the heads' last linear layer", readers=_projectors)
+    embedding_scale: bool = _network(False, bool, "give --embedding-norm a learned scale", readers=_projectors)
+    head_init_std: float | None = _network(
+        None, _POSITIVE, "draw the projection head's first weights with this deviation", readers=_projectors)
+
+    interpolation: str = _views("bilinear", ("bilinear", "bicubic"), "how images are resized, in evaluation too")
+    blur_kernel: int | None = _views(None, _COUNT, "the odd side of the blur kernel (default: a tenth of the view's)")
+    views: int = _views(2, _TWO_OR_MORE, "the number of full-size views of each image", readers=_own)
+
+    rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine")
+    predictor_dim: int = _method(512, _COUNT, "the width of the predictor's hidden layer")
+    constant_predictor_lr: bool = _method(True, bool, "keep the predictor's learning rate at its peak throughout")
+    redundancy_weight: float = _method(0.0051, _NOT_NEGATIVE, "the weight of the off-diagonal correlations (lambda)")
+    invariance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the distance between the views (lambda)")
+    variance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the hinge on each dimension's deviation (mu)")
+    covariance_weight: float = _method(1.0, _NOT_NEGATIVE, "the weight of the off-diagonal covariances (nu)")
 # fmt: on
 
     @property
@@ -91,12 +160,40 @@ class Config:
 
     @property
     def n_views(self) -> int:
+        if self.reads("views"):
+            return self.views
         return 1 if self.method == "dim" else 2
+
+    @property
+    def head_widths(self) -> list[int]:
+        """The output width of each linear layer of the projection head."""
+        return [self.hidden_dim] * (self.head_layers - 1) + [self.embedding_dim]
+
+    def view_policies(self, n_views: int | None = None) -> list[Policy]:
+        """The views that these settings describe."""
+        return [
+            Policy(
+                size=self.image_size,
+                min_crop=self.min_crop,
+                flip_prob=self.flip_prob,
+                jitter=self.jitter,
+                jitter_prob=self.jitter_prob,
+                gray_prob=self.gray_prob,
+                blur_prob=self.blur_prob[view % 2],
+                solarize_prob=self.solarize_prob[view % 2],
+                interpolation=self.interpolation,
+                blur_kernel=self.blur_kernel,
+            )
+            for view in range(n_views or self.n_views)
+        ]
+
+    def reads(self, setting: str) -> bool:
+        """Whether a setting has an effect on this method."""
+        return self.__dataclass_fields__[setting].metadata["readers"](self.method, setting)
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if self.method in f.metadata["methods"]}
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and self.reads(name)}
 
 
 def flag(name: str) -> str:
@@ -104,17 +201,24 @@ def flag(name: str) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """One flag for each field of `Config`."""
-    group = parser.add_argument_group("the experiment", argument_default=argparse.SUPPRESS)
+    """One flag for each field of `Config`, grouped by topic."""
+    topics = dict.fromkeys(setting.metadata["topic"] for setting in fields(Config))
+    groups = {topic: parser.add_argument_group(topic, argument_default=argparse.SUPPRESS) for topic in topics}
+    named_by_recipes = {"method": method_names(), "recipe": _recipe_names()}
     for setting in fields(Config):
-        accepts, help, methods = (setting.metadata[key] for key in ("accepts", "help", "methods"))
-        how: dict[str, Any] = {"choices": accepts} if isinstance(accepts, tuple) else {"type": accepts, "metavar": "X"}
+        accepts, help = named_by_recipes.get(setting.name, setting.metadata["accepts"]), setting.metadata["help"]
+        options: dict[str, Any]
         if accepts is bool:
-            how = {"action": argparse.BooleanOptionalAction}
+            options = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(accepts, tuple):
+            options = {"choices": accepts}
+        else:
+            options = {"type": accepts, "metavar": {"int": "N", "str": "NAME"}.get(accepts.__name__, "X")}
         if isinstance(setting.default, tuple):
-            how["nargs"] = len(setting.default)
-        only = "" if methods in (METHODS, IMAGE_METHODS) else f" [{', '.join(methods)}]"
-        group.add_argument(flag(setting.name), help=help + only, **how)
+            options["nargs"] = len(setting.default)
+        if setting.metadata["readers"] is _own:
+            help += f" [{', '.join(method for method in method_names() if _own(method, setting.name))}]"
+        groups[setting.metadata["topic"]].add_argument(flag(setting.name), help=help, **options)
 
 
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -129,7 +233,8 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
     """A recipe's settings, overridden by those given. What depends on an overridden setting follows it."""
     if (recipe, method) not in RECIPES:
         known = " or ".join(name for name, other in RECIPES if other == method)
-        raise SystemExit(f"{method} has no recipe {recipe}: use --recipe {known}")
+        fix = f"use --recipe {known}" if known else "add a row for it to recipes.py"
+        raise UserError(f"{method} has no recipe {recipe}: {fix}")
     base = Config(method=method, recipe=recipe, **RECIPES[recipe, method])
     wanted = replace(base, **given)
     follow: dict[str, Any] = {"lr": base.lr}
@@ -149,46 +254,48 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
 def _check_combination(c: Config, given: dict[str, Any]) -> None:
     archs = AUDIO_ARCHS if c.audio else IMAGE_ARCHS
     if c.arch not in archs:
-        raise SystemExit(f"{c.method} cannot use --arch {c.arch}: choose from {', '.join(archs)}")
-    for setting in fields(Config):
-        methods = setting.metadata["methods"]
-        if setting.name in given and c.method not in methods:
-            if c.audio or methods == ("cpc",):
-                raise SystemExit(f"{flag(setting.name)} has no meaning for {c.method}: leave it out")
-            cli.warn(f"{flag(setting.name)} has no effect on {c.method}")  # harmless in a sweep over methods
-    if c.method == "moco" and c.bn_groups == 1:
+        raise UserError(f"{c.method} cannot use --arch {c.arch}: choose from {', '.join(archs)}")
+    for name in given:
+        if not c.reads(name):
+            if c.audio or _own("cpc", name):
+                raise UserError(f"{flag(name)} has no meaning for {c.method}: leave it out")
+            cli.warn(f"{flag(name)} has no effect on {c.method}")  # harmless in a sweep over methods
+    if c.reads("bn_groups") and c.bn_groups == 1:
         cli.warn("with --bn-groups 1 the shuffle does nothing, and batch statistics can give a query's key away")
+    if c.blur_kernel and (c.blur_kernel % 2 == 0 or c.blur_kernel > c.image_size):
+        raise UserError(f"--blur-kernel is {c.blur_kernel}: use an odd number of at most --image-size")
     if c.small_stem and not c.arch.startswith("resnet"):
-        raise SystemExit(f"--small-stem is for ResNets, and the backbone is {c.arch}: leave it out")
+        raise UserError(f"--small-stem is for ResNets, and the backbone is {c.arch}: leave it out")
     if c.jitter[3] > 0.5:
-        raise SystemExit(f"the hue range in --jitter is {c.jitter[3]}: use at most 0.5, which is half a turn")
+        raise UserError(f"the hue range in --jitter is {c.jitter[3]}: use at most 0.5, which is half a turn")
     if c.eval_size > c.eval_resize:
-        raise SystemExit(f"--eval-resize {c.eval_resize} is less than the central square: use {c.eval_size} or more")
+        raise UserError(f"--eval-resize {c.eval_resize} is less than the central square: use {c.eval_size} or more")
     if c.audio and c.window // HOP <= c.steps_ahead:
-        raise SystemExit(f"--window is too short to predict {c.steps_ahead} frames: use {HOP * (c.steps_ahead + 1)}+")
+        least = HOP * (c.steps_ahead + 1)
+        raise UserError(f"--window is too short to predict {c.steps_ahead} frames: use {least} or more")
 
 
 def check_shares(c: Config, processes: int) -> None:
     """Refuse a batch that the processes, the batch-norm groups or the micro-batches cannot share."""
     parts, who, least = processes, f"{processes} processes", 2 if c.micro_batch_size else 1
-    if c.method == "moco":
+    if c.reads("bn_groups"):
         if c.bn_groups % processes:
             works = math.ceil(c.bn_groups / processes) * processes
-            raise SystemExit(f"{who} cannot share --bn-groups {c.bn_groups}: use {works} or {works + processes}")
+            raise UserError(f"{who} cannot share --bn-groups {c.bn_groups}: use {works} or {works + processes}")
         parts, who, least = c.bn_groups, f"--bn-groups {c.bn_groups}", 2  # batch norm needs two images
     if c.batch_size % parts or c.batch_size < least * parts:
         works = max(c.batch_size // parts, least) * parts
-        raise SystemExit(f"{who} cannot share --batch-size {c.batch_size}: use {works} or {works + parts}")
+        raise UserError(f"{who} cannot share --batch-size {c.batch_size}: use {works} or {works + parts}")
     if c.micro_batch_size == 2 and c.batch_size // processes % 2:
-        raise SystemExit("--micro-batch-size 2 leaves one image alone, and batch norm needs two: use 3 or more")
+        raise UserError("--micro-batch-size 2 leaves one image alone, and batch norm needs two: use 3 or more")
 
 
 def check_data_size(c: Config, n: int) -> None:
     """Refuse a batch, and warn of a queue, that n training items cannot fill."""
     if n < c.batch_size:
-        raise SystemExit(f"--batch-size {c.batch_size} is more than the {n} training items: use {n} or less")
-    if c.method == "moco" and n < c.queue_size:
-        cli.warn(f"with {n} images, --queue-size {c.queue_size} makes each its own negative: try {max(1, n // 4)}")
+        raise UserError(f"--batch-size {c.batch_size} is more than the {n} training items: use {n} or less")
+    if c.reads("queue_size") and n < c.queue_size:
+        cli.warn(f"--queue-size {c.queue_size} exceeds the {n} images, so each is its own negative: try {n // 4 or 1}")
 
 
 def check_unchanged(saved: Config, given: dict[str, Any]) -> None:
@@ -196,4 +303,4 @@ def check_unchanged(saved: Config, given: dict[str, Any]) -> None:
     was = asdict(saved)
     changed = [f"{flag(k)} {v} (it has {was[k]})" for k, v in given.items() if k != "data" and v != was[k]]
     if changed:
-        raise SystemExit(f"--resume cannot change the run to {', '.join(changed)}: drop that, or use a new --out")
+        raise UserError(f"--resume cannot change the run to {', '.join(changed)}: drop that, or use a new --out")

@@ -6,7 +6,7 @@ step has a say in it, which is why a run survives any change to those.
 
 import math
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import augment
 import media
+from cli import UserError
 from config import Config
 from sources import Split, report_unreadable
 
@@ -41,6 +42,7 @@ class TrainingBatches:
     config: Config
     rows: slice = field(default_factory=lambda: slice(None))
     n_views: int | None = None  # by default, as many as the method takes
+    view_policies: Sequence[augment.Policy] | None = None  # by default, those of the settings
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Generator[Batch, None, None]:
         policies = self.policies()
@@ -53,15 +55,13 @@ class TrainingBatches:
             return
         for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers), strict=True):
             if not batch:
-                raise SystemExit(f"the files in {self.split.root} cannot be read: see the warnings above")
+                raise UserError(f"the files in {self.split.root} cannot be read: see the warnings above")
             if not self.config.audio:
                 batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
 
     def policies(self) -> list[augment.Policy]:
-        c = self.config
-        shared = (c.image_size, c.min_crop, c.flip_prob, c.jitter, c.jitter_prob, c.gray_prob)
-        return [augment.Policy(*shared, c.blur_prob[i], c.solarize_prob[i]) for i in range(self.n_views or c.n_views)]
+        return list(self.view_policies or self.config.view_policies(self.n_views))
 
     def items(self, step: int) -> np.ndarray:
         size = self.config.batch_size
@@ -97,16 +97,21 @@ class TrainingBatches:
         if c.audio:
             start = choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
             return _padded(media.read_audio(path, c.sample_rate, c.window, start), c.window)
-        image = media.read_image(path, least_side=c.image_size / math.sqrt(0.75 * c.min_crop))  # enough for any crop
-        pixels, crops = TF.pil_to_tensor(image)[None], []
-        uniform = np.stack([view.crop[position] for view in choices])
-        boxes = augment.crop_boxes(uniform, image.height, image.width, c.min_crop).tolist()
-        for view, (top, left, height, width) in zip(choices, boxes, strict=True):
-            # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
-            crop = pixels[:, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
-            crop = F.interpolate(crop, c.image_size, mode="bilinear", antialias=True)[0].contiguous()
-            crops.append((crop.flip(2) if view.flip[position] else crop).numpy())
-        return crops
+        policies = self.policies()
+        enough_for_any_crop = max(policy.size / math.sqrt(0.75 * policy.min_crop) for policy in policies)
+        pixels = TF.pil_to_tensor(media.read_image(path, least_side=enough_for_any_crop))
+        return [_crop(pixels, policy, view, position) for policy, view in zip(policies, choices, strict=True)]
+
+
+def _crop(pixels: Tensor, policy: augment.Policy, choices: augment.Choices, position: int) -> np.ndarray:
+    """The crop and the flip of one view of one (3, H, W) uint8 image."""
+    uniform = choices.crop[position, None]
+    boxes = augment.crop_boxes(uniform, pixels.shape[1], pixels.shape[2], policy.min_crop, policy.max_crop)
+    top, left, height, width = boxes[0].tolist()
+    # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
+    crop = pixels[None, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
+    crop = F.interpolate(crop, policy.size, mode=policy.interpolation, antialias=True)[0].contiguous()
+    return (crop.flip(2) if choices.flip[position] else crop).numpy()
 
 
 def plain_batches(split: Split, config: Config, device: torch.device, workers: int) -> Iterator[Batch]:
@@ -127,6 +132,17 @@ def plain_batches(split: Split, config: Config, device: torch.device, workers: i
             yield inputs if config.audio else [augment.normalize_(_floats(inputs[0]))], items[start : start + size]
 
 
+def read_plain_image(path: str, config: Config) -> Image.Image:
+    """A picture with enough pixels for evaluation."""
+    return media.read_image(path, 4 * config.eval_resize)
+
+
+def plain_images(images: Iterable[Image.Image], config: Config, device: torch.device) -> Tensor:
+    """RGB pictures of any sizes -> the backbone's input, as `plain_batches` makes it from files."""
+    (pixels,) = _stack([[_pixels(_central_square(image, config))] for image in images])
+    return augment.normalize_(_floats(pixels.to(device)))
+
+
 def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
     samples: list[Sequence[Any]] = []
     items: list[int] = []
@@ -135,9 +151,10 @@ def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], li
         try:
             if c.audio:
                 sound = media.read_audio(split.path(item), c.sample_rate)
-                samples += [_padded(piece, c.window) for piece in np.array_split(sound, -(-len(sound) // c.window))]
+                pieces = np.array_split(sound, math.ceil(len(sound) / c.window))
+                samples += [_padded(piece, c.window) for piece in pieces]
             else:
-                samples.append([_pixels(_central_square(media.read_image(split.path(item), 4 * c.eval_resize), c))])
+                samples.append([_pixels(_central_square(read_plain_image(split.path(item), c), c))])
             items += [item] * (len(samples) - len(items))
         except media.UnreadableError as error:
             problems.append(str(error))
@@ -145,7 +162,8 @@ def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], li
 
 
 def _central_square(images: Any, c: Config) -> Any:
-    return TF.center_crop(TF.resize(images, [c.eval_resize], antialias=True), [c.eval_size])
+    resized = TF.resize(images, [c.eval_resize], TF.InterpolationMode(c.interpolation), antialias=True)
+    return TF.center_crop(resized, [c.eval_size])
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
@@ -153,7 +171,12 @@ def _pixels(image: Image.Image) -> np.ndarray:
 
 
 def _floats(images: Tensor) -> Tensor:
-    return images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    return images.to(torch.get_default_dtype(), memory_format=torch.contiguous_format).div_(255)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Sound is read as float32, and follows torch's default type as the networks do."""
+    return x.to(torch.get_default_dtype()) if x.is_floating_point() else x
 
 
 def _padded(sound: np.ndarray, window: int) -> tuple[np.ndarray, int]:
@@ -179,7 +202,7 @@ def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers
         for tensors, items, problems in results:
             for problem in problems:
                 report_unreadable(problem)
-            yield [x.to(device, non_blocking=True) for x in tensors], np.array(items)
+            yield [_widened(x.to(device, non_blocking=True)) for x in tensors], np.array(items)
     finally:
         if loader.num_workers:  # they ignore SIGTERM, so after an error Python would wait for them for ever
             results._shutdown_workers()

@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+import checkpoints
 import cli
 import features
 import sources
 import utils
+from cli import UserError
 from config import IMAGE_ARCHS
 
 # What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
@@ -31,37 +33,37 @@ _REWRITTEN = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)[\d\s.,:/%eE+-]*\d[\s.%]*$")
 
 def export(args: argparse.Namespace) -> None:
     if not (args.weights or args.embeddings or args.predictions):
-        raise SystemExit("there is nothing to export: add --weights, --embeddings or --predictions")
+        raise UserError("there is nothing to export: add --weights, --embeddings or --predictions")
     if (args.embeddings or args.predictions) and not args.data:
-        raise SystemExit("--embeddings and --predictions need files to read: add --data FOLDER")
-    description = args.weights and features.description_path(args.weights)
+        raise UserError("--embeddings and --predictions need files to read: add --data FOLDER")
+    description = args.weights and checkpoints.description_path(args.weights)
     cli.check_new_files(args.weights, description, args.embeddings, args.predictions)
     device = cli.pick_device(args.device)
     saved = utils.load(args.checkpoint)
-    backbone, config = features.load_backbone(saved, args.checkpoint, args.arch)
-    head = features.load_head(saved, args.checkpoint, backbone.width)
+    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch)
+    head, classes = checkpoints.load_classifier(saved, args.checkpoint, backbone.width)
     if args.predictions and not head:
-        raise SystemExit(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
+        raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
     files: Any = args.data and sources.everything_in(args.data, config.audio)
 
     if args.weights:
         utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))
-        facts = features.describe(config, backbone.width) | ({"classes": saved["classes"]} if head else {})
+        facts = checkpoints.describe(config, backbone.width) | ({"classes": classes} if head else {})
         utils.write_atomically(description, (json.dumps(facts, indent=2) + "\n").encode())
         cli.say(f"Wrote the {config.arch} weights to {args.weights}, and their preprocessing to {description}")
     if not (args.embeddings or args.predictions):
         return
     vectors, readable = features.embed(features.place(backbone, device), files, config, args.workers)
     if len(readable) == 0:
-        raise SystemExit(f"no file in {args.data} can be read: see the warnings above")
+        raise UserError(f"no file in {args.data} can be read: see the warnings above")
     paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()
         np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
         utils.write_atomically(args.embeddings, buffer.getbuffer())
         cli.say(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
-    if args.predictions and head:
-        utils.write_atomically(args.predictions, _predictions_csv(head, saved["classes"], paths, vectors))
+    if args.predictions and head and classes:
+        utils.write_atomically(args.predictions, _predictions_csv(head, classes, paths, vectors))
         cli.say(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
 
 
@@ -88,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
-    add("--data", metavar="FOLDER", help="every file in it is read, whatever the layout")
+    add("--data", metavar="FOLDER", help="the files to embed or classify; all are read, whatever the layout")
     with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
         export(parser.parse_args(argv))
 

@@ -1,22 +1,19 @@
-"""The installed commands. The scripts import each other by their flat names, so their folder goes first on the path."""
-
-import importlib
-import sys
-from pathlib import Path
-
-
-def _launch(script: str) -> None:
-    sys.path.insert(0, str(Path(__file__).parent))
-    importlib.import_module(script).main()
+"""The installed commands."""
 
 
 def train() -> None:
-    _launch("train")
+    from train import main
+
+    main()
 
 
 def evaluate() -> None:
-    _launch("linear_eval")
+    from linear_eval import main
+
+    main()
 
 
 def export() -> None:
-    _launch("export")
+    from export import main
+
+    main()

@@ -14,12 +14,14 @@ from typing import Any
 
 from torch import Tensor
 
+import checkpoints
 import classifiers
 import cli
 import features
 import pictures
 import sources
 import utils
+from cli import UserError
 from config import IMAGE_ARCHS, Config
 from sources import Dataset, Split
 
@@ -30,7 +32,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     """Returns what `--json` prints, and writes the files that were asked for."""
     _check_flags(args)
     saved = utils.load(args.checkpoint)
-    backbone, config = features.load_backbone(saved, args.checkpoint, args.arch, args.random_init)
+    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, args.random_init)
     backbone = features.place(backbone, cli.pick_device(args.device))
     picture = _picture_path(args, config, is_run="step" in saved)
     del saved
@@ -40,14 +42,14 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     def embed(split: Split) -> tuple[Split, Tensor]:
         vectors, readable = features.embed(backbone, split, config, args.workers)
         if len(readable) == 0:
-            raise SystemExit(f"no file of a split in {split.root} can be read: see the warnings above")
+            raise UserError(f"no file of a split in {split.root} can be read: see the warnings above")
         if not vectors.isfinite().all():
-            raise SystemExit("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
+            raise UserError("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
         return split[readable], vectors
 
     train, train_vectors = embed(dataset.train)
     if len(train.labels.unique()) < 2:
-        raise SystemExit("the readable training files are all of one class: add files of another")
+        raise UserError("the readable training files are all of one class: add files of another")
     chosen: dict[str, float] = {}
     if args.mode == "linear":
         head, chosen["weight_decay"] = classifiers.linear_probe(train_vectors, train.labels, n_classes, args.seed)
@@ -58,7 +60,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         if picture:
             train, train_vectors = embed(train)
     if args.save:
-        features.save_classifier(args.save, backbone, head, dataset.classes, config)
+        checkpoints.save_classifier(args.save, backbone, head, dataset.classes, config)
 
     test, vectors = embed(dataset.test)
     scores = (
@@ -82,15 +84,15 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
 
 def _check_flags(args: argparse.Namespace) -> None:
     if args.save and args.mode == "knn":
-        raise SystemExit("--mode knn makes no classifier to --save: use --mode linear or finetune")
+        raise UserError("--mode knn makes no classifier to --save: use --mode linear or finetune")
     if args.mode != "finetune" and (args.epochs or args.lr != classifiers.RATES):
-        raise SystemExit(f"--mode {args.mode} has no use for --epochs or --lr: leave them out, or use --mode finetune")
+        raise UserError(f"--mode {args.mode} has no use for --epochs or --lr: leave them out, or use --mode finetune")
     cli.check_new_files(args.save, args.neighbours)
 
 
 def _picture_path(args: argparse.Namespace, config: Config, is_run: bool) -> Path | None:
     if config.audio and args.neighbours:
-        raise SystemExit("--neighbours shows images, and this backbone takes audio: leave it out")
+        raise UserError("--neighbours shows images, and this backbone takes audio: leave it out")
     default = args.checkpoint.with_name("neighbours.png")
     free = not default.exists() and os.access(default.parent, os.W_OK)
     return args.neighbours or (default if is_run and free and not (config.audio or args.random_init) else None)
@@ -99,7 +101,7 @@ def _picture_path(args: argparse.Namespace, config: Config, is_run: bool) -> Pat
 def _load_labelled(args: argparse.Namespace, config: Config) -> Dataset:
     """The labelled part of the data. A folder with no split gets the one that pre-training used."""
     if not (name := args.data or config.data):
-        raise SystemExit(f"{args.checkpoint} does not say which data it is for: add --data")
+        raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
     dataset = sources.load(name, config.audio, config.holdout or Config.holdout)
     sources.check_labelled(dataset, f"--data {name}")
     if dataset.made_split and not config.holdout and sources.locate(name) == config.data:
@@ -114,8 +116,9 @@ def _report(result: dict[str, Any]) -> None:
     for name, accuracy in ranked[:_CLASSES_SHOWN]:
         cli.say(f"{accuracy:7.1f}%  {name}")
     chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
+    protocol = f"{result['mode']}, untrained backbone" if result["random_init"] else result["mode"]
     cli.say(
-        f"{result['mode']}{', untrained backbone' * result['random_init']}: "
+        f"{protocol}: "
         f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% "
         f"({result['n_train']:,} training and {result['n_test']:,} test items{chosen})"
     )
@@ -123,19 +126,32 @@ def _report(result: dict[str, Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
-    add, positive = parser.add_argument, cli.number(float, 0, above=True)
+    share, positive = cli.number(float, 0, 1, above=True), cli.number(float, 0, above=True)
+
+    add = parser.add_argument_group("the backbone").add_argument
     add("checkpoint", type=cli.checkpoint, help="a run or its checkpoint.pt, a classifier, or a torchvision state dict")
     add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
-    add("--data", help="a labelled folder or a named data set (default: the checkpoint's)")
-    add("--mode", choices=("linear", "knn", "finetune"), default="linear", help="default: linear")
-    add("--label-fraction", type=cli.number(float, 0, 1, above=True), default=1.0, metavar="X", help="of each class")
-    add("--seed", type=cli.SEED, default=0, help="fixes which labels are used and which are held out")
     add("--random-init", action="store_true", help="judge the same network untrained, as a baseline")
-    add("--epochs", type=cli.number(int, 1), help="of fine-tuning (default: 10, and at least 200 steps)")
-    add("--lr", type=positive, nargs="+", default=classifiers.RATES, help="fine-tuning tries each: %(default)s")
+
+    add = parser.add_argument_group("the labels").add_argument
+    add("--data", help="a labelled folder or a named data set (default: the checkpoint's)")
+    add("--label-fraction", type=share, default=1.0, metavar="X", help="use this share of each class's training labels")
+    add("--seed", type=cli.SEED, default=0, help="fixes which training labels are used, and which choose the settings")
+
+    add = parser.add_argument_group("the classifier").add_argument
+    add("--mode", choices=("linear", "knn", "finetune"), default="linear", help="how to classify (default: linear)")
+    add("--epochs", type=cli.number(int, 1), help="the length of fine-tuning (default: 10, and at least 200 steps)")
+    add("--lr", type=positive, nargs="+", default=classifiers.RATES, help="rates for fine-tuning to try: %(default)s")
+
+    add = parser.add_argument_group("the results").add_argument
     add("--json", action="store_true", help="print the results as one JSON object")
-    add("--save", type=Path, metavar="CLASSIFIER.pt", help="keep the classifier, for export.py")
-    add("--neighbours", type=Path, metavar="OUT.png", help="default: neighbours.png in the run, if it has none yet")
+    add("--save", type=Path, metavar="CLASSIFIER.pt", help="keep the classifier, for export.py and twoview.load")
+    add(
+        "--neighbours",
+        type=Path,
+        metavar="OUT.png",
+        help="draw test images beside their nearest training images (default: into the run, if it has no such picture)",
+    )
     with cli.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
         args = parser.parse_args(argv)
         result = evaluate(args)

@@ -1,6 +1,9 @@
-"""The objectives, as pure functions on tensors.
+"""The objectives, as pure functions on tensors. N is the global batch, D the size of an embedding, T the temperature.
 
-Each one takes raw embeddings and computes in float32, whatever autocast is doing around it.
+Each one takes raw embeddings and computes in float32, whatever autocast is doing around it. Two keywords recur:
+
+    anchors   the images to average over. A process passes its own; all N still serve as negatives.
+    log       is called with named terms for the monitor, and has no effect on the loss. A method passes `self.log`.
 """
 
 from collections.abc import Callable
@@ -12,8 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Log = Callable[..., None]
 
-def _in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+
+def no_log(**terms: Tensor) -> None:
+    """The default `log`, which drops the terms."""
+
+
+def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Widen half-precision arguments and turn autocast off, or it would narrow them again."""
 
     def widen(x: Any) -> Any:
@@ -28,27 +37,29 @@ def _in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return wrapped
 
 
-@_in_float32
-def nt_xent(z1: Tensor, z2: Tensor, temperature: float, *, anchors: slice = slice(None)) -> Tensor:
-    """SimCLR's loss: each of the 2N views must pick its twin from the other 2N - 1.
+@in_float32
+def nt_xent(z1: Tensor, z2: Tensor, temperature: float, *, anchors: slice = slice(None), log: Log = no_log) -> Tensor:
+    """SimCLR's loss (Chen et al., eq. 1): each of the 2N views must pick its positive from the other 2N - 1.
 
-        loss_i = -log( exp(cos(z_i, z_twin) / T) / sum_{k != i} exp(cos(z_i, z_k) / T) )
+        loss_i = -log( exp(cos(z_i, z_positive) / T) / sum_{k != i} exp(cos(z_i, z_k) / T) )
 
     z1, z2: (N, D), where row i of both comes from image i.
-    anchors: the images to average over. A process passes its own; all N still serve as negatives.
     """
-    n = len(z1)
-    z = F.normalize(torch.cat([z1, z2]), dim=1)  # (2N, D)
-    first = torch.arange(n, device=z.device)[anchors]
-    rows = torch.cat([first, first + n])  # (2A,): both views of each anchor image
-    logits = (z[rows] / temperature) @ z.T  # (2A, 2N)
-    logits = logits.scatter(1, rows[:, None], -torch.inf)  # a view is not its own negative
-    return F.cross_entropy(logits, (rows + n) % (2 * n))
+    N = len(z1)
+    z = F.normalize(torch.cat([z1, z2]), dim=1)  # (2N, D): image i is in rows i and N + i
+    images = torch.arange(N, device=z.device)[anchors]  # (A,)
+    anchor_index = torch.cat([images, images + N])
+    positive_index = torch.cat([images + N, images])
+
+    logits = (z[anchor_index] / temperature) @ z.T  # (2A, 2N)
+    logits = logits.scatter(1, anchor_index[:, None], -torch.inf)  # a view is not its own negative
+    log(positive_wins=logits.argmax(dim=1) == positive_index)
+    return F.cross_entropy(logits, positive_index)
 
 
-@_in_float32
-def info_nce(query: Tensor, key: Tensor, negatives: Tensor, temperature: float) -> Tensor:
-    """MoCo's loss: each query must pick its own key from that key and K negatives.
+@in_float32
+def info_nce(query: Tensor, key: Tensor, negatives: Tensor, temperature: float, *, log: Log = no_log) -> Tensor:
+    """MoCo's loss (He et al., eq. 1): each query must pick its own key from that key and K negatives.
 
         loss_i = -log( exp(cos(q_i, k_i) / T) / sum_{x in {k_i} + negatives} exp(cos(q_i, x) / T) )
 
@@ -57,15 +68,17 @@ def info_nce(query: Tensor, key: Tensor, negatives: Tensor, temperature: float) 
     query, key, negatives = (F.normalize(x, dim=1) for x in (query, key, negatives))
     query = query / temperature
     positive = (query * key).sum(dim=1, keepdim=True)  # (N, 1)
-    logits = torch.cat([positive, query @ negatives.T], dim=1)  # (N, 1 + K)
+    negative = query @ negatives.T  # (N, K)
+    logits = torch.cat([positive, negative], dim=1)  # (N, 1 + K)
     # A cross-entropy target is the index of the right column, and every row has its positive in column 0.
     targets = torch.zeros(len(logits), dtype=torch.long, device=logits.device)
+    log(positive_wins=positive > negative.amax(dim=1, keepdim=True))
     return F.cross_entropy(logits, targets)
 
 
-@_in_float32
+@in_float32
 def byol(prediction: Tensor, target: Tensor) -> Tensor:
-    """BYOL's loss: the squared distance between unit vectors. There are no negatives.
+    """One direction of BYOL's loss (Grill et al., eq. 2): the squared distance between unit vectors.
 
         loss_i = 2 - 2 cos(p_i, z_i)
 
@@ -75,48 +88,135 @@ def byol(prediction: Tensor, target: Tensor) -> Tensor:
     return (2 - 2 * cosine).mean()
 
 
-@_in_float32
-def deep_infomax(summary: Tensor, patches: Tensor, bound: str = "jsd", *, anchors: slice = slice(None)) -> Tensor:
-    """Deep InfoMax's local loss: an image's summary must tell its own patches from other images' patches.
+@in_float32
+def simsiam(prediction: Tensor, target: Tensor) -> Tensor:
+    """One direction of SimSiam's loss (Chen and He, eq. 1): the negative cosine similarity.
+
+        loss_i = -cos(p_i, z_i)
+
+    prediction, target: (N, D). The stop-gradient on the target is the caller's: see `models.SimSiam`.
+    """
+    cosine = (F.normalize(prediction, dim=1) * F.normalize(target, dim=1)).sum(dim=1)
+    return -cosine.mean()
+
+
+@in_float32
+def barlow_twins(z1: Tensor, z2: Tensor, *, redundancy_weight: float = 0.0051, log: Log = no_log) -> Tensor:
+    """Barlow Twins' loss (Zbontar et al., eq. 1): the views' cross-correlation matrix C should be the identity.
+
+        loss = sum_i (1 - C_ii)^2 + redundancy_weight sum_{i != j} C_ij^2
+
+    z1, z2: (N, D).
+    """
+    correlation = _standardize(z1).T @ _standardize(z2) / len(z1)  # (D, D)
+    invariance = (1 - correlation.diagonal()).square().sum()
+    redundancy = _off_diagonal(correlation).square().sum()
+    log(invariance=invariance, redundancy=redundancy)
+    return invariance + redundancy_weight * redundancy
+
+
+def _standardize(z: Tensor) -> Tensor:
+    """Give each dimension mean 0 and variance 1 over the batch, as batch norm does."""
+    centred = z - z.mean(dim=0)
+    return centred / (centred.square().mean(dim=0) + 1e-5).sqrt()
+
+
+def _off_diagonal(matrix: Tensor) -> Tensor:
+    """The matrix with zeros on its diagonal."""
+    return matrix - matrix.diagonal().diag()
+
+
+@in_float32
+def vicreg(
+    z1: Tensor,
+    z2: Tensor,
+    *,
+    invariance_weight: float = 25.0,
+    variance_weight: float = 25.0,
+    covariance_weight: float = 1.0,
+    log: Log = no_log,
+) -> Tensor:
+    """VICReg's loss (Bardes et al., eq. 1 to 6): the views agree, each dimension varies, and no two vary together.
+
+        invariance = mean (z1 - z2)^2
+        variance   = mean_i max(0, 1 - sqrt(C_ii + 0.0001))     C is one view's covariance matrix; mean of both views
+        covariance = sum_{i != j} C_ij^2 / D                    sum of both views
+
+    z1, z2: (N, D). The means are those of the authors' code, which the weights 25, 25 and 1 are for. The paper's
+    formulas have sums over the D dimensions for invariance and over the two views for variance.
+    """
+    N, D = z1.shape
+    invariance = F.mse_loss(z1, z2)
+    variance = covariance = z1.new_zeros(())
+    for z in z1, z2:
+        centred = z - z.mean(dim=0)
+        C = centred.T @ centred / (N - 1)  # (D, D)
+        deviation = (C.diagonal() + 1e-4).sqrt()
+        variance = variance + F.relu(1 - deviation).mean() / 2
+        covariance = covariance + _off_diagonal(C).square().sum() / D
+    log(invariance=invariance, variance=variance, covariance=covariance)
+    return invariance_weight * invariance + variance_weight * variance + covariance_weight * covariance
+
+
+@in_float32
+def deep_infomax(
+    summary: Tensor, patches: Tensor, bound: str = "jsd", *, anchors: slice = slice(None), log: Log = no_log
+) -> Tensor:
+    """Deep InfoMax's local loss (Hjelm et al., eq. 4 and 5): a summary must tell its own patches from other images'.
 
     With scores s = summary . patch / sqrt(D), s+ within an image and s- between images:
 
         jsd:      mean softplus(-s+) + mean softplus(s-)
         infonce:  mean -log( exp(s+) / (exp(s+) + sum exp(s-)) )
 
-    summary: (N, D). patches: (N, M, D), for the M positions of a feature map. anchors: as in `nt_xent`.
+    summary: (N, D). patches: (N, M, D), for the M positions of a feature map.
     """
-    n, m, d = patches.shape
-    rows = torch.arange(n, device=patches.device)[anchors]
-    scores = ((summary[anchors] / d**0.5) @ patches.flatten(0, 1).T).view(-1, n, m)  # (A, N, M)
-    own = rows[:, None, None].expand(-1, 1, m)
-    positive = scores.gather(1, own).flatten(1)  # (A, M)
-    negative = scores.scatter(1, own, -torch.inf).flatten(1)  # (A, N M); -inf adds nothing to either bound
+    N, M, D = patches.shape
+    scores = (summary[anchors] / D**0.5) @ patches.flatten(0, 1).T
+    scores = scores.view(-1, N, M)  # (A, N, M): each anchor's summary against each image's patches
+
+    images = torch.arange(N, device=patches.device)[anchors]
+    own_image = images[:, None, None].expand(-1, 1, M)
+    positive = scores.gather(1, own_image).flatten(1)  # (A, M)
+    negative = scores.scatter(1, own_image, -torch.inf).flatten(1)  # (A, N M); -inf adds nothing to either bound
+    log(positive_wins=positive > negative.amax(dim=1, keepdim=True))
+
     if bound == "jsd":  # softplus(-s) is -log sigmoid(s), and stays finite where the sigmoid saturates
-        return F.softplus(-positive).mean() + F.softplus(negative).sum(dim=1).mean() / ((n - 1) * m)
-    if bound == "infonce":
+        negatives_per_anchor = (N - 1) * M
+        return F.softplus(-positive).mean() + F.softplus(negative).sum(dim=1).mean() / negatives_per_anchor
+    if bound == "infonce":  # -log( e^p / (e^p + e^q) ) is softplus(q - p)
         return F.softplus(negative.logsumexp(dim=1, keepdim=True) - positive).mean()
     raise ValueError(f"bound must be 'jsd' or 'infonce', not {bound!r}")
 
 
-@_in_float32
-def cpc(predictions: Tensor, frames: Tensor, valid: Tensor, *, anchors: slice = slice(None)) -> Tensor:
-    """CPC's loss: the prediction made at time t for k steps ahead must pick frame t + k from all frames.
+@in_float32
+def cpc(
+    predictions: Tensor, frames: Tensor, valid: Tensor, *, anchors: slice = slice(None), log: Log = no_log
+) -> Tensor:
+    """CPC's loss (van den Oord et al., eq. 4): the prediction made at t for k steps ahead must pick frame t + k.
 
         loss_{t,k} = -log( exp(p_{t,k} . z_{t+k}) / sum_z exp(p_{t,k} . z) )
 
-    frames: (N, T, D). valid: (N, T), false for padding, which is neither a target nor a negative.
-    predictions: (A, T, K, D), for the A clips in `anchors`. Equal slices average to the whole batch's loss.
+    frames: (N, L, D), for clips of L frames. valid: (N, L), false for padding, which is neither target nor negative.
+    predictions: (A, L, K, D), for the A clips in `anchors`. Equal slices average to the whole batch's loss.
     """
-    n, t, _ = frames.shape
-    candidates = frames.flatten(0, 1)  # (N T, D)
-    padding = torch.where(valid.flatten(), 0.0, -torch.inf).to(frames.dtype)
-    columns = torch.arange(n * t, device=frames.device).view(n, t)
-    total = count = frames.new_zeros(())
-    for k in range(1, predictions.shape[2] + 1):
-        logits = torch.addmm(padding, predictions[:, :-k, k - 1].flatten(0, 1), candidates.T)  # (A (T - k), N T)
-        targets = torch.where(valid, columns, -1)[anchors, k:].flatten()
-        total = total + F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
+    N, L, _ = frames.shape
+    A, _, K, _ = predictions.shape
+    candidates = frames.flatten(0, 1)  # (N L, D)
+    hide_padding = torch.where(valid.flatten(), 0.0, -torch.inf).to(frames.dtype)
+    frame_index = torch.arange(N * L, device=frames.device).view(N, L)
+    frame_index = torch.where(valid, frame_index, -1)
+
+    total = wins = count = frames.new_zeros(())
+    for k in range(1, K + 1):
+        predicted = predictions[:, :-k, k - 1].flatten(0, 1)  # (A (L - k), D): the last k frames have no future
+        positive_index = frame_index[anchors, k:].flatten()
+        logits = torch.addmm(hide_padding, predicted, candidates.T)  # hide_padding + predicted @ candidates.T
+        total = total + F.cross_entropy(logits, positive_index, ignore_index=-1, reduction="sum")
+        wins = wins + (logits.argmax(dim=1) == positive_index).sum()
         count = count + valid[:, k:].sum()
-    # `count` is the whole batch's, so this is one process's part of a sum. DDP will average the parts: undo that.
-    return total / count.clamp(min=1) * (n / len(predictions))
+
+    # `count` is the whole batch's, so this is one process's part of a sum. DDP will average the N / A parts: undo that.
+    count = count.clamp(min=1)
+    log(positive_wins=wins / count * (N / A))
+    return total / count * (N / A)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageOps
 
+from cli import UserError
+
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 AUDIO_SUFFIXES = (".wav", ".flac")
 UNSUPPORTED_IMAGES = (".heic", ".heif", ".avif", ".gif", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # these get a warning
@@ -41,13 +43,17 @@ def read_image(path: str, least_side: float = math.inf) -> Image.Image:
             file.draft(None, (math.ceil(least_side),) * 2)
         file.load()
         ImageOps.exif_transpose(file, in_place=True)
-        image: Image.Image = file
-        if image.mode.startswith(("I", "F")):  # 16-bit or floating-point gray, which convert() would clip
-            values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
-            image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return as_rgb(file)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """A picture of any mode as 8-bit RGB, on white where it is transparent."""
+    if image.mode.startswith(("I", "F")):  # 16-bit or floating-point gray, which convert() would clip
+        values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
+        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def check_audio_extra() -> None:
@@ -55,7 +61,7 @@ def check_audio_extra() -> None:
         import soundfile  # noqa: F401
         import soxr  # noqa: F401
     except ImportError:
-        raise SystemExit("reading audio needs two more packages: pip install soundfile soxr") from None
+        raise UserError("reading audio needs two more packages: pip install soundfile soxr") from None
 
 
 def read_audio(path: str, rate: int, window: int | None = None, position: float = 0.0) -> np.ndarray:

@@ -6,6 +6,8 @@ Every process makes the same calls, and only rank 0 prints and writes.
 import json
 import math
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +22,12 @@ from torch.utils.tensorboard import SummaryWriter
 import cli
 import features
 import utils
+from cli import UserError
 from config import Config
 from sources import Dataset, Split
 
 LOG_EVERY = 20  # steps
+_OWN_NAMES = ("step", "loss", "lr", "images_per_second", "embedding_std", "effective_rank", "knn_top1")
 
 
 def spread(embeddings: Tensor) -> tuple[float, float]:
@@ -80,12 +84,16 @@ class Monitor:
 
     def __init__(self, out: Path, encoder: nn.Module, batch_size: int, start: int, total: int) -> None:
         self._out, self._batch_size = out, batch_size
-        self._losses: list[Tensor] = []
+        self._terms: dict[str, list[Tensor]] = defaultdict(list)  # the loss, and all that the method logs
+        self._embeddings: Tensor | None = None
         self._collapsed = False
         self._lines = utils.on_rank_zero(lambda: self._forget_after(start))
         self._board = SummaryWriter(str(out), purge_step=start + 1 if start else 0) if utils.rank() == 0 else None
         self._bar = cli.progress(initial=start, total=total, desc="training", unit="step", delay=0)
-        encoder.register_forward_hook(self._keep_embeddings)
+        # The last of these to run in a step gives the embeddings, whether a method calls the encoder or its parts.
+        for network in getattr(encoder, "backbone", None), getattr(encoder, "head", None), encoder:
+            if network is not None:
+                network.register_forward_hook(self._keep_embeddings)
         self._clock = time.perf_counter()
 
     def _forget_after(self, step: int) -> list[dict[str, Any]]:
@@ -98,33 +106,45 @@ class Monitor:
         utils.write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
         return lines
 
-    def _keep_embeddings(self, encoder: nn.Module, inputs: Any, output: Any) -> None:
-        self._embeddings = (output[0] if isinstance(output, tuple) else output).detach()
+    def _keep_embeddings(self, network: nn.Module, inputs: Any, output: Any) -> None:
+        if network.training:
+            self._embeddings = (output[0] if isinstance(output, tuple) else output).detach()
 
-    def count(self, loss: Tensor) -> None:
-        self._losses.append(loss)
+    def count(self, loss: Tensor, terms: Iterable[tuple[str, Tensor]] = ()) -> None:
+        self._terms["loss"].append(loss)
+        for name, value in terms:
+            if name in _OWN_NAMES:
+                raise UserError(f"the monitor logs {name} itself: give the method's term another name")
+            self._terms[name].append(value)
         self._bar.update()
 
     def training_metrics(self, step: int) -> dict[str, float]:
-        """The mean loss and the speed since the last report, and the spread of the latest embeddings."""
-        losses = utils.gather(torch.stack(self._losses)[None]).mean(dim=0).cpu()
-        speed = len(losses) * self._batch_size / (time.perf_counter() - self._clock)
-        self._losses.clear()
-        # A step that overflowed in fp16 was skipped, and does not count.
-        metrics = {"loss": losses[losses.isfinite()].mean().item(), "images_per_second": speed}
+        """The mean of each term and the speed since the last report, and the spread of the latest embeddings."""
+        metrics = {}
+        for name, values in self._terms.items():
+            means = utils.gather(torch.stack(values)[None]).mean(dim=0).cpu()  # of the processes, for each step
+            metrics[name] = means[means.isfinite()].mean().item()  # a step that overflowed in fp16 was skipped
+        speed = len(self._terms["loss"]) * self._batch_size / (time.perf_counter() - self._clock)
+        self._terms.clear()
         self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {speed:,.0f} images/s", refresh=False)
+        return metrics | {"images_per_second": speed} | self._signs_of_collapse(step)
+
+    def _signs_of_collapse(self, step: int) -> dict[str, float]:
+        if self._embeddings is None:
+            return {}
         rows = utils.gather(self._embeddings.float()).flatten(0, -2)
         rows = rows[:: math.ceil(len(rows) / 1024)]
-        if rows.isfinite().all():
-            std, rank = metrics["embedding_std"], metrics["effective_rank"] = spread(rows)
-            collapsed = std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)
-            if collapsed and not self._collapsed:
-                cli.warn(
-                    f"the embeddings have collapsed at step {step} (deviation {std:.2g}, effective rank {rank:.1f}). "
-                    "If they stay so, lower --lr, or for MoCo and BYOL raise --momentum"
-                )
-            self._collapsed = collapsed
-        return metrics
+        if not rows.isfinite().all():
+            return {}
+        std, rank = spread(rows)
+        collapsed = std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)
+        if collapsed and not self._collapsed:
+            cli.warn(
+                f"the embeddings have collapsed at step {step} (deviation {std:.2g}, effective rank {rank:.1f}). "
+                "If they stay so, lower --lr, or raise --momentum if the method has a momentum encoder"
+            )
+        self._collapsed = collapsed
+        return {"embedding_std": std, "effective_rank": rank}
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}

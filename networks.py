@@ -56,9 +56,9 @@ def _dcgan() -> ImageBackbone:
     )
 
 
-def _resnet(arch: str, small_stem: bool) -> ImageBackbone:
+def _resnet(arch: str, small_stem: bool, zero_init_residual: bool) -> ImageBackbone:
     """torchvision's ResNet without `fc`, under the same state-dict keys."""
-    net = torchvision.models.get_model(arch)
+    net = torchvision.models.get_model(arch, zero_init_residual=zero_init_residual)
     if small_stem:  # ImageNet's stem would shrink 32 px to 8 before the first block
         net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
@@ -103,23 +103,56 @@ class AudioBackbone(nn.Module):
         return (contexts.float() * valid).sum(dim=1) / valid.sum(dim=1)
 
 
-def build_backbone(arch: str, small_stem: bool = False) -> ImageBackbone | AudioBackbone:
+def build_backbone(
+    arch: str, small_stem: bool = False, zero_init_residual: bool = False
+) -> ImageBackbone | AudioBackbone:
     if arch == "audio":
         return AudioBackbone([512] * 5, kernels=[10, 8, 4, 4, 4], strides=[5, 4, 2, 2, 2])
     if arch == "quick-audio":
         return AudioBackbone([64, 128, 128, 128, 128], kernels=[32, 4, 4, 4, 4], strides=[10, 2, 2, 2, 2])
     if arch == "quick":
         return _quick()
-    return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem)
+    return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem, zero_init_residual)
 
 
-def mlp(widths: list[int], norm: bool = True, last_norm: bool = False) -> nn.Sequential:
-    """Linear layers through the given widths, with batch norm (if `norm`) and ReLU between them."""
-    layers: list[nn.Module] = []
+def mlp(
+    widths: list[int],
+    norm: bool = True,
+    last_norm: bool = False,
+    *,
+    last_bias: bool = True,
+    last_scale: bool = False,
+    init_std: float | None = None,
+) -> nn.Sequential:
+    """Linear layers through the given widths, with batch norm (if `norm`) and ReLU between them.
+
+    `last_norm` adds a batch norm at the end, which has a learned scale if `last_scale` and never a shift.
+    A bias before a batch norm would do nothing, so there is none.
+    """
+    layers = nn.Sequential()
     for inputs, outputs in pairwise(widths[:-1]):
-        layers += [nn.Linear(inputs, outputs, bias=not norm), *([nn.BatchNorm1d(outputs)] if norm else []), nn.ReLU()]
-    layers.append(nn.Linear(widths[-2], widths[-1], bias=not last_norm))
-    return nn.Sequential(*layers, *([nn.BatchNorm1d(widths[-1], affine=False)] if last_norm else []))
+        layers.append(nn.Linear(inputs, outputs, bias=not norm))
+        if norm:
+            layers.append(nn.BatchNorm1d(outputs))
+        layers.append(nn.ReLU())
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
+        if last_scale:
+            layers.append(_Scale(widths[-1]))
+    for layer in layers:
+        if init_std and isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=init_std)
+    return layers
+
+
+class _Scale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
 class Encoder(nn.Module):
@@ -172,3 +205,17 @@ class SequenceEncoder(nn.Module):
     def forward(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
         frames, contexts = self.backbone.sequences(waveforms)
         return frames, self.predict(contexts).unflatten(2, (-1, frames.shape[2]))
+
+
+def networks_in(model: nn.Module) -> list[nn.Module]:
+    """The children that have a weight matrix, which a loss module or a lone norm layer lacks.
+
+    An `Encoder` counts as its backbone and its head, so a method may call them together or apart.
+    """
+    found = []
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or type(child) is Encoder:
+            found += networks_in(child)
+        elif any(parameter.ndim > 1 for parameter in child.parameters()):
+            found.append(child)
+    return list(dict.fromkeys(found))  # two encoders may share a backbone

@@ -1,7 +1,7 @@
 """Optimisers, their parameter groups, and the learning rate as a function of the step."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,21 @@ class LARS(torch.optim.Optimizer):
     g = g trust |w| / |g|             in groups with `adapt`, unless either norm is zero
     v = momentum v + g
     w = w - lr v
+
+    With `lr_in_momentum`, as in SimCLR's code, the last two are v = momentum v + lr g and w = w - v.
     """
 
     def __init__(
-        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9, trust: float = 0.001
+        self,
+        params: Iterable[Any],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        trust: float = 0.001,
+        lr_in_momentum: bool = False,
     ) -> None:
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum, trust=trust, adapt=True))
+        self.lr_in_momentum = lr_in_momentum
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -39,8 +48,8 @@ class LARS(torch.optim.Optimizer):
                     self.state[w]["velocity"] = torch.zeros_like(w)
             velocities = [self.state[w]["velocity"] for w in weights]
             torch._foreach_mul_(velocities, group["momentum"])
-            torch._foreach_add_(velocities, grads)
-            torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+            torch._foreach_add_(velocities, grads, alpha=group["lr"] if self.lr_in_momentum else 1)
+            torch._foreach_add_(weights, velocities, alpha=-1 if self.lr_in_momentum else -group["lr"])
 
 
 class Muon(torch.optim.Optimizer):
@@ -77,18 +86,36 @@ def _orthogonal(matrix: Tensor) -> Tensor:
 
 
 def build_optimizer(
-    model: nn.Module, name: str, lr: float, weight_decay: float, spare_norm_and_bias: bool = True
+    model: nn.Module,
+    name: str,
+    lr: float,
+    weight_decay: float,
+    spare_norm_and_bias: bool = True,
+    *,
+    named_groups: Mapping[str, Iterable[nn.Parameter]] | None = None,
+    bias_lr_scale: float = 1.0,
+    lr_in_momentum: bool = False,
 ) -> torch.optim.Optimizer:
-    """With `spare_norm_and_bias`, those parameters get neither weight decay nor LARS's scaling."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": trained}]
-    if spare_norm_and_bias:  # they are the one-dimensional ones, whatever their layers are called
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1]},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0, "adapt": False},
-        ]
+    """An optimiser whose groups have a "name", which is "" outside `named_groups`.
+
+    Norm layers and biases are the one-dimensional parameters, whatever their layers are called. With
+    `spare_norm_and_bias` they get neither weight decay nor LARS's scaling.
+    """
+    group_of = {p: group_name for group_name, members in (named_groups or {}).items() for p in members}
+    for_biases: dict[str, Any] = {"weight_decay": 0.0, "adapt": False} if spare_norm_and_bias else {}
+    if bias_lr_scale != 1:
+        for_biases["lr_scale"] = bias_lr_scale
+    groups: list[dict[str, Any]] = []
+    for group_name in "", *(named_groups or {}):
+        members = [p for p in model.parameters() if p.requires_grad and group_of.get(p, "") == group_name]
+        if for_biases:
+            groups.append({"name": group_name, "params": [p for p in members if p.ndim > 1]})
+            groups.append({"name": group_name, "params": [p for p in members if p.ndim <= 1], **for_biases})
+        else:
+            groups.append({"name": group_name, "params": members})
+
     if name == "lars":
-        return LARS(groups, lr, weight_decay)
+        return LARS(groups, lr, weight_decay, lr_in_momentum=lr_in_momentum)
     if name == "muon":
         return Muon(groups, lr, weight_decay)
     if name == "sgd":
@@ -107,4 +134,9 @@ def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int) -
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("lr_scale", 1)
+
+
+def cosine_schedule(start: float, end: float, progress: float) -> float:
+    """From `start` to `end` along half a cosine, as `progress` goes from 0 to 1."""
+    return end - (end - start) * (1 + math.cos(math.pi * progress)) / 2

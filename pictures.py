@@ -12,7 +12,7 @@ from torchvision.utils import save_image
 
 import features
 import utils
-from augment import MEAN, STD
+from augment import MEAN, STD, Policy
 from config import Config
 from data import TrainingBatches, plain_batches
 from sources import Split
@@ -34,9 +34,9 @@ def _save_sheet(path: Path, rows: list[Tensor]) -> None:
     utils.write_atomically(path, buffer.getbuffer())
 
 
-def save_views(path: Path, split: Split, config: Config) -> None:
+def save_views(path: Path, split: Split, config: Config, policies: list[Policy] | None = None) -> None:
     """The first images of the run, each above its views."""
-    ((views, items),) = TrainingBatches(split, config, slice(12))(range(1), _CPU, workers=0)
+    ((views, items),) = TrainingBatches(split, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
     _save_sheet(path, [_plain(split, items, config), *views])
 
 

@@ -1,6 +1,7 @@
 """The named recipes. A run takes the defaults of `config.Config`, then its recipe's row, then its flags.
 
-Each published row names its source. "Adapted" rows carry a published row over to other data.
+Each published row names its source. "Adapted" rows carry a published row over to other data. A method has the
+settings, such as `temperature` or `views`, that one of its rows names.
 """
 
 from typing import Any
@@ -22,27 +23,51 @@ _IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
 
+# What SimCLR's and BYOL's own code does, and Barlow Twins' and VICReg's after them.
+_GOOGLE_RESNET = dict(zero_init_residual=True, interpolation="bicubic")
+# SimCLR's own code. Its loss is the sum over both directions, where `losses.nt_xent` is their mean.
+_SIMCLR_CODE = dict(_GOOGLE_RESNET, loss_weight=2.0, lr_in_momentum=True)
+_SIMCLR_CODE |= dict(head_layers=3, head_init_std=0.01, embedding_norm=True, embedding_scale=True)
+
+_SIMSIAM_HEADS = dict(hidden_dim=2048, embedding_dim=2048, embedding_norm=True, predictor_dim=512)
+_WIDE_HEAD = dict(hidden_dim=2048, embedding_dim=2048, embedding_bias=False)
+_WIDEST_HEAD = dict(head_layers=3, hidden_dim=8192, embedding_dim=8192, embedding_bias=False)
+
 # fmt: off
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # Ours, chosen on held-out training data.
     ("quick", "simclr"): dict(_QUICK, temperature=0.1, embedding_norm=True),
-    ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024),
+    ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024, bn_groups=8),
     ("quick", "byol"): dict(
         _QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
-    ("quick", "dim"): dict(_QUICK, bound="infonce", hidden_dim=128, embedding_dim=32, min_crop=0.5),
+    ("quick", "simsiam"): dict(
+        _QUICK, views=2, hidden_dim=512, embedding_dim=64, embedding_norm=True, predictor_dim=1024,
+        constant_predictor_lr=True, min_crop=0.25),
+    ("quick", "barlow"): dict(_QUICK, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02),
+    ("quick", "vicreg"): dict(
+        _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=25.0, variance_weight=25.0,
+        covariance_weight=4.0),
+    ("quick", "dim"): dict(_QUICK, bound="infonce", local_layer=2, hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
         optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
 
-    # google-research/simclr. Its loss is the sum over both directions, where `losses.nt_xent` is their mean.
-    ("cifar", "simclr"): dict(
-        _CIFAR, epochs=1000, lr=2.0, weight_decay=1e-4, loss_weight=2.0, head_layers=3, embedding_norm=True),
+    # google-research/simclr.
+    ("cifar", "simclr"): dict(_CIFAR | _SIMCLR_CODE, epochs=1000, lr=2.0, weight_decay=1e-4),
     # facebookresearch/moco, the CIFAR-10 demo with its symmetric loss.
     ("cifar", "moco"): dict(
         _CIFAR | _PLAIN_SGD, epochs=200, lr=0.06, temperature=0.1, momentum=0.99, queue_size=4096, head_layers=1),
     # lightly's CIFAR-10 benchmark. Its loss is the mean of -cos, a quarter of the paper's.
     ("cifar", "byol"): dict(
-        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.24, loss_weight=0.25, momentum=0.99, hidden_dim=1024, embedding_dim=256),
+        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.24, loss_weight=0.25, momentum=0.99, rising_momentum=False,
+        hidden_dim=1024, embedding_dim=256),
+    # The heads and the optimiser of lightly's CIFAR-10 benchmark.
+    ("cifar", "simsiam"): dict(
+        _CIFAR | _PLAIN_SGD | _SIMSIAM_HEADS, batch_size=128, epochs=200, lr=0.06, constant_predictor_lr=False),
+    ("cifar", "barlow"): dict(
+        _CIFAR | _PLAIN_SGD | _WIDE_HEAD, batch_size=128, epochs=200, lr=0.06, redundancy_weight=0.005),
+    # Adapted: solo-learn's head, crops and length, with the paper's optimiser.
+    ("cifar", "vicreg"): dict(_CIFAR | _WIDE_HEAD, batch_size=256, epochs=1000, lr=0.3, head_layers=3, min_crop=0.2),
     # rdevon/DIM: the local term on whole images. The head widths and the epochs are ours.
     ("cifar", "dim"): dict(
         _CIFAR, arch="dcgan", batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
@@ -51,7 +76,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
 
     # The-AI-Summer/simclr, without its gradient accumulation.
     ("stl10", "simclr"): dict(
-        _STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5, embedding_norm=True),
+        _STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5, embedding_norm=True,
+        blur_kernel=3),
     # Adapted: the cifar rows with each paper's views.
     ("stl10", "moco"): dict(
         _STL10 | _MOCO_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.06, temperature=0.2, momentum=0.99, queue_size=16384,
@@ -64,19 +90,33 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("photos", "simclr"): dict(_PHOTOS | _SIMCLR_VIEWS, min_crop=0.2, temperature=0.2, embedding_norm=True),
     ("photos", "moco"): dict(_PHOTOS | _MOCO_VIEWS, temperature=0.2, momentum=0.99, queue_size=2048),
     ("photos", "byol"): dict(_PHOTOS | _BYOL_VIEWS, min_crop=0.2, momentum=0.99, hidden_dim=1024, embedding_dim=256),
+    ("photos", "simsiam"): dict(_PHOTOS | _MOCO_VIEWS | _SIMSIAM_HEADS),
+    ("photos", "barlow"): dict(_PHOTOS | _BYOL_VIEWS | _WIDE_HEAD, min_crop=0.2),
+    ("photos", "vicreg"): dict(_PHOTOS | _BYOL_VIEWS | _WIDE_HEAD, min_crop=0.2),
 
     # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
     ("imagenet", "simclr"): dict(
-        _IMAGENET | _SIMCLR_VIEWS, batch_size=4096, epochs=100, lr=4.8, lr_exponent=0.5, weight_decay=1e-4,
-        loss_weight=2.0, temperature=0.1, head_layers=3, hidden_dim=2048, embedding_norm=True),
+        _IMAGENET | _SIMCLR_VIEWS | _SIMCLR_CODE, batch_size=4096, epochs=100, lr=4.8, lr_exponent=0.5,
+        weight_decay=1e-4, temperature=0.1, hidden_dim=2048),
     # facebookresearch/moco, v2.
     ("imagenet", "moco"): dict(
         _IMAGENET | _MOCO_VIEWS | _PLAIN_SGD, batch_size=256, epochs=200, lr=0.03, weight_decay=1e-4, temperature=0.2,
         momentum=0.999, queue_size=65536, symmetric=False, hidden_dim=2048, head_norm=False),
     # google-deepmind/deepmind-research, 1000 epochs: lr = 0.2 batch / 256.
     ("imagenet", "byol"): dict(
-        _IMAGENET | _BYOL_VIEWS, batch_size=4096, epochs=1000, lr=3.2, weight_decay=1.5e-6, momentum=0.996,
-        hidden_dim=4096, embedding_dim=256),
+        _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET, batch_size=4096, epochs=1000, lr=3.2, weight_decay=1.5e-6,
+        momentum=0.996, hidden_dim=4096, embedding_dim=256, embedding_bias=False),
+    # facebookresearch/simsiam: lr = 0.05 batch / 256.
+    ("imagenet", "simsiam"): dict(
+        _IMAGENET | _MOCO_VIEWS | _PLAIN_SGD | _SIMSIAM_HEADS, batch_size=512, epochs=100, lr=0.1, weight_decay=1e-4,
+        head_layers=3, zero_init_residual=True),
+    # facebookresearch/barlowtwins: lr = 0.2 batch / 256, and 0.0048 batch / 256 for norm layers and biases.
+    ("imagenet", "barlow"): dict(
+        _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET | _WIDEST_HEAD, batch_size=2048, epochs=1000, lr=1.6,
+        bias_lr_scale=0.024),
+    # facebookresearch/vicreg: lr = 0.2 batch / 256.
+    ("imagenet", "vicreg"): dict(
+        _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET | _WIDEST_HEAD, batch_size=2048, epochs=1000, lr=1.6),
 
     # loeweX/Greedy_InfoMax. The batch size and the epochs are ours.
     ("librispeech", "cpc"): dict(

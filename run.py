@@ -5,26 +5,22 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+import checkpoints
 import cli
 import config as settings
-import features
 import sources
 import utils
+from cli import UserError
 from config import Config
 from models import Method
 from recipes import RECIPES
-
-_SHAPE_THE_HEADS = [
-    *("method", "head_layers", "hidden_dim", "embedding_dim", "head_norm", "embedding_norm"),
-    *("queue_size", "local_layer", "steps_ahead"),
-]
 
 
 def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
@@ -34,14 +30,13 @@ def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
         given["data"] = sources.locate(given["data"])
     checkpoint = utils.on_rank_zero(lambda: _find_checkpoint(args.out, args.resume))
     if checkpoint:
-        config = features.saved_config(checkpoint, args.out)
+        config = checkpoints.saved_config(checkpoint, args.out)
         settings.check_unchanged(config, given)
         config = replace(config, data=given.get("data", config.data))
         args.eval_data = args.eval_data or checkpoint["eval_data"]
     else:
         if "recipe" not in given:
-            recipe = sources.default_recipe(given.get("data", Config.data))
-            given["recipe"] = recipe if (recipe, given.get("method", Config.method)) in RECIPES else "quick"
+            given["recipe"] = _default_recipe(given.get("method", Config.method), given.get("data", Config.data))
         if args.eval_data:
             given.setdefault("holdout", 0.0)
         config = settings.resolve(**given)
@@ -50,20 +45,41 @@ def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
     return config, checkpoint
 
 
+def _default_recipe(method: str, data: str) -> str:
+    recipe = "quick" if Config(method).audio else sources.default_recipe(data)
+    if (recipe, method) in RECIPES or ("quick", method) not in RECIPES:
+        return recipe
+    cli.warn(
+        f"this data suits the {recipe} recipe, which {method} lacks. It gets quick, with a tiny network and tiny "
+        "views: choose with --recipe, or add the row to recipes.py"
+    )
+    return "quick"
+
+
+def load_data(config: Config, eval_data: str | None) -> tuple[sources.Dataset, sources.Dataset]:
+    """The data to train on, and the data whose labels the monitor uses."""
+    dataset = labelled = sources.load(config.data, config.audio, config.holdout, prefer_val=True)
+    if eval_data:
+        labelled = sources.load(eval_data, config.audio, prefer_val=True)
+        sources.check_labelled(labelled, f"--eval-data {eval_data}")
+    settings.check_data_size(config, len(dataset.train))
+    return dataset, labelled
+
+
 def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
     if out is None:
         if resume:
-            raise SystemExit("--resume continues the run in --out: add --out with that folder")
+            raise UserError("--resume continues the run in --out: add --out with that folder")
         return None
     path = out / "checkpoint.pt"
     if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
-        raise SystemExit(f"{out} holds a run already: add --resume to continue it, or choose another --out")
+        raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
     if not path.exists():
         cli.check_new_files(path)
         return None
     checkpoint = utils.load(path)
     if missing := {"step", "optimizer", "scaler", "data_fingerprint", "eval_data"} - set(checkpoint):
-        raise SystemExit(f"{path} lacks {', '.join(sorted(missing))}: start a new run, with this file as --init")
+        raise UserError(f"{path} lacks {', '.join(sorted(missing))}: start a new run, with this file as --init")
     return checkpoint
 
 
@@ -83,14 +99,17 @@ def load_initial_weights(model: Method, config: Config) -> None:
     assert config.init
     saved = utils.load(path := Path(config.init))
     if "step" in saved:
-        ours, theirs = config.in_use(), features.saved_config(saved, path).in_use()
-        differing = [name for name in _SHAPE_THE_HEADS if ours.get(name) != theirs.get(name)]
-        if not differing:
+        same_method = checkpoints.saved_config(saved, path).method == config.method
+        if same_method and _shapes(saved["model"]) == _shapes(model.state_dict()):
             return utils.load_weights(model, saved["model"], path)
-        cli.note(f"{path} has another {settings.flag(differing[0])}, so only its backbone is used")
+        cli.note(f"{path} has another method or other heads, so only its backbone is used")
     for name, module in model.named_modules():
-        if name.endswith(".backbone"):  # a slow encoder starts as a copy of the trained one
-            utils.load_weights(module, features.backbone_weights(saved), path)
+        if name.endswith(".backbone") or name == model.evaluated_backbone:  # a momentum encoder's too
+            utils.load_weights(module, checkpoints.backbone_weights(saved), path)
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
 
 
 @dataclass(frozen=True)
@@ -103,16 +122,28 @@ class State:
     scaler: torch.amp.GradScaler
     data_fingerprint: str
     eval_data: str | None
+    foreign_settings: dict[str, Any] = field(default_factory=dict)  # a fork's, which stay in its checkpoint
+
+    def begin(self, checkpoint: dict[str, Any] | None) -> int:
+        """Take up the checkpoint, or else any `--init` weights. Returns the number of steps that are done."""
+        if checkpoint:
+            return self.restore(checkpoint)
+        if self.config.init:
+            load_initial_weights(cast(Method, self.model), self.config)
+        return 0
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([tensor.isfinite().all() for tensor in self.model.state_dict().values()]).all())
+        tensors = [tensor for tensor in (*self.model.parameters(), *self.model.buffers()) if tensor.is_floating_point()]
+        with torch.no_grad():
+            return bool(torch.stack(torch._foreach_norm(tensors, 1)).isfinite().all())
 
     def save(self, out: Path, step: int) -> None:
         content = {
             "format_version": utils.FORMAT_VERSION,
-            "config": asdict(self.config),
+            "config": asdict(self.config) | self.foreign_settings,
             "step": step,
             "model": self.model.state_dict(),
+            "backbone": getattr(self.model, "evaluated_backbone", Method.evaluated_backbone),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
             "data_fingerprint": self.data_fingerprint,
@@ -123,12 +154,15 @@ class State:
     def restore(self, checkpoint: dict[str, Any]) -> int:
         """Returns the number of steps that are done."""
         if checkpoint["data_fingerprint"] != self.data_fingerprint:
-            raise SystemExit(
+            raise UserError(
                 f"--data has changed, from {checkpoint['data_fingerprint']} to {self.data_fingerprint}: "
                 "restore it, or start a new run with this checkpoint as --init"
             )
         utils.load_weights(self.model, checkpoint["model"], "the checkpoint")
         self.optimizer.load_state_dict(checkpoint["optimizer"])
+        for group in self.optimizer.param_groups:
+            group.setdefault("name", "")  # format 1 has no names
+        self.foreign_settings.update(checkpoints.foreign_settings(checkpoint))
         if checkpoint["scaler"]:  # empty unless the run was in fp16
             self.scaler.load_state_dict(checkpoint["scaler"])
         return checkpoint["step"]

@@ -20,6 +20,7 @@ from tqdm import tqdm
 import cli
 import media
 import utils
+from cli import UserError
 
 NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
 UNLABELLED = -1
@@ -77,7 +78,7 @@ def locate(name: str) -> str:
     if name in NAMED:
         return name
     if not Path(name).expanduser().is_dir():
-        raise SystemExit(f"there is no folder {name}: give a folder, or one of {', '.join(NAMED)}")
+        raise UserError(f"there is no folder {name}: give a folder, or one of {', '.join(NAMED)}")
     return str(Path(name).expanduser().resolve())
 
 
@@ -95,9 +96,9 @@ def default_recipe(name: str) -> str:
 def check_labelled(dataset: Dataset, name: str) -> None:
     """Refuse data that no accuracy can be measured on."""
     if not dataset.classes:
-        raise SystemExit(f"{name} has no labels: give a folder with two or more folders of one class each")
+        raise UserError(f"{name} has no labels: give a folder with two or more folders of one class each")
     if not len(dataset.test):
-        raise SystemExit(f"{name} has too few files to hold any out for testing: add files, or a test folder")
+        raise UserError(f"{name} has too few files to hold any out for testing: add files, or a test folder")
 
 
 def load(name: str, audio: bool = False, holdout: float = 0.2, prefer_val: bool = False) -> Dataset:
@@ -105,7 +106,7 @@ def load(name: str, audio: bool = False, holdout: float = 0.2, prefer_val: bool 
     if name not in NAMED:
         return _load_folder(locate(name), audio, holdout, _TEST_FOLDERS[::-1] if prefer_val else _TEST_FOLDERS)
     if audio:
-        raise SystemExit(f"{name} holds images, and cpc needs audio: give --data a folder of WAV or FLAC files")
+        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of WAV or FLAC files")
     if name == "sample":
         with np.load(Path(__file__).parent / "assets" / "sample.npz") as arrays:
             gray = [(arrays[f"{part}_images"][:, None], arrays[f"{part}_labels"]) for part in ("train", "test")]
@@ -126,7 +127,7 @@ def _load_torchvision(name: str) -> Dataset:
         with redirect_stdout(sys.stderr):  # torchvision's remarks must not end up in --json
             sets = [kind(root, part, download=True) for part in parts]
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise SystemExit(f"could not fetch {name} ({error}): download {kind.url} and put it in {root}") from None
+        raise UserError(f"could not fetch {name} ({error}): download {kind.url} and put it in {root}") from None
     train, test = (
         _held(s.data, s.labels) if name == "stl10" else _held(s.data.transpose(0, 3, 1, 2), s.targets) for s in sets
     )
@@ -170,8 +171,8 @@ def _list_files(root: str, audio: bool) -> list[str]:
             media.check_audio_extra()
         return files
     if next(_walk(root, other_suffixes), None):
-        raise SystemExit(f"{root} holds {other_kind}, not {kind}: cpc takes audio, and the other methods take images")
-    raise SystemExit(f"{root} holds no {kind}: give a folder with files that end in {', '.join(suffixes)}")
+        raise UserError(f"{root} holds {other_kind}, not {kind}: cpc takes audio, and the other methods take images")
+    raise UserError(f"{root} holds no {kind}: give a folder with files that end in {', '.join(suffixes)}")
 
 
 def _streamed(root: str, files: list[str], labels: list[int]) -> Split:
@@ -182,7 +183,7 @@ def _streamed(root: str, files: list[str], labels: list[int]) -> Split:
 def everything_in(name: str, audio: bool) -> Split:
     """Every file of a folder, whatever its layout, without labels."""
     if name in NAMED:
-        raise SystemExit(f"{name} has no files to name: give --data a folder")
+        raise UserError(f"{name} has no files to name: give --data a folder")
     files = _list_files(root := locate(name), audio)
     return _streamed(root, files, [UNLABELLED] * len(files))
 
@@ -255,7 +256,7 @@ def _hold_if_small(split: Split) -> Split:
         images[len(kept)] = pixels
         kept.append(row)
     if images is None and len(split):
-        raise SystemExit(f"none of {len(split):,} files in {split.root} can be read: see the warnings above")
+        raise UserError(f"none of {len(split):,} files in {split.root} can be read: see the warnings above")
     return split if images is None else replace(split[np.array(kept)], images=torch.from_numpy(images[: len(kept)]))
 
 

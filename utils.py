@@ -7,12 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-FORMAT_VERSION = 1
+from cli import UserError
+
+FORMAT_VERSION = 2
+_METHOD_STREAM, _DROPOUT_STREAM = 2, 3  # of random numbers; 0 and 1 are the data's order and the views
 
 
 def rank() -> int:
@@ -41,14 +45,28 @@ def stop_processes() -> None:
         dist.destroy_process_group()
 
 
-def data_parallel(model: nn.Module) -> nn.Module:
-    """Average gradients over the processes. Buffers are not broadcast: each process computes the same ones."""
-    if not dist.is_initialized():
-        return model
+def ddp_options() -> dict[str, Any]:
+    """For DistributedDataParallel: do not broadcast buffers, as each process computes the same ones."""
     known = inspect.signature(DistributedDataParallel).parameters
-    keyword: Any = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
-    # Finding unused parameters is off, so every trainable parameter must reach the loss.
-    return DistributedDataParallel(model, **keyword)
+    return {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+
+
+def data_parallel(model: nn.Module) -> nn.Module:
+    """The model as `train.make_step` wraps it, for a loop of your own."""
+    return DistributedDataParallel(model, **ddp_options()) if dist.is_initialized() else model
+
+
+def step_rng(seed: int, step: int) -> np.random.Generator:
+    """Random numbers that are the same in every process, and after resuming."""
+    return np.random.default_rng([seed, step, _METHOD_STREAM])
+
+
+def seed_dropout(seed: int, step: int) -> None:
+    """Seed torch's own generators, which dropout and drop-path use, by the step and this process's rank."""
+    value = int(np.random.SeedSequence([seed, step, _DROPOUT_STREAM, rank()]).generate_state(1)[0])
+    torch.default_generator.manual_seed(value)  # torch.manual_seed is slow, as it visits every kind of device
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)
 
 
 class _Gather(torch.autograd.Function):
@@ -127,7 +145,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
     except OSError as error:
         if partial.is_file():
             partial.unlink()
-        raise SystemExit(f"cannot write {path}: {error.strerror}. Free some space or choose another place") from None
+        raise UserError(f"cannot write {path}: {error.strerror}. Free some space or choose another place") from None
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
@@ -146,15 +164,15 @@ def _on_cpu(value: Any) -> Any:
 def load(path: Path) -> dict[str, Any]:
     """Open a checkpoint, a classifier or a state dict. No code in the file is run."""
     if not path.is_file():
-        raise SystemExit(f"there is no file {path}: give the path of a .pt file, such as a run's checkpoint.pt")
+        raise UserError(f"there is no file {path}: give the path of a .pt file, such as a run's checkpoint.pt")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # a damaged file can make the unpickler raise almost anything
         content = None
     if not isinstance(content, dict):
-        raise SystemExit(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")
+        raise UserError(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")
     if content.get("format_version", 0) > FORMAT_VERSION:
-        raise SystemExit(f"{path} has format version {content['format_version']}: update twoview to open it")
+        raise UserError(f"{path} has format version {content['format_version']}: update twoview to open it")
     return content
 
 
@@ -167,7 +185,7 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], source: object) 
     for name in [*ours, *theirs]:
         wanted, found = (tuple(getattr(side[name], "shape", ())) if name in side else "none" for side in (ours, theirs))
         if wanted != found:
-            raise SystemExit(
+            raise UserError(
                 f"{source} does not fit the network: for {name} it has {found} and the network has {wanted}. "
                 "Use weights of the same --arch and --small-stem"
             )

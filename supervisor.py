@@ -1,0 +1,141 @@
+"""What happens around each training step: logging, saving, the kNN check and stopping, and when each is due."""
+
+import argparse
+import math
+import textwrap
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+from torch import Tensor
+
+import cli
+import pictures
+import run
+import utils
+from cli import UserError
+from config import Config
+from models import Method
+from monitor import LOG_EVERY, KnnCheck, Monitor
+from sources import Dataset
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's length, in steps."""
+
+    steps_per_epoch: int
+    total_steps: int
+    warmup_steps: int
+
+    @classmethod
+    def of(cls, config: Config, n_items: int) -> Self:
+        steps_per_epoch = n_items // config.batch_size
+        total_steps = config.max_steps or config.epochs * steps_per_epoch
+        return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * steps_per_epoch))
+
+
+class Supervisor:
+    """Looks after a run, as a context around the loop. After each step, call its four public methods in order.
+
+    Every process makes the same calls. Only a step that is logged, saved or checked waits for the device.
+    """
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        state: run.State,
+        plan: Plan,
+        start: int,
+        dataset: Dataset,
+        labelled: Dataset,
+        precision: str,
+    ) -> None:
+        self._args, self._state, self._plan, self._dataset, self._precision = args, state, plan, dataset, precision
+        self._model = cast(Method, state.model)
+        self._step = start  # the number of steps that are done
+        self._metrics: dict[str, float] = {}
+        self._save_due, self._stop_signal = False, 0
+        self._interruptions = run.Interruptions(args.save_every)
+
+        if args.eval_every is None:
+            self._check_every = math.ceil(plan.total_steps / 4)
+        else:
+            self._check_every = args.eval_every * plan.steps_per_epoch
+        # A check embeds half as many images as were trained on since the last, which costs under a tenth of the run.
+        budget = min(self._check_every, plan.total_steps) * state.config.batch_size // 2
+        self._knn = KnnCheck.sample(labelled, state.config, budget) if self._check_every else None
+
+    def __enter__(self) -> Self:
+        config, model = self._state.config, self._model
+        self._out = self._args.out or utils.on_rank_zero(lambda: run.new_folder(config.method))
+        self._describe()
+        if utils.rank() == 0 and not config.audio and not (self._out / "views.png").exists():
+            pictures.save_views(self._out / "views.png", self._dataset.train, config, model.view_policies(config))
+        with ExitStack() as stack:
+            monitor = Monitor(self._out, model.encoder, config.batch_size, self._step, self._plan.total_steps)
+            self._monitor = stack.enter_context(closing(monitor))
+            stack.enter_context(self._interruptions.catching_signals())
+            if self._step == 0:
+                self.report_if_due()
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._open.close()
+        if error is None:
+            self._monitor.summarise(bool(self._dataset.classes), self._args.eval_data)
+
+    def count_step(self, loss: Tensor, lr: float) -> None:
+        """Note a finished step. Now and then, fetch its figures from the device and make sure that they are finite."""
+        self._step += 1
+        self._monitor.count(loss, self._model.logged_terms)
+        timer_due, self._stop_signal = self._interruptions.poll()
+        self._save_due = timer_due or self._stop_signal > 0 or self._finished()
+        if self._save_due or self._check_due() or self._step % LOG_EVERY == 0:
+            self._metrics = self._monitor.training_metrics(self._step) | {"lr": lr}
+            may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
+            if not self._state.is_finite() or not (math.isfinite(self._metrics["loss"]) or may_recover):
+                raise UserError(f"the loss is not finite by step {self._step}, so nothing more is saved: lower --lr")
+
+    def save_if_due(self) -> None:
+        if self._save_due:
+            self._state.save(self._out, self._step)
+
+    def report_if_due(self) -> None:
+        """Run the kNN check, and write the step's line to metrics.jsonl and TensorBoard."""
+        if self._knn and self._check_due():
+            backbone = self._model.get_submodule(self._model.evaluated_backbone)
+            self._metrics["knn_top1"] = self._knn(backbone, self._args.workers, self._precision)
+        if self._metrics:
+            self._monitor.write(self._step, self._metrics)
+        self._metrics = {}
+
+    def stop_if_signalled(self) -> None:
+        if self._stop_signal and not self._finished():
+            cli.say(f"Stopped and saved at step {self._step:,}. To go on, add: --out {self._out} --resume")
+            raise SystemExit(128 + self._stop_signal)
+
+    def _finished(self) -> bool:
+        return self._step == self._plan.total_steps
+
+    def _check_due(self) -> bool:
+        return self._knn is not None and (self._step % self._check_every == 0 or self._finished())
+
+    def _describe(self) -> None:
+        settings = " ".join(f"{name}={_short(value)}" for name, value in self._state.config.in_use().items())
+        cli.say(textwrap.fill(settings, 110, break_long_words=False, break_on_hyphens=False))
+        train, device = self._dataset.train, next(self._model.parameters()).device
+        held = "streamed" if train.images is None else "in memory"
+        hardware = f"{utils.world_size()} x {device.type} in {self._precision}"
+        cli.say(f"{len(train):,} training items, {held}; {self._plan.total_steps:,} steps on {hardware}")
+        if self._step:
+            cli.say(f"Resuming after step {self._step:,}")
+        if self._knn:
+            cli.say(f"kNN monitor: {len(self._knn.queries):,} queries in a bank of {len(self._knn.bank):,}")
+        else:
+            cli.say("kNN monitor: off")
+
+
+def _short(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value).replace(", ", ",")

@@ -1,0 +1,113 @@
+"""twoview from Python.
+
+model = twoview.load("classifier.pt")
+model.embed(["a.jpg", "b.png"])  # (2, features)
+model.predict(["a.jpg", "b.png"])  # ["cat", "dog"]
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+
+import checkpoints
+import cli
+import data
+import features
+import media
+import sources
+import utils
+from cli import UserError
+from config import Config
+
+__all__ = ["Model", "UserError", "load"]
+
+_Item = str | os.PathLike[str] | Image.Image | np.ndarray
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Model:
+    """A frozen backbone that prepares its own input, and a linear `head` with its `classes` if it is a classifier.
+
+    An image is a path, a PIL image or a uint8 array (H, W, 3), of any size. An audio model takes paths. A single
+    image counts as a list of one.
+    """
+
+    backbone: Any
+    config: Config
+    head: nn.Linear | None = None
+    classes: list[str] | None = None
+
+    @torch.no_grad()
+    def embed(self, images: _Item | Iterable[_Item]) -> np.ndarray:
+        """The backbone's features: float32, with one row for each image."""
+        device = next(self.backbone.parameters()).device
+        rows = [torch.empty(0, self.backbone.width)]
+        for batch in _batches(images):
+            if self.config.audio:
+                rows.append(self._embed_sounds(batch))
+            else:
+                pictures = (self._picture(image) for image in batch)
+                rows.append(self.backbone(data.plain_images(pictures, self.config, device)).cpu())
+        return torch.cat(rows).numpy()
+
+    def probabilities(self, images: _Item | Iterable[_Item]) -> np.ndarray:
+        """A row for each image, and a column for each of `classes`."""
+        if self.head is None:
+            raise UserError("this model is no classifier: make one with linear_eval.py --save, and load that")
+        return self.head(torch.from_numpy(self.embed(images))).softmax(dim=1).numpy()
+
+    def predict(self, images: _Item | Iterable[_Item]) -> list[str]:
+        """The name of each image's likeliest class."""
+        labels = self.probabilities(images).argmax(axis=1)
+        assert self.classes
+        return [self.classes[label] for label in labels]
+
+    def _picture(self, image: _Item) -> Image.Image:
+        if isinstance(image, str | os.PathLike):
+            try:
+                return data.read_plain_image(os.fspath(image), self.config)
+            except media.UnreadableError as error:
+                raise UserError(f"cannot read {error}") from None
+        if isinstance(image, Image.Image):
+            return media.as_rgb(ImageOps.exif_transpose(image))
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size:
+            return Image.fromarray(image)
+        found = f"a {image.dtype} array {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise UserError(f"an image must be a path, a PIL image or a uint8 array (H, W, 3), not {found}")
+
+    def _embed_sounds(self, paths: list[Any]) -> torch.Tensor:
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise UserError("this model takes audio: give it the paths of sound files")
+        media.check_audio_extra()
+        files = sources.Split(torch.zeros(len(paths)), files=np.array([os.fsencode(path) for path in paths]))
+        vectors, readable = features.embed(self.backbone, files, self.config, workers=0)
+        if unreadable := set(range(len(paths))) - set(readable):
+            raise UserError(f"cannot read {paths[min(unreadable)]} as sound")
+        return vectors.cpu()
+
+
+def _batches(images: Any) -> Iterator[list[Any]]:
+    is_one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) < 4
+    is_array_of_paths = isinstance(images, np.ndarray) and images.dtype.kind in "UO"
+    remaining = iter([images] if is_one and not is_array_of_paths else images)
+    while batch := list(islice(remaining, _BATCH_SIZE)):
+        yield batch
+
+
+def load(source: str | os.PathLike[str], *, arch: str | None = None, device: str | torch.device = "auto") -> Model:
+    """Open a run's folder, a checkpoint, a classifier or exported weights. A torchvision state dict needs `arch`."""
+    path = cli.checkpoint(os.fspath(source))
+    saved = utils.load(path)
+    with torch.random.fork_rng(devices=[]):  # building a network draws random numbers, and the caller's are not ours
+        backbone, config = checkpoints.load_backbone(saved, path, arch)
+        head, classes = checkpoints.load_classifier(saved, path, backbone.width)
+    backbone = features.place(backbone, cli.pick_device(str(device))).eval().requires_grad_(False)
+    return Model(backbone, config, head, classes)
