@@ -203,6 +203,8 @@ def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers
             for problem in problems:
                 report_unreadable(problem)
             yield [_widened(x.to(device, non_blocking=True)) for x in tensors], np.array(items)
+    except (ConnectionError, EOFError, FileNotFoundError) as error:  # it died while it handed a batch over
+        raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from error
     finally:
         if loader.num_workers:  # they ignore SIGTERM, so after an error Python would wait for them for ever
             results._shutdown_workers()

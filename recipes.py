@@ -41,12 +41,12 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("quick", "byol"): dict(
         _QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
     ("quick", "simsiam"): dict(
-        _QUICK, views=2, hidden_dim=512, embedding_dim=64, embedding_norm=True, predictor_dim=1024,
-        constant_predictor_lr=True, min_crop=0.25),
+        _QUICK, views=2, lr=4e-2, hidden_dim=1024, embedding_dim=64, embedding_norm=True, predictor_dim=1024,
+        constant_predictor_lr=True, min_crop=0.3),
     ("quick", "barlow"): dict(_QUICK, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02),
     ("quick", "vicreg"): dict(
-        _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=25.0, variance_weight=25.0,
-        covariance_weight=4.0),
+        _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=8.0, variance_weight=25.0,
+        covariance_weight=2.0),
     ("quick", "dim"): dict(_QUICK, bound="infonce", local_layer=2, hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,

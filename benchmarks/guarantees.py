@@ -18,6 +18,7 @@ from torch import Tensor
 from benchmarks.common import Results, command, logged, parser, run
 
 _METHODS = ("simclr", "moco", "byol")
+_FLOAT64 = "benchmarks/in_float64.py"
 _ON_CPU = ("--recipe", "quick", "--device", "cpu", "--precision", "fp32", "--eval-every", 0)
 
 
@@ -25,15 +26,10 @@ def _model(out: Path) -> dict[str, Tensor]:
     return torch.load(out / "checkpoint.pt")["model"]
 
 
-def _difference(ours: Path, theirs: Path) -> dict[str, float]:
-    """The largest |a - b| / |b| over the tensors, with a floor for those that are still near zero.
-
-    A batch-norm bias starts at zero, so its figure is that of its gradient, and is given separately.
-    """
+def _difference(ours: Path, theirs: Path) -> float:
+    """The largest |a - b| / |b| over the tensors, with a floor for those that are still near zero."""
     a, b = _model(ours), _model(theirs)
-    errors = {name: ((a[name] - x).double().norm() / x.double().norm().clamp(min=1e-2)).item() for name, x in b.items()}
-    biases = [errors.pop(name) for name in b if name.endswith(".bias")]
-    return {"biases": max(biases), "other weights and buffers": max(errors.values())}
+    return max(((a[name] - x).double().norm() / x.double().norm().clamp(min=1e-2)).item() for name, x in b.items())
 
 
 def _torchrun(nodes: int, processes: int, training: list[str]) -> None:
@@ -46,13 +42,13 @@ def _torchrun(nodes: int, processes: int, training: list[str]) -> None:
 
 
 def processes(data: str, results: Results) -> None:
-    """Three SGD steps on nodes x processes, against one process."""
+    """Three SGD steps in float64 on nodes x processes, against one process."""
     for method in _METHODS:
         words = ["--method", method, "--data", data, *_ON_CPU, "--max-steps", 3, "--optimizer", "sgd", "--lr", 0.002]
-        run(command("train.py", *words, "--out", alone := results.out / f"{method}-alone"))
+        run(command(_FLOAT64, *words, "--out", alone := results.out / f"{method}-alone"))
         for nodes, each in (1, 2), (1, 4), (1, 8), (2, 2):
             out = results.out / f"{method}-{nodes}x{each}"
-            _torchrun(nodes, each, command("train.py", *words, "--out", out))
+            _torchrun(nodes, each, command(_FLOAT64, *words, "--out", out))
             results[f"{method}, {nodes} x {each} processes"] = _difference(out, alone)
 
 

@@ -18,7 +18,7 @@ import optim
 import train
 
 ROOT = Path(__file__).parent.parent
-IMAGE_METHODS = ["simclr", "moco", "byol", "dim"]
+IMAGE_METHODS = ["simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dim"]
 METHODS = [*IMAGE_METHODS, "cpc"]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 PITCHES = {"high": 1500, "low": 200}
@@ -82,6 +82,15 @@ def stop_at(step, how=signal.SIGTERM, handler=None):
         signal.signal(how, handler)
     with mock.patch("optim.learning_rate", signalling):
         yield
+
+
+@contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def call(script, *arguments):

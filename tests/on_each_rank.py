@@ -19,11 +19,15 @@ import torch
 import losses
 import train
 import utils
+from recipes import RECIPES
 
+import demanding
 from helpers import stop_at
 
 
 def main(jobs):
+    torch.set_default_dtype(torch.float64)
+    RECIPES["quick", "demanding"] = demanding.ROW
     utils.start_processes(torch.device("cpu"))
     rank, built, build = utils.rank(), [], train.build
     mock.patch.multiple(utils, start_processes=mock.DEFAULT, stop_processes=mock.DEFAULT).start()

@@ -40,12 +40,14 @@ def test_an_operation_matches_torchvision(batch, ours, theirs, amounts):
     torch.testing.assert_close(ours(batch, per_image(*amounts)), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("size", [8, 32])
-def test_crop_and_flip_match_torchvision_with_antialiasing(batch, size):
+def test_crop_and_flip_match_torchvision_with_antialiasing(batch, size, interpolation):
+    mode = TF.InterpolationMode(interpolation)
     boxes, flips = [(0, 0, 20, 26), (3, 5, 9, 12), (19, 25, 1, 1), (2, 0, 17, 7)], [0, 1, 0, 1]
-    crops = [TF.resized_crop(x, *box, [size, size], antialias=True) for x, box in zip(batch, boxes, strict=True)]
+    crops = [TF.resized_crop(x, *box, [size, size], mode, antialias=True) for x, box in zip(batch, boxes, strict=True)]
     expected = torch.stack([TF.hflip(crop) if flip else crop for crop, flip in zip(crops, flips, strict=True)])
-    ours = augment.resized_crop(batch, torch.tensor(boxes).float(), torch.tensor(flips).float(), size)
+    ours = augment.resized_crop(batch, torch.tensor(boxes).float(), torch.tensor(flips).float(), size, interpolation)
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
 
 
@@ -67,12 +69,14 @@ def test_a_whole_view_matches_torchvision_step_by_step():
         torch.testing.assert_close(ours, TF.normalize(x, augment.MEAN, augment.STD), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("height", "width", "min_crop"), [(32, 32, 0.08), (375, 500, 0.2), (20, 200, 0.08)])
-def test_crop_boxes_are_distributed_like_random_resized_crop(height, width, min_crop):
+@pytest.mark.parametrize(
+    ("height", "width", "areas"), [(32, 32, (0.08, 1)), (375, 500, (0.2, 0.4)), (20, 200, (0.08, 1))]
+)
+def test_crop_boxes_are_distributed_like_random_resized_crop(height, width, areas):
     n, image = 3000, torch.empty(3, height, width)
-    theirs = np.array([RandomResizedCrop.get_params(image, (min_crop, 1), (3 / 4, 4 / 3)) for _ in range(n)])
-    uniform = augment.draw(augment.Policy(8, min_crop), np.random.default_rng(0), n).crop
-    ours = augment.crop_boxes(uniform, height, width, min_crop)
+    theirs = np.array([RandomResizedCrop.get_params(image, areas, (3 / 4, 4 / 3)) for _ in range(n)])
+    uniform = augment.draw(augment.Policy(8, areas[0]), np.random.default_rng(0), n).crop
+    ours = augment.crop_boxes(uniform, height, width, *areas)
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= (height, width)).all()
     for a, b in zip(*([*boxes.T, boxes[:, 2] / boxes[:, 3]] for boxes in (ours, theirs)), strict=True):
         distance = max(abs((a <= value).mean() - (b <= value).mean()) for value in np.unique(b))

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import config
-import losses
 import sources
 from benchmarks import few_labels
 from benchmarks.common import Results
@@ -46,13 +45,6 @@ def test_the_comparison_with_lightly(peers, images, tmp_path):
     versus_lightly.compare(c, sources.load(str(images)), 2, Results(tmp_path, "test"))
     assert [len(points) for points in saved(tmp_path)["seconds and kNN"].values()] == [4, 4, 4]
     assert (tmp_path / "knn_against_time.png").exists()
-
-
-def test_our_loss_is_lightlys(peers):
-    from lightly.loss import NTXentLoss
-
-    z1, z2 = torch.randn(2, 9, 5)
-    torch.testing.assert_close(losses.nt_xent(z1, z2, 0.2), NTXentLoss(0.2)(z1, z2))
 
 
 def test_the_byol_variants_start_alike_and_then_differ(peers, images, tmp_path):

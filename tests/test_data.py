@@ -51,9 +51,10 @@ def test_a_share_of_a_batch_is_those_rows_of_the_whole_even_with_broken_files(ki
     assert [said.count(str(path)) for path in broken] == [1, 1, 1]
 
 
-def test_streamed_views_are_the_views_that_memory_gives(images):
-    held = sources.load(str(images)).train
-    ((from_memory, _),), ((streamed, _),) = batches(held, range(1)), batches(replace(held, images=None), range(1))
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_streamed_views_are_the_views_that_memory_gives(interpolation, images):
+    held, c = sources.load(str(images)).train, replace(CONFIG, interpolation=interpolation)
+    ((from_memory, _),), ((streamed, _),) = (batches(s, range(1), c=c) for s in (held, replace(held, images=None)))
     assert (torch.cat(from_memory) - torch.cat(streamed)).abs().mean() < 0.01  # the stream rounds to 8 bits
 
 

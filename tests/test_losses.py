@@ -126,3 +126,44 @@ def test_infonce_estimates_small_mutual_information_and_never_passes_log_n(corre
         estimates.append(math.log(n) - losses.deep_infomax(summary, patch[:, None], "infonce").item())
     assert max(estimates) <= math.log(n)
     assert mean(estimates) == pytest.approx(min(information, math.log(n)), abs=0.05)
+
+
+def test_simsiam_follows_its_formula():
+    p, z = torch.randn(2, 5, 4)
+    assert losses.simsiam(p, z).item() == pytest.approx(mean([-cos(a, b) for a, b in zip(p, z, strict=True)]))
+
+
+def test_barlow_twins_follows_its_formula():
+    z1, z2 = 100 * torch.randn(2, 9, 4, dtype=torch.double) + 7
+    correlation = torch.corrcoef(torch.cat([z1, z2], dim=1).T)[:4, 4:].tolist()
+    terms = [(1 - c) ** 2 if i == j else 0.0051 * c**2 for i, row in enumerate(correlation) for j, c in enumerate(row)]
+    assert losses.barlow_twins(z1, z2).item() == pytest.approx(sum(terms))
+
+
+def test_vicreg_follows_its_formula_and_logs_its_terms():
+    (z1, z2), logged = torch.randn(2, 9, 4, dtype=torch.double), {}
+    expected = {"invariance": (z1 - z2).square().sum().item() / 36, "variance": 0, "covariance": 0}
+    for C in torch.cov(z1.T).tolist(), torch.cov(z2.T).tolist():
+        expected["variance"] += mean([max(0, 1 - math.sqrt(C[i][i] + 1e-4)) for i in range(4)]) / 2
+        expected["covariance"] += sum(C[i][j] ** 2 for i in range(4) for j in range(4) if i != j) / 4
+    loss = losses.vicreg(z1, z2, log=logged.update)
+    assert {name: term.item() for name, term in logged.items()} == pytest.approx(expected)
+    assert loss.item() == pytest.approx(
+        25 * expected["invariance"] + 25 * expected["variance"] + expected["covariance"]
+    )
+
+
+def test_the_positive_wins_where_it_is_nearest_and_never_in_a_collapse():
+    def wins(loss, *arguments):
+        loss(*arguments, log=(logged := {}).update)
+        return logged["positive_wins"].float().mean().item()
+
+    eye, same = torch.eye(4), torch.ones(4, 4)
+    half_right = eye[[0, 1, 3, 2]]
+    assert wins(losses.nt_xent, eye, half_right, 0.5) == 0.5
+    assert wins(losses.info_nce, eye, half_right, torch.ones(1, 4), 0.5) == 0.5
+    assert wins(losses.deep_infomax, eye, half_right[:, None]) == 0.5
+    assert wins(
+        losses.cpc, eye[None, [1, 2, 0, 0], None], eye[None], torch.ones(1, 4, dtype=torch.bool)
+    ) == pytest.approx(2 / 3)
+    assert wins(losses.info_nce, same, same, same, 0.5) == 0 and wins(losses.nt_xent, same, same, 0.5) <= 2 / 8

@@ -132,3 +132,15 @@ def test_padding_reaches_neither_cpcs_loss_nor_its_features():
     backbone = model.encoder.backbone
     assert_identical(backbone(clean, lengths), backbone(noisy, lengths))
     torch.testing.assert_close(backbone(clean[1:2, :900], lengths[1:2]), backbone(clean, lengths)[1:2])
+
+
+def test_the_published_recipes_follow_their_sources():
+    simclr = models.build_method(config.resolve("simclr", "cifar")).encoder
+    assert not simclr.backbone.layer1[0].bn2.weight.any() and simclr.backbone.layer1[0].bn1.weight.all()
+    assert simclr.head[0].weight.std().item() == pytest.approx(0.01, rel=0.01)
+    assert [name for name, _ in simclr.head[-2:].named_parameters()] == ["8.weight"]  # a scale, and no shift
+    byol = models.build_method(config.resolve("byol", "imagenet", arch="resnet18"))
+    assert byol.encoder.head[-1].bias is None and byol.predictor[-1].bias is None
+    assert models.build_method(config.resolve("byol", "cifar")).final_momentum == 0.99
+    assert config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
+    assert config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"

@@ -77,3 +77,13 @@ def test_another_optimiser_brings_its_own_rate():
 def test_the_default_rate_follows_the_batch_as_the_sources_say():
     assert config.resolve("simclr", "imagenet", batch_size=256).lr == pytest.approx(0.075 * 256**0.5)
     assert config.resolve("byol", "imagenet", batch_size=512).lr == pytest.approx(0.2 * 512 / 256)
+
+
+def test_simclrs_lars_has_the_rate_inside_the_momentum():
+    parameter = nn.Parameter(torch.zeros(1))
+    lars = optim.LARS([{"params": [parameter], "adapt": False}], lr=1.0, lr_in_momentum=True)
+    for lr in 1.0, 0.1:
+        optim.set_learning_rate(lars, lr)
+        parameter.grad = torch.ones(1)
+        lars.step()
+    assert parameter.item() == pytest.approx(-1 - (0.9 * 1 + 0.1))

@@ -1,6 +1,10 @@
-"""The number of processes does not change the experiment. These are real processes, joined by gloo."""
+"""The number of processes does not change the experiment. These are real processes, joined by gloo.
+
+They train in float64, where a real difference cannot hide among rounding errors.
+"""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,20 +15,37 @@ import pytest
 import torch
 
 import config
+from recipes import RECIPES
 
-from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, flags, metrics, refusal, relative_error, run, torchrun
+import demanding
+from helpers import (
+    ENVIRONMENT,
+    METHODS,
+    ROOT,
+    assert_identical,
+    descendants,
+    flags,
+    in_float64,
+    metrics,
+    refusal,
+    relative_error,
+    run,
+    torchrun,
+)
 
+MICRO = ("moco", "byol", "barlow", "dim", "demanding")
 SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
-JOBS = {method: (method, SGD) for method in METHODS}
+JOBS = {method: (method, SGD) for method in (*METHODS, "demanding")}
+JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
 JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
-JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in ("moco", "byol", "dim")}
+JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
 
 
-def assert_same_model(ours, theirs):
-    """Rounding can tip one ReLU or max-pool the other way. That shows only in the biases, which start at zero."""
-    for biases, tolerance in (False, 1e-4), (True, 2e-3):
-        a, b = ({k: v for k, v in model.items() if k.endswith(".bias") == biases} for model in (ours, theirs))
-        assert relative_error(a, b) < tolerance
+@pytest.fixture(autouse=True)
+def as_on_each_rank(monkeypatch):
+    monkeypatch.setitem(RECIPES, ("quick", "demanding"), demanding.ROW)
+    with in_float64():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -62,11 +83,13 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
     for state in alone, together:  # with micro-batches, each process counts and averages its own
         if job.startswith("micro"):
             state["model"] = {k: v for k, v in state["model"].items() if "running" not in k and "tracked" not in k}
-    assert_same_model(together["model"], alone["model"])
+    assert relative_error(together["model"], alone["model"]) < 1e-9
     for rank in range(1, processes):  # weights, statistics, queue and target
         assert_identical(torch.load(out / f"rank{rank}.pt"), torch.load(out / "rank0.pt"))
     for ours, theirs in zip(metrics(out), metrics(tmp_path), strict=True):
-        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-4)
+        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-9)
+        for term in set(theirs) & {"positive_wins", "noise", "redundancy", "covariance"}:  # logged in float32
+            assert ours[term] == pytest.approx(theirs[term], rel=1e-5, abs=1e-7)
         assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
 
 
@@ -75,12 +98,12 @@ def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(metho
     out, data = launch(2, f"stopped-{method}")
     assert torch.load(out / "checkpoint.pt")["step"] == 2
     resumed = run(method, data, out, *SGD, "--resume")
-    assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-4
+    assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-9
 
 
 def test_compiled_and_eager_agree_on_two_processes(launch):
     compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
-    assert relative_error(compiled, eager) < 1e-4
+    assert relative_error(compiled, eager) < 1e-9
 
 
 def test_each_process_masks_its_own_rows(launch):
@@ -111,8 +134,7 @@ def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_h
             if victim == "launcher":
                 job.terminate()
             else:
-                with open(f"/proc/{job.pid}/task/{job.pid}/children") as file:
-                    subprocess.run(["kill", f"-{signal.SIGKILL}", file.read().split()[-1]], check=True)
+                os.kill(descendants(job.pid)[0], signal.SIGKILL)
             said = job.communicate(timeout=90)[0]
         finally:
             job.terminate()

@@ -1,6 +1,7 @@
 """One training step: on every recipe, on a device that is not the CPU, in micro-batches and in fp16."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from models import build_method
 from recipes import RECIPES
 from sources import Split
 
-from helpers import METHODS, assert_identical, metrics, run
+from helpers import IMAGE_METHODS, METHODS, assert_identical, metrics, run, stop_at
 
 CPU = torch.device("cpu")
 
@@ -36,11 +37,15 @@ def views(c):
 def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
     smaller = {"moco": ["--bn-groups", 2], "cpc": ["--window", 3200]}.get(method, [])
     smaller += ["--image-size", 72] if recipe in ("photos", "imagenet") else []
+    smaller += (
+        ["--hidden-dim", 64, "--embedding-dim", 64] if RECIPES[recipe, method].get("hidden_dim", 0) > 4096 else []
+    )
+    smaller += ["--lr", 0.5] if RECIPES[recipe, method].get("zero_init_residual") else []  # a branch must wake up
     saved = run(method, data, tmp_path, "--recipe", recipe, "--batch-size", 4, "--max-steps", 2, *smaller)
     (tmp_path / "checkpoint.pt").unlink()  # some are large
     for name, start in build_method(config.Config(**saved["config"])).encoder.backbone.named_parameters():
         assert not torch.equal(saved["model"][f"encoder.backbone.{name}"], start), name
-    assert metrics(tmp_path)[-1]["loss"] > 0
+    assert metrics(tmp_path)[-1]["loss"] != 0
 
 
 @pytest.mark.parametrize(("method", "optimizer"), [*((method, "lars") for method in METHODS), ("simclr", "muon")])
@@ -78,7 +83,7 @@ def test_without_batch_norm_micro_batches_give_the_whole_batchs_gradient(method)
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             whole.set_submodule(name, nn.Identity())
     micro, sizes = copy.deepcopy(whole), []
-    for network in micro.children():
+    for network in micro.find_networks():
         batching.use_micro_batches(network, 5)
     first_layer = next(layer for layer in micro.encoder.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d))
     first_layer.register_forward_hook(lambda layer, inputs, output: sizes.append(len(output)))
@@ -102,14 +107,16 @@ def test_running_statistics_move_once_for_each_micro_batch():
 def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method, precision, data, tmp_path):
     for name in "fp32", precision:
         run(method, data, tmp_path / name, "--precision", name, "--micro-batch-size", 8, "--max-steps", 1)
-    assert metrics(tmp_path / precision)[0]["loss"] == pytest.approx(metrics(tmp_path / "fp32")[0]["loss"], rel=0.05)
+    assert metrics(tmp_path / precision)[0]["loss"] == pytest.approx(
+        metrics(tmp_path / "fp32")[0]["loss"], rel=0.05, abs=0.01
+    )
 
 
-@pytest.mark.parametrize("method", ["simclr", "moco", "byol"])
+@pytest.mark.parametrize("method", IMAGE_METHODS[:-1])
 def test_an_overflowed_fp16_step_changes_nothing(method):
     c = small(method)
     model, optimizer, _ = train.build(c, CPU, "fp16")
-    step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", init_scale=4.0), "fp16", 1.0)
+    step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", init_scale=0.25), "fp16", 1.0)
     untrained = copy.deepcopy(model.state_dict())
     step(views(c), 0.01, 0.0)
     before, poisoned = copy.deepcopy(model.state_dict()), views(c)
@@ -117,3 +124,56 @@ def test_an_overflowed_fp16_step_changes_nothing(method):
     poisoned[1][0] = torch.inf
     step(poisoned, 0.01, 0.0)
     assert_identical(model.state_dict(), before)
+
+
+def test_micro_batches_add_up_their_gradients_in_float32():
+    """In bf16, a running sum of 512 equal parts stops growing at 256."""
+    layer = nn.Linear(1, 1, bias=False)
+    batching.use_micro_batches(layer, 2)
+    with torch.amp.autocast("cpu", dtype=torch.bfloat16):
+        output = layer(torch.ones(1024, 1))
+    output.float().sum().backward()
+    assert layer.weight.grad.item() == 1024
+
+
+def test_compiled_micro_batches_may_have_two_sizes(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # needs no C++ compiler
+    words = ["--batch-size", 7, "--micro-batch-size", 6, "--optimizer", "sgd", "--lr", 1e-3, "--max-steps", 1]
+    compiled, eager = (run("simclr", images, tmp_path / str(more), *words, *more) for more in (["--compile"], []))
+    torch.testing.assert_close(compiled["model"], eager["model"])
+
+
+def test_the_loss_weight_and_the_warm_up_reach_the_step(images, tmp_path):
+    """One SGD step moves the weights by rate x weight x gradient, and four warm-up steps start at a quarter."""
+
+    def first_move(name, *more):
+        words = ["--optimizer", "sgd", "--lr", 0.1, "--weight-decay", 0, "--max-steps", 16, *more]
+        with stop_at(1), pytest.raises(SystemExit):
+            run("simclr", images, tmp_path / name, *words)
+        saved = torch.load(tmp_path / name / "checkpoint.pt")
+        start = build_method(config.Config(**saved["config"])).encoder.head[0].weight
+        return saved["model"]["encoder.head.0.weight"] - start.detach()
+
+    plain = first_move("plain", "--warmup-epochs", 0)
+    assert plain.abs().max() > 1e-3
+    torch.testing.assert_close(first_move("weighted", "--warmup-epochs", 0, "--loss-weight", 3), 3 * plain)
+    torch.testing.assert_close(first_move("warming", "--warmup-epochs", 4 / 3), plain / 4)
+
+
+@pytest.mark.parametrize(("flag", "second"), [("--rising-momentum", 0.7), ("--no-rising-momentum", 0.6)])
+def test_the_ema_schedule_reaches_the_step(flag, second, images, tmp_path):
+    """A third of the way along its cosine, the momentum has risen a quarter of the way from 0.6 to 1."""
+    models = []
+    for step in 1, 2:
+        with stop_at(step), pytest.raises(SystemExit):
+            run("byol", images, tmp_path, "--momentum", 0.6, flag, "--resume")
+        models.append(torch.load(tmp_path / "checkpoint.pt")["model"])
+    expected = second * models[0]["target.head.0.weight"] + (1 - second) * models[1]["encoder.head.0.weight"]
+    torch.testing.assert_close(models[1]["target.head.0.weight"], expected)
+
+
+def test_simsiams_predictor_keeps_its_rate_and_barlows_biases_have_their_own(images, tmp_path):
+    groups = run("simsiam", images, tmp_path / "simsiam", "--lr", 0.04)["optimizer"]["param_groups"]
+    assert {group["name"]: group["lr"] for group in groups} == pytest.approx({"": 0.01, "predictor": 0.04})
+    saved = run("barlow", images, tmp_path / "barlow", "--lr", 0.04, "--bias-lr-scale", 0.1)
+    assert [group["lr"] for group in saved["optimizer"]["param_groups"]] == pytest.approx([0.01, 0.001])

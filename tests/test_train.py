@@ -1,5 +1,6 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
+import functools
 import os
 import re
 import shutil
@@ -14,11 +15,27 @@ import torchvision
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import config
 import losses
 import monitor
+import optim
+import sources
 import train
+from data import TrainingBatches
 
-from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run
+from helpers import (
+    ENVIRONMENT,
+    IMAGE_METHODS,
+    METHODS,
+    ROOT,
+    assert_identical,
+    call,
+    descendants,
+    flags,
+    metrics,
+    refusal,
+    run,
+)
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
@@ -28,6 +45,7 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     lines = [line for line in metrics(out) if "loss" in line]
     assert [line["step"] for line in lines] == [1, 20, 40, 60, 80, 90]
     assert all(line["images_per_second"] > 0 and line["effective_rank"] > 5 for line in lines)
+    assert 0 <= lines[0]["positive_wins"] < lines[-1]["positive_wins"] - 0.2 < 0.8
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
     assert after > before + 2
@@ -35,7 +53,33 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [1, 20, 40, 60, 80, 90]
     assert Image.open(out / "views.png").width > 500
     saved = torch.load(out / "checkpoint.pt")
-    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (1, 90, 128)
+    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (2, 90, 128)
+
+
+@functools.cache
+def knn_after_training(method, lr):
+    """Sixty small steps on the bundled sample, judged on 1,000 other training images."""
+    c, sample = config.resolve(method, batch_size=64, lr=lr), sources.load("sample").train
+    model, optimizer, scaler = train.build(c, cpu := torch.device("cpu"), "fp32")
+    train_step = train.make_step(model, optimizer, scaler, "fp32", c.loss_weight)
+    sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0))]
+    for step, (views, _) in enumerate(TrainingBatches(sample[1000:], c)(range(60), cpu, workers=0)):
+        train_step(views, optim.learning_rate(step, 60, lr, 6), step / 60)
+    return monitor.KnnCheck(sample[1000:3000], sample[:1000], 10, c)(model.encoder.backbone, 0, "fp32")
+
+
+@pytest.mark.parametrize("method", IMAGE_METHODS)
+def test_every_image_method_learns(method):
+    """The control has a rate of 0, as batch norm's statistics alone move the accuracy."""
+    assert knn_after_training(method, 0.02) > knn_after_training("simclr", 0.0) + 3
+
+
+def test_the_help_is_grouped_and_says_whose_a_setting_is(capsys):
+    with pytest.raises(SystemExit):
+        train.main(["--help"])
+    said = " ".join(capsys.readouterr().out.split())
+    assert all(f" {topic}: --" in said for topic in ("hardware", "the experiment", "views"))
+    assert re.search(r"--queue-size N [^\[]+\[moco\]", said)
 
 
 @pytest.mark.parametrize("method", METHODS)

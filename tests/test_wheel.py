@@ -26,3 +26,15 @@ def test_the_wheel_keeps_to_one_name_and_its_commands_run_from_anywhere(tmp_path
     assert json.loads(command("twoview-eval", "run/checkpoint.pt", "--label-fraction", "0.02", "--json"))["top1"] > 40
     command("twoview-export", "run/checkpoint.pt", "--weights", "backbone.pt")
     assert json.loads((tmp_path / "backbone.json").read_text())["arch"] == "quick"
+
+    (tmp_path / "config.py").write_text("MINE = True")
+    modules = sorted(file.stem for file in ROOT.glob("*.py") if file.stem != "twoview")
+    program = f"""
+import config, importlib, sys, numpy, twoview
+for name in {modules}:
+    importlib.import_module("twoview." + name)
+assert config.MINE and set(sys.modules) & set({modules}) == {{"config"}}
+print(twoview.load("run").embed([numpy.zeros((9, 7, 3), "uint8")]).shape)
+"""
+    environment = ENVIRONMENT | {"PYTHONPATH": str(site)}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment) == b"(1, 256)\n"

@@ -1,0 +1,205 @@
+"""Step for step against lightly: the same weights and views give the same losses and weights, in float64.
+
+Our side is the real `train.build` and `train.make_step`. The other side has lightly's heads, losses, momentum update
+and LARS, joined as in its examples. Each reference states where the two differ by convention.
+"""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import config
+import train
+
+from helpers import in_float64
+
+pytest.importorskip("lightly")
+from lightly import loss as lightly_loss
+from lightly.models.modules import heads
+from lightly.models.utils import deactivate_requires_grad, get_weight_decay_parameters, update_momentum
+from lightly.utils.lars import LARS
+from lightly.utils.scheduler import cosine_schedule
+
+STEPS, BATCH, WIDTH, HIDDEN, DIM = 5, 8, 256, 24, 12
+
+
+class Reference(nn.Module):
+    """Its trained parameters come in the order of ours. A subclass's `settings` are for our side."""
+
+    def __init__(self, backbone, head, predictor=None):
+        super().__init__()
+        self.encoder, self.predictor = nn.Sequential(backbone, head), predictor
+
+    def start(self, ours):
+        """Called when it has our weights."""
+
+    def momentum_copy(self):
+        self.target = copy.deepcopy(self.encoder)
+        deactivate_requires_grad(self.target)
+
+    def after_step(self, step):
+        pass
+
+
+class SimCLR(Reference):
+    """Both views make one batch, as in SimCLR's code; lightly's examples normalise each apart. Its last norm has a
+    scale and a shift, where ours has the scale alone, so the shift is frozen."""
+
+    settings = dict(embedding_norm=True, embedding_scale=True, temperature=0.2)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.SimCLRProjectionHead(WIDTH, HIDDEN, DIM))
+        self.encoder[1].layers[-1].bias.requires_grad_(False)
+
+    def forward(self, views):
+        return lightly_loss.NTXentLoss(0.2)(*self.encoder(torch.cat(views)).chunk(2))
+
+
+class MoCo(Reference):
+    """One direction, as lightly enqueues between the two terms of a symmetric loss and we after both. One batch-norm
+    group, in which no shuffle matters. Its EMA comes before a step and ours after, which is the same sequence."""
+
+    settings = dict(head_norm=False, symmetric=False, bn_groups=1, queue_size=3 * BATCH, momentum=0.9, temperature=0.2)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.MoCoProjectionHead(WIDTH, HIDDEN, DIM))
+        self.criterion = lightly_loss.NTXentLoss(0.2, memory_bank_size=(3 * BATCH, DIM))
+
+    def start(self, ours):
+        self.momentum_copy()
+        self.criterion.memory_bank.bank = nn.functional.normalize(ours.queue, dim=1)
+
+    def forward(self, views):
+        return self.criterion(self.encoder(views[0]), self.target(views[1]))
+
+    def after_step(self, step):
+        update_momentum(self.encoder, self.target, 0.9)
+
+
+class BYOL(Reference):
+    """Its loss is the mean of -cos and ours the paper's sum of 2 - 2 cos, so its gradient is a quarter of ours. Its
+    momentum reaches 1 at the last step, and ours one step later, as in the paper."""
+
+    settings = dict(embedding_norm=False, momentum=0.8, loss_weight=0.25)
+
+    def __init__(self, backbone):
+        head, predictor = heads.BYOLProjectionHead(WIDTH, HIDDEN, DIM), heads.BYOLPredictionHead(DIM, HIDDEN, DIM)
+        super().__init__(backbone, head, predictor)
+
+    def start(self, ours):
+        self.momentum_copy()
+
+    def forward(self, views):
+        p1, p2 = (self.predictor(self.encoder(x)) for x in views)
+        z1, z2 = (self.target(x).detach() for x in views)
+        criterion = lightly_loss.NegativeCosineSimilarity()
+        return (criterion(p1, z2) + criterion(p2, z1)) / 2 + 1  # the constant has no gradient
+
+    def after_step(self, step):
+        update_momentum(self.encoder, self.target, cosine_schedule(step, STEPS + 1, 0.8, 1))
+
+
+class SimSiam(Reference):
+    """lightly's examples give the predictor the same rate as the rest, and the paper a constant one."""
+
+    settings = dict(head_layers=3, embedding_norm=True, predictor_dim=6, constant_predictor_lr=False, views=2)
+
+    def __init__(self, backbone):
+        head, predictor = heads.SimSiamProjectionHead(WIDTH, HIDDEN, DIM), heads.SimSiamPredictionHead(DIM, 6, DIM)
+        super().__init__(backbone, head, predictor)
+
+    def forward(self, views):
+        z = torch.stack([self.encoder(x) for x in views])
+        criterion, index = lightly_loss.NegativeCosineSimilarity(), torch.arange(len(z))
+        return sum(criterion(self.predictor(z[i]), z[index != i].detach().mean(dim=0)) for i in index) / len(z)
+
+
+class FastSiam(SimSiam):
+    settings = SimSiam.settings | dict(views=4)
+
+
+class Barlow(Reference):
+    """lightly's default weight is 0.005, and the authors' 0.0051. Its last layer has a bias, and theirs has none."""
+
+    settings = dict(head_layers=3, embedding_bias=True, redundancy_weight=0.005)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.BarlowTwinsProjectionHead(WIDTH, HIDDEN, DIM))
+
+    def forward(self, views):
+        return lightly_loss.BarlowTwinsLoss()(*map(self.encoder, views))
+
+
+class VICReg(Reference):
+    """Its last layer has a bias, and the authors' has none."""
+
+    settings = dict(head_layers=3, embedding_bias=True, covariance_weight=1.0)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.VICRegProjectionHead(WIDTH, HIDDEN, DIM))
+
+    def forward(self, views):
+        return lightly_loss.VICRegLoss()(*map(self.encoder, views))
+
+
+REFERENCES = {"simclr": SimCLR, "moco": MoCo, "byol": BYOL, "simsiam": SimSiam, "simsiam, 4 views": FastSiam}
+REFERENCES |= {"barlow": Barlow, "vicreg": VICReg}
+
+
+def trained(module):
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def their_optimizer(name, model, weight_decay):
+    decayed, spared = get_weight_decay_parameters([model])
+    groups = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    if name == "lars":
+        return LARS(groups, lr=1.0, momentum=0.9, weight_decay=weight_decay, eps=0.0)
+    return torch.optim.SGD(groups, lr=1.0, momentum=0.9, weight_decay=weight_decay)
+
+
+# lightly's LARS divides by |gradient| + decay |w| + eps, and ours by |gradient + decay w|, as the methods' authors do.
+# It adapts only where there is a decay, so the two meet at a decay next to nothing.
+@pytest.mark.parametrize(("optimizer", "peak", "decay"), [("sgd", 0.01, 1e-3), ("lars", 0.05, 1e-20)])
+@pytest.mark.parametrize("name", REFERENCES)
+@in_float64()
+def test_step_for_step(name, optimizer, peak, decay):
+    kind = REFERENCES[name]
+    sizes = dict(batch_size=BATCH, hidden_dim=HIDDEN, embedding_dim=DIM, image_size=16)
+    c = config.resolve(name.partition(",")[0], optimizer=optimizer, weight_decay=decay, **sizes, **kind.settings)
+    ours, our_optimizer, scaler = train.build(c, torch.device("cpu"), "fp32")
+    our_step = train.make_step(ours, our_optimizer, scaler, "fp32", c.loss_weight)
+
+    theirs = kind(copy.deepcopy(ours.encoder.backbone))
+    for their_parameter, parameter in zip(trained(theirs), trained(ours), strict=True):
+        their_parameter.data.copy_(parameter)
+    optimizer = their_optimizer(optimizer, theirs, c.weight_decay)
+    theirs.start(ours)
+    untrained = copy.deepcopy(trained(ours))
+
+    for step in range(STEPS):
+        views = [torch.randn(BATCH, 3, policy.size, policy.size) for policy in ours.view_policies(c)]
+        lr = peak * (STEPS - step) / STEPS
+        our_loss = our_step(views, lr, step / STEPS)
+
+        their_loss = theirs(views)
+        their_loss.backward()
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        theirs.after_step(step)
+        torch.testing.assert_close(our_loss * c.loss_weight, their_loss.detach(), rtol=1e-9, atol=1e-12)
+
+    torch.testing.assert_close(trained(ours), trained(theirs), rtol=1e-9, atol=1e-11)
+    torch.testing.assert_close(
+        ours.encoder.backbone.state_dict(), theirs.encoder[0].state_dict(), rtol=1e-9, atol=1e-11
+    )
+    assert all(
+        (now - start).abs().max() > 1e-7 for now, start in zip(trained(ours), untrained, strict=True) if now.ndim > 1
+    )
+    if hasattr(theirs, "target"):
+        frozen = [parameter for parameter in ours.parameters() if not parameter.requires_grad]
+        torch.testing.assert_close(frozen, list(theirs.target.parameters()), rtol=1e-9, atol=1e-11)

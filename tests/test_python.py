@@ -1,0 +1,77 @@
+"""twoview.load, as a program uses it."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import export
+import linear_eval
+import twoview
+
+from helpers import COLOURS, ROOT, call, run
+
+
+@pytest.fixture(scope="module")
+def classifier(checkpoint, photos, tmp_path_factory):
+    path = tmp_path_factory.mktemp("python") / "classifier.pt"
+    call(linear_eval, checkpoint, "--data", photos, "--save", path)
+    return path
+
+
+def test_paths_pictures_and_arrays_of_any_size_give_what_export_gives(checkpoint, photos, tmp_path):
+    call(export, checkpoint, "--embeddings", tmp_path / "e.npz", "--data", photos, "--device", "cpu")
+    exported, model = np.load(tmp_path / "e.npz"), twoview.load(checkpoint.parent, device="cpu")
+    paths = [photos / path for path in exported["paths"]] * 2  # more than one batch
+    pictures = [Image.open(path).convert("RGBA") for path in paths]
+    for images in paths, np.array(list(map(str, paths))), iter(pictures), [np.asarray(p)[:, :, :3] for p in pictures]:
+        np.testing.assert_allclose(model.embed(images), np.tile(exported["embeddings"], (2, 1)), atol=1e-5)
+    for one in paths[0], str(paths[0]), pictures[0], np.asarray(pictures[0])[:, :, :3]:
+        np.testing.assert_allclose(model.embed(one), exported["embeddings"][:1], atol=1e-5)
+    assert model.embed([]).shape == (0, 256)
+
+
+def test_a_classifier_and_its_export_predict_names(classifier, tmp_path):
+    call(export, classifier, "--weights", tmp_path / "weights.pt")
+    stack = np.array([np.full((40, 50, 3), colour, np.uint8) for colour in COLOURS.values()])
+    for source in classifier, tmp_path / "weights.pt":
+        assert twoview.load(source).predict(stack) == list(COLOURS)
+
+
+def test_the_readmes_lines(classifier, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "classifier.pt").write_bytes(classifier.read_bytes())
+    for name, colour in ("a.jpg", "red"), ("b.png", "blue"):
+        Image.open(photos / "test" / colour / "0.png").save(name)
+    exec(re.search(r"```python\n(import twoview\n.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names := {})
+    assert names["vectors"].shape == (2, 256) and names["names"] == ["red", "blue"]
+
+
+def test_audio_is_embedded_as_export_does_it(sounds, tmp_path):
+    run("cpc", sounds, tmp_path, "--max-steps", 1)
+    call(export, tmp_path, "--embeddings", tmp_path / "e.npz", "--data", sounds / "test", "--device", "cpu")
+    exported = np.load(tmp_path / "e.npz")
+    ours = twoview.load(tmp_path, device="cpu").embed([sounds / "test" / path for path in exported["paths"]])
+    np.testing.assert_allclose(ours, exported["embeddings"], atol=1e-5)
+
+
+def test_loading_leaves_the_programs_random_numbers_alone(checkpoint):
+    before = torch.get_rng_state()
+    twoview.load(checkpoint)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("caught", [Exception, SystemExit])
+def test_mistakes_are_exceptions_of_both_kinds(caught, checkpoint, tmp_path):
+    model = twoview.load(checkpoint)
+    for action, argument, named in [
+        (twoview.load, tmp_path / "missing.pt", "missing.pt"),
+        (model.embed, [tmp_path / "missing.jpg"], "missing.jpg"),
+        (model.embed, [np.zeros((8, 8, 3))], "float64"),
+        (model.embed, np.zeros((3, 8, 8), np.uint8), "H, W, 3"),
+        (model.predict, [np.zeros((8, 8, 3), np.uint8)], "no classifier"),
+    ]:
+        with pytest.raises(caught, match=named):
+            action(argument)
