@@ -69,7 +69,7 @@ class Choices:
 
 
 def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
-    """Choose for a global batch of n and keep `rows`, so that no view depends on the process that makes it.
+    """Choose for all n images of the global batch and keep `rows`, so that no view depends on the process that makes it.
 
     A new draw goes last, and only where the policy asks for it. Any other change gives saved runs other views.
     """

@@ -85,7 +85,8 @@ class Config:
     max_steps: int | None = _training(None, _COUNT, "the length of the run in steps, in place of --epochs")
     batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
     micro_batch_size: int | None = _training(
-        None, _TWO_OR_MORE, "to save memory, the most images that a network takes at once; the loss still sees all")
+        None, _TWO_OR_MORE,
+        "to save memory, the most images that a network and its batch norm take at once; the loss still sees all")
     optimizer: str = _training(
         "lars", tuple(OPTIMIZERS), "the optimiser; changing the recipe's also resets --lr and --weight-decay to suit")
     lr: float = _training(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
@@ -99,8 +100,8 @@ class Config:
     arch: str = _network("resnet18", IMAGE_ARCHS + AUDIO_ARCHS, "the backbone", readers=_all)
     small_stem: bool = _network(
         False, bool, "start a ResNet with a 3x3 convolution and no max-pool (default: for views of up to 64 px)")
-    head_layers: int = _network(2, _COUNT, "the number of linear layers in the projection head")
-    hidden_dim: int = _network(512, _COUNT, "the width of the projection head's hidden layers")
+    head_layers: int = _network(2, _COUNT, "the number of linear layers in the projection head, and in BYOL's predictor")
+    hidden_dim: int = _network(512, _COUNT, "the width of the hidden layers of the projection head and BYOL's predictor")
     embedding_dim: int = _network(128, _COUNT, "the size of the embedding that the loss sees")
     head_norm: bool = _network(True, bool, "batch norm after the heads' hidden layers", readers=_projectors)
     embedding_norm: bool = _network(False, bool, "batch norm at the end of the projection head", readers=_projectors)
@@ -136,10 +137,11 @@ class Config:
     lr_in_momentum: bool = _training(False, bool, "LARS applies the rate before its momentum, as SimCLR's code does")
 
     zero_init_residual: bool = _network(False, bool, "start the last norm of each of a ResNet's branches at zero")
-    embedding_bias: bool = _network(True, bool, "a bias in the heads' last linear layer", readers=_projectors)
+    embedding_bias: bool = _network(
+        True, bool, "a bias in each head's last linear layer, unless a batch norm follows it", readers=_projectors)
     embedding_scale: bool = _network(False, bool, "give --embedding-norm a learned scale", readers=_projectors)
     head_init_std: float | None = _network(
-        None, _POSITIVE, "draw the projection head's first weights with this deviation", readers=_projectors)
+        None, _POSITIVE, "draw the projection head's initial weights with this standard deviation", readers=_projectors)
 
     interpolation: str = _views("bilinear", ("bilinear", "bicubic"), "how images are resized, in evaluation too")
     blur_kernel: int | None = _views(None, _COUNT, "the odd side of the blur kernel (default: a tenth of the view's)")
@@ -260,6 +262,10 @@ def _check_combination(c: Config, given: dict[str, Any]) -> None:
             if c.audio or _own("cpc", name):
                 raise UserError(f"{flag(name)} has no meaning for {c.method}: leave it out")
             cli.warn(f"{flag(name)} has no effect on {c.method}")  # harmless in a sweep over methods
+    if given.get("embedding_scale") and not c.embedding_norm:
+        cli.warn("--embedding-scale has no effect without --embedding-norm")
+    if given.get("lr_in_momentum") and c.optimizer != "lars":
+        cli.warn(f"--lr-in-momentum has no effect on --optimizer {c.optimizer}")
     if c.reads("bn_groups") and c.bn_groups == 1:
         cli.warn("with --bn-groups 1 the shuffle does nothing, and batch statistics can give a query's key away")
     if c.blur_kernel and (c.blur_kernel % 2 == 0 or c.blur_kernel > c.image_size):

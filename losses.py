@@ -170,6 +170,7 @@ def deep_infomax(
         infonce:  mean -log( exp(s+) / (exp(s+) + sum exp(s-)) )
 
     summary: (N, D). patches: (N, M, D), for the M positions of a feature map.
+    The paper has no sqrt(D). It keeps the first scores near 1 in size, whatever D is.
     """
     N, M, D = patches.shape
     scores = (summary[anchors] / D**0.5) @ patches.flatten(0, 1).T
@@ -197,15 +198,16 @@ def cpc(
 
         loss_{t,k} = -log( exp(p_{t,k} . z_{t+k}) / sum_z exp(p_{t,k} . z) )
 
+    z runs over the valid frames of all N clips, and k from 1 to K.
     frames: (N, L, D), for clips of L frames. valid: (N, L), false for padding, which is neither target nor negative.
-    predictions: (A, L, K, D), for the A clips in `anchors`. Equal slices average to the whole batch's loss.
+    predictions: (A, L, K, D), for the A clips in `anchors`. The processes' mean is the whole batch's loss.
     """
     N, L, _ = frames.shape
     A, _, K, _ = predictions.shape
     candidates = frames.flatten(0, 1)  # (N L, D)
     hide_padding = torch.where(valid.flatten(), 0.0, -torch.inf).to(frames.dtype)
     frame_index = torch.arange(N * L, device=frames.device).view(N, L)
-    frame_index = torch.where(valid, frame_index, -1)
+    frame_index = torch.where(valid, frame_index, -1)  # the `ignore_index` below
 
     total = wins = count = frames.new_zeros(())
     for k in range(1, K + 1):

@@ -39,8 +39,8 @@ class Method(nn.Module):
         if name:
             _METHODS[name] = cls
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.step_rng = np.random.default_rng(0)  # for the method's own random numbers; see `begin_step`
         self.epochs_done = 0.0
         self.logged_terms: list[tuple[str, Tensor]] = []  # those of the latest forward pass
@@ -52,7 +52,10 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def after_step(self, progress: float) -> None:
-        """Called after each optimiser step, with the share of the run that came before that step."""
+        """Called after each optimiser step, with the share of the run that came before that step.
+
+        Autograd is on here, so mark an override that changes tensors with `@torch.no_grad()`.
+        """
 
     def view_policies(self, config: Config) -> list[Policy]:
         """The size and the augmentations of each view that `forward` gets."""
@@ -101,7 +104,7 @@ class SimCLR(Method, name="simclr"):
         return cls(build_encoder(config, backbone), config.temperature)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z1, z2 = self.encoder(torch.cat(list(views))).chunk(2)  # (n, D) each
+        z1, z2 = self.encoder(torch.cat(list(views))).chunk(2)  # (n, D) each; one pass, so batch norm sees both
         z1, z2 = gather(z1), gather(z2)  # (N, D): other processes' images are negatives too
         return losses.nt_xent(z1, z2, self.temperature, anchors=my_rows(len(z1)), log=self.log)
 
@@ -157,6 +160,7 @@ class MoCo(Method, name="moco"):
         unshuffle = shuffle.argsort()
         return keys[unshuffle]
 
+    @torch.no_grad()
     def after_step(self, progress: float) -> None:
         ema_update(self.key_encoder, self.encoder, self.momentum)
         queue_size = len(self.queue)
@@ -199,6 +203,7 @@ class BYOL(Method, name="byol"):
             z1, z2 = (self.target(x) for x in views)
         return losses.byol(p1, z2) + losses.byol(p2, z1)
 
+    @torch.no_grad()
     def after_step(self, progress: float) -> None:
         ema_update(self.target, self.encoder, cosine_schedule(self.momentum, self.final_momentum, progress))
 
@@ -224,7 +229,8 @@ class SimSiam(Method, name="simsiam"):
     @classmethod
     def from_config(cls, config: Config, backbone: Any) -> Self:
         encoder = build_encoder(config, backbone)
-        predictor = mlp([config.embedding_dim, config.predictor_dim, config.embedding_dim], config.head_norm)
+        widths = [config.embedding_dim, config.predictor_dim, config.embedding_dim]
+        predictor = mlp(widths, config.head_norm, last_bias=config.embedding_bias)
         return cls(encoder, predictor, config.lr if config.constant_predictor_lr else None)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
@@ -239,7 +245,7 @@ class SimSiam(Method, name="simsiam"):
         return {"predictor": self.predictor.parameters()}
 
     def schedule_group(self, group: dict[str, Any], progress: float) -> None:
-        if group["name"] == "predictor" and self.predictor_lr:  # section 4.2: it does better without a decay
+        if group["name"] == "predictor" and self.predictor_lr:  # section 4.2: a constant rate does better
             group["lr"] = self.predictor_lr
 
 
@@ -291,7 +297,7 @@ class VICReg(Method, name="vicreg"):
 class DeepInfoMax(Method, name="dim"):
     """From an image's summary, tell its own patches from the patches of other images.
 
-    Hjelm et al. (2019), section 3.2: https://arxiv.org/abs/1808.06670
+    Hjelm et al. (2019), section 3.2, without the global and the prior term: https://arxiv.org/abs/1808.06670
     """
 
     def __init__(self, encoder: PatchEncoder, bound: str) -> None:
@@ -325,7 +331,8 @@ class CPC(Method, name="cpc"):
         return cls(SequenceEncoder(backbone, config.steps_ahead))
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        waveforms, lengths = views
+        waveforms, lengths = views  # time makes the pairs, so there are no views: only clips and their lengths
+        # Convolutions make frames, a GRU sums up those so far, and K linear maps predict the next from that context.
         frames, predictions = self.encoder(waveforms)  # (n, L, D) and (n, L, K, D), for L frames and K steps ahead
         valid = self.encoder.backbone.valid_frames(gather(lengths), frames.shape[1])  # (N, L)
         return losses.cpc(predictions, gather(frames), valid, anchors=my_rows(len(valid)), log=self.log)

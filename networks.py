@@ -85,7 +85,7 @@ class AudioBackbone(nn.Module):
         self.frame_width, self.width = widths[-1], context_width
 
     def sequences(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, samples) -> frames (N, T, frame_width) and contexts (N, T, width)."""
+        """(N, samples) -> frames (N, L, frame_width) and contexts (N, L, width)."""
         x = self._GAIN * waveforms[:, :, None]
         for padding, conv, norm in zip(self.paddings, self.convs, self.norms, strict=True):
             x = F.relu(norm(conv(F.pad(x.mT, (padding, 0))).mT))
@@ -195,7 +195,7 @@ class PatchEncoder(nn.Module):
 
 
 class SequenceEncoder(nn.Module):
-    """Waveforms -> frames (N, T, D), and each context's linear predictions of the next K frames (N, T, K, D)."""
+    """Waveforms -> frames (N, L, D), and each context's linear predictions of the next K frames (N, L, K, D)."""
 
     def __init__(self, backbone: AudioBackbone, steps_ahead: int) -> None:
         super().__init__()

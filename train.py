@@ -30,7 +30,7 @@ from supervisor import Plan, Supervisor
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     # Set-up: the settings, the data, the model, and where to start.
-    config, checkpoint = run.settle(args)
+    config, checkpoint = run.settle(args)  # from the recipe and the flags, or from the run that resumes
     precision = cli.pick_precision(args.precision, device)
     dataset, labelled = run.load_data(config, args.eval_data)
     plan = Plan.of(config, len(dataset.train))
@@ -41,13 +41,13 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     del checkpoint  # a second copy of the weights
 
     train_step = make_step(model, optimizer, scaler, precision, config.loss_weight)
-    my_rows = utils.my_rows(config.batch_size)  # this process's share of each global batch
-    loader = TrainingBatches(dataset.train.to(device), config, my_rows, view_policies=model.view_policies(config))
+    rows = utils.my_rows(config.batch_size)  # this process's share of each global batch
+    loader = TrainingBatches(dataset.train.to(device), config, rows, view_policies=model.view_policies(config))
     batches = loader(range(start, plan.total_steps), device, args.workers)
 
     # The loop. It counts steps, not epochs: the order, the views and the schedules are all functions of the step.
     with Supervisor(args, state, plan, start, dataset, labelled, precision) as supervisor, closing(batches):
-        for step, (views, _) in enumerate(batches, start):
+        for step, (views, _items) in enumerate(batches, start):
             model.begin_step(config.seed, step, epochs_done=step / plan.steps_per_epoch)
             lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps)
             loss = train_step(views, lr, step / plan.total_steps)

@@ -58,20 +58,21 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
 
 @functools.cache
 def knn_after_training(method, lr):
-    """Sixty small steps on the bundled sample, judged on 1,000 other training images."""
+    """A few small steps on the bundled sample, judged on 1,000 other training images."""
+    steps = 180 if method == "dim" else 60  # it has one view, and learns less in a step
     c, sample = config.resolve(method, batch_size=64, lr=lr), sources.load("sample").train
     model, optimizer, scaler = train.build(c, cpu := torch.device("cpu"), "fp32")
     train_step = train.make_step(model, optimizer, scaler, "fp32", c.loss_weight)
     sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0))]
-    for step, (views, _) in enumerate(TrainingBatches(sample[1000:], c)(range(60), cpu, workers=0)):
-        train_step(views, optim.learning_rate(step, 60, lr, 6), step / 60)
+    for step, (views, _) in enumerate(TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0)):
+        train_step(views, optim.learning_rate(step, steps, lr, 6), step / steps)
     return monitor.KnnCheck(sample[1000:3000], sample[:1000], 10, c)(model.encoder.backbone, 0, "fp32")
 
 
 @pytest.mark.parametrize("method", IMAGE_METHODS)
 def test_every_image_method_learns(method):
     """The control has a rate of 0, as batch norm's statistics alone move the accuracy."""
-    assert knn_after_training(method, 0.02) > knn_after_training("simclr", 0.0) + 3
+    assert knn_after_training(method, 0.01) > knn_after_training("simclr", 0.0) + 3
 
 
 def test_the_help_is_grouped_and_says_whose_a_setting_is(capsys):

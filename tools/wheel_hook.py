@@ -27,7 +27,7 @@ class PackageHook(BuildHookInterface):
         for file in files:
             copy = Path(self._scratch.name, "__init__.py" if file.stem == "twoview" else file.name)
             copy.write_text(_packaged(file.read_text("utf-8"), modules), "utf-8")
-            build_data["force_include"][str(copy)] = f"twoview/{copy.name}"
+            build_data["force_include"][str(copy)] = copy.name  # pyproject.toml puts it into twoview/
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
