@@ -39,6 +39,7 @@ class Policy:
     blur_kernel: int | None = None  # by default, a tenth of the size
     # Further augmentations. Each maps the images, and (N, 8) uniform numbers that are its own, to new images.
     extras: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()
+    central_fallback: bool = True  # see `crop_boxes`
 
 
 class _Colour(NamedTuple):
@@ -69,7 +70,7 @@ class Choices:
 
 
 def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
-    """Choose for all n images of the global batch and keep `rows`, so that no view depends on the process that makes it.
+    """Choose for all n images of the global batch and keep `rows`, so that no view depends on who makes it.
 
     A new draw goes last, and only where the policy asks for it. Any other change gives saved runs other views.
     """
@@ -97,7 +98,7 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
     """uint8 images -> one normalised view of each."""
     height, width = images.shape[2:]
-    boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop)
+    boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop, policy.central_fallback)
     pixels = images.to(torch.get_default_dtype())
     boxes_and_flips = to_device(np.column_stack([boxes, choices.flip]), images.device).to(pixels.dtype)
     crops = resized_crop(pixels, boxes_and_flips[:, :4], boxes_and_flips[:, 4], policy.size, policy.interpolation)
@@ -146,10 +147,13 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float, max_crop: float = 1.0) -> np.ndarray:
+def crop_boxes(
+    uniform: np.ndarray, height: int, width: int, min_crop: float, max_crop: float = 1.0, central_fallback: bool = True
+) -> np.ndarray:
     """(N, 4) boxes (top, left, height, width), distributed like those of torchvision's RandomResizedCrop.
 
-    Each image takes the first of ten tries that fits, or else the largest central box of an allowed shape.
+    Each image takes the first of ten tries that fits, or else the largest box of an allowed shape. In a long picture no
+    try fits, and with `central_fallback`, as in torchvision, no view would ever show its ends.
     """
     for_area, for_aspect, for_position = np.split(uniform, [_CROP_TRIES, 2 * _CROP_TRIES], axis=1)
     area = height * width * (min_crop + (max_crop - min_crop) * for_area)
@@ -163,7 +167,9 @@ def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float, ma
     shape = np.where(found, first_fit, largest_allowed)
 
     slack = (height, width) - shape
-    corner = np.where(found, np.floor(for_position * (slack + 1)), slack // 2)
+    corner = np.floor(for_position * (slack + 1))
+    if central_fallback:
+        corner = np.where(found, corner, slack // 2)
     return np.hstack([corner, shape]).astype(np.int64)
 
 

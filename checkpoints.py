@@ -1,19 +1,24 @@
 """What is in a saved file: a run's checkpoint, a classifier, or exported weights with their description."""
 
 import json
+import os
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 import cli
+import layouts
+import sources
+import splits
 import utils
 from augment import MEAN, STD
 from cli import UserError
 from config import Config
 from networks import build_backbone
+from splits import Seen
 
 _BACKBONE = "encoder.backbone"  # where a file's model has it, unless the file names another place
 
@@ -52,7 +57,8 @@ def describe(c: Config, width: int) -> dict[str, Any]:
     if c.audio:
         return facts | {"sample_rate": c.sample_rate, "window": c.window}
     facts |= {"small_stem": c.small_stem, "resize": c.eval_resize, "crop": c.eval_size}
-    return facts | {"interpolation": c.interpolation, "mean": MEAN, "std": STD}
+    facts |= {"whole": c.eval_whole, "interpolation": c.interpolation, "mean": MEAN, "std": STD}
+    return facts | {"pixel_range": c.pixel_range, "ignore_alpha": c.ignore_alpha, "data_rules": c.data_rules}
 
 
 def _description(weights: Path) -> dict[str, Any]:
@@ -84,6 +90,10 @@ def _described_config(weights: Path) -> Config | None:
             eval_resize=facts["resize"],
             eval_size=facts["crop"],
             interpolation=facts.get("interpolation", Config.interpolation),
+            eval_whole=facts.get("whole", False),
+            pixel_range=tuple(facts.get("pixel_range") or ()) or None,
+            ignore_alpha=facts.get("ignore_alpha", False),
+            data_rules=facts.get("data_rules", 1),
         )
     except KeyError:
         raise UserError(f"{description_path(weights)} is damaged: export the weights again") from None
@@ -100,7 +110,9 @@ def load_backbone(saved: dict[str, Any], path: Path, arch: str | None, random_in
     else:
         small_stem = getattr(saved.get("conv1.weight"), "shape", ())[2:] == (3, 3)
         resize, size = (32, 32) if small_stem else (256, 224)
-        config = Config(data="", arch=arch, small_stem=small_stem, image_size=size, eval_resize=resize, eval_size=size)
+        config = Config(
+            data="", arch=arch, small_stem=small_stem, image_size=size, eval_resize=resize, eval_size=size, data_rules=2
+        )
         cli.note(f"{path} does not say what size of image it takes: using {config.eval_size} px")
     if arch not in (None, config.arch):
         raise UserError(f"{path} holds {config.arch}, not {arch}: leave --arch out")
@@ -111,9 +123,13 @@ def load_backbone(saved: dict[str, Any], path: Path, arch: str | None, random_in
     return backbone, config
 
 
-def save_classifier(path: Path, backbone: nn.Module, head: nn.Linear, classes: list[str], config: Config) -> None:
+def save_classifier(
+    path: Path, backbone: nn.Module, head: nn.Linear, classes: list[str], config: Config, seen: Seen | None = None
+) -> None:
     model = backbone.state_dict(prefix=_BACKBONE + ".")
     content = {"config": asdict(config), "model": model, "head": head.state_dict(), "classes": classes}
+    if seen:
+        content["seen"] = seen.to_saved()
     utils.save(path, {"format_version": utils.FORMAT_VERSION, **content})
 
 
@@ -132,3 +148,36 @@ def load_classifier(saved: dict[str, Any], path: Path, width: int) -> tuple[nn.L
         head = {name.removeprefix("fc."): tensor for name, tensor in saved.items() if name.startswith("fc.")}
         saved = {"classes": facts["classes"], "head": head}
     return load_head(saved, path, width), saved.get("classes")
+
+
+def seen_by(saved: dict[str, Any], path: Path, data: str) -> Seen:
+    """The files that a saved model has trained on and held out, as far as they matter for a test on `data`."""
+    if "seen" in saved:
+        return Seen.from_saved(saved["seen"])
+    if "format_version" not in saved:
+        return Seen(incomplete=bool(_description(path)))  # exported weights carry no history
+    if data in sources.NAMED or layouts.is_table(data):
+        return Seen(incomplete=saved["config"]["data"] not in sources.NAMED or "step" not in saved)
+    return _seen_in_format_1(saved, path, data)
+
+
+def _seen_in_format_1(saved: dict[str, Any], path: Path, folder: str) -> Seen:
+    """Format 1 has no record, so deal the files as it did. A run's fingerprint tells whether that is its split."""
+    with cli.quiet():
+        config, is_run = saved_config(saved, path), "step" in saved
+    if is_run and config.data in sources.NAMED:
+        return Seen()
+    dataset = sources.list_as_format_1(folder, config.audio, config.holdout if is_run else config.holdout or 0.2)
+    unchanged = False
+    if is_run:
+        train = dataset.train if config.audio else sources.hold_if_small(dataset.train)
+        unchanged = train.fingerprint() == saved.get("data_fingerprint")
+        if not unchanged and folder != config.data:
+            return Seen(incomplete=True)
+        if not unchanged:
+            cli.warn(f"{folder} has changed since {path} was trained, so it may have trained on some test files")
+    train_keys, test_keys = (
+        splits.identify(layouts.Layout(folder, dict.fromkeys(map(os.fsdecode, cast(Any, split.files))))).values()
+        for split in (dataset.train, dataset.test)
+    )
+    return Seen(incomplete=not unchanged).after(Seen.of(train_keys, test_keys))

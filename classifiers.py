@@ -6,7 +6,7 @@ Neither ever sees the test split.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,8 @@ from sources import Split, stratified
 _DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 RATES = (1e-4, 1e-3, 1e-2)
 _HEAD_RATE = 1e-2
+_MAX_COPIED = 2**25  # numbers
+_Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # one pass over some features and their labels
 
 
 def _held_out(labels: Tensor, seed: int) -> np.ndarray:
@@ -62,25 +64,42 @@ def linear_probe(vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0)
     """
     mean, deviation = vectors.mean(dim=0), vectors.std(dim=0)
     deviation = deviation + 0.01 * deviation.mean() + 1e-30  # a feature that is nearly constant must not blow up
-    x, y, held_out = (vectors - mean).div_(deviation), labels.to(vectors.device), _held_out(labels, seed)
+    deviation = deviation.maximum(1e-6 * mean.abs())  # nor the rounding error of its mean, if all are constant
+    labels, held_out = labels.to(vectors.device), _held_out(labels, seed)
+
+    def standardized(rows: np.ndarray) -> _Chunks:
+        """Small features are standardised once. Large ones are at every pass, so that no second copy is held."""
+
+        def chunks() -> Iterator[tuple[Tensor, Tensor]]:
+            for part in torch.from_numpy(np.flatnonzero(rows)).split(2**13):
+                yield vectors[part].sub_(mean).div_(deviation), labels[part]
+
+        return partial(iter, list(chunks())) if vectors.numel() <= _MAX_COPIED else chunks
+
+    def path(rows: np.ndarray, decays: Sequence[float]) -> Iterator[nn.Linear]:
+        head = _zero_head(vectors.shape[1], n_classes, vectors.device)
+        return _logistic_path(head, standardized(rows), int(rows.sum()), decays)
+
     decay = 1e-2
     if held_out.any():
-        path = zip(_logistic_path(x[~held_out], y[~held_out], n_classes, _DECAYS), _DECAYS, strict=True)
-        _, decay = max((_merit(head(x[held_out]), y[held_out]), decay) for head, decay in path)
-    *_, head = _logistic_path(x, y, n_classes, [larger for larger in _DECAYS if larger >= decay])
+        judged, merits = standardized(held_out), []
+        for head in path(~held_out, _DECAYS):
+            with torch.no_grad():
+                merits.append(_merit(torch.cat([head(x) for x, _ in judged()]), labels[held_out]))
+        _, decay = max(zip(merits, _DECAYS, strict=True))
+    *_, head = path(np.ones(len(labels), dtype=bool), [larger for larger in _DECAYS if larger >= decay])
     return _fold(head, mean, deviation), decay
 
 
-def _logistic_path(x: Tensor, y: Tensor, n_classes: int, decays: Sequence[float]) -> Iterator[nn.Linear]:
-    """Minimise cross-entropy + decay / 2 |W|^2 for each decay in turn, each from the last one's solution."""
-    head = _zero_head(x.shape[1], n_classes, x.device)
+def _logistic_path(head: nn.Linear, chunks: _Chunks, n: int, decays: Sequence[float]) -> Iterator[nn.Linear]:
+    """Minimise cross-entropy + decay / 2 |W|^2 on n items for each decay in turn, each from the last's solution."""
 
     def objective(decay: float) -> Tensor:
         head.zero_grad()
         total = decay / 2 * head.weight.square().sum()
         total.backward()
-        for rows, targets in zip(x.split(2**15), y.split(2**15), strict=True):  # to bound the memory of the logits
-            loss = F.cross_entropy(head(rows), targets, reduction="sum") / len(x)
+        for rows, targets in chunks():
+            loss = F.cross_entropy(head(rows), targets, reduction="sum") / n
             loss.backward()
             total = total.detach() + loss.detach()
         return total

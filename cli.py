@@ -4,13 +4,15 @@ Anywhere in this project, a mistake of the user's is a `UserError`, whose messag
 """
 
 import argparse
+import io
 import math
 import os
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,14 +39,25 @@ class Parser(argparse.ArgumentParser):
         )
         self.hardware.add_argument(
             "--workers",
-            type=number(int, 0),
+            type=number(int, 0, 1024),
             metavar="N",
-            default=min(8, max(1, (os.cpu_count() or 1) // _local_processes())),
+            default=min(8, max(1, usable_cores() // _local_processes())),
             help="processes that decode streamed files; no result depends on it (default: %(default)s)",
         )
 
     def error(self, message: str) -> NoReturn:
+        if "--local-rank" in message or "--local_rank" in message:
+            raise UserError("--local-rank comes from torch.distributed.launch: start the script with torchrun instead")
         raise UserError(f"{message}; see --help")
+
+
+def usable_cores() -> int:
+    """The cores that this process is granted, which under Slurm or in a container are fewer than the machine has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # the quota is "max" if there is none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
 
 
 def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
@@ -52,10 +65,10 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
     def parse(text: str) -> Any:
         value = kind(text)
-        if not (math.isfinite(value) and low <= value <= high) or (above and value == low):
+        if not (low <= value <= high and abs(value) < math.inf) or (above and value == low):
             bounds = f"above {low}" if above else f"at least {low}"
             if high < math.inf:
-                bounds += f" and at most {high}"
+                bounds += f" and at most {high:,}"
             raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
         return value
 
@@ -93,6 +106,11 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+def quiet() -> AbstractContextManager[Any]:
+    """Drops the notes and warnings of work that is about to be done again."""
+    return redirect_stderr(io.StringIO())
 
 
 class _Bar(tqdm):
@@ -158,6 +176,9 @@ def pick_device(name: str) -> torch.device:
     """Under torchrun, each process takes the GPU of its local rank."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            why = "cannot use it: check its driver" if torch.version.cuda else "is built without CUDA"
+            warn(f"computing on the CPU. This machine seems to have a GPU, but PyTorch {torch.__version__} {why}")
     if name == "cpu":
         return torch.device("cpu")
     kind, _, index = name.partition(":")
@@ -169,6 +190,14 @@ def pick_device(name: str) -> torch.device:
     if needed > found:
         raise UserError(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
     return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
+
+
+def use_device(name: str) -> torch.device:
+    """`pick_device`, and make it the current one, so that nothing touches another GPU."""
+    device = pick_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def pick_precision(name: str, device: torch.device) -> str:

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import cli
 from augment import Policy
 from cli import UserError
+from media import Reading
 from networks import HOP
 from recipes import OPTIMIZERS, RECIPES
 
@@ -30,7 +32,8 @@ IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan")
 AUDIO_ARCHS = ("quick-audio", "audio")
 
 # What a flag accepts.
-_COUNT, _TWO_OR_MORE, _PIXELS = cli.number(int, 1), cli.number(int, 2), cli.number(int, 8)
+_COUNT, _FEW, _LENGTH = cli.number(int, 1, 2**24), cli.number(int, 1, 64), cli.number(int, 1, 2**31)
+_TWO_OR_MORE, _PIXELS = cli.number(int, 2, 2**20), cli.number(int, 8, 8192)
 _POSITIVE, _NOT_NEGATIVE = cli.number(float, 0, above=True), cli.number(float, 0)
 _SHARE, _AREA = cli.number(float, 0, 1), cli.number(float, 0, 1, above=True)
 
@@ -56,7 +59,7 @@ def _own(method: str, setting: str) -> bool:
 
 
 def _setting(topic: str, default: Any, accepts: Any, help: str, readers: _Readers = _all) -> Any:
-    """A field with a flag. `accepts` is a parser of one value, or the tuple of choices."""
+    """A field with a flag. `accepts` is a parser of one value, the tuple of choices, or None for no flag."""
     return field(default=default, metadata={"topic": topic, "accepts": accepts, "help": help, "readers": readers})
 
 
@@ -65,24 +68,29 @@ _training = partial(_setting, "length, batch and optimiser")
 _network = partial(_setting, "backbone and projection head", readers=_images)
 _method = partial(_setting, "settings of single methods", readers=_own)
 _views = partial(_setting, "views", readers=_images)
+_files = partial(_setting, "reading images", readers=_images)
+_FILE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")
+_MAX_WEIGHTS = 2**31
 
 
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    """All that defines an experiment. Every field has a flag, and the checkpoint stores them all."""
+    """All that defines an experiment. The fields have flags, and the checkpoint stores them all."""
 
     method: str = _experiment("simclr", str, "the self-supervised method (default: simclr)")
-    data: str = _experiment("sample", str, "what to train on: sample (default), cifar10, cifar100, stl10, or a folder")
+    data: str = _experiment(
+        "sample", str, "what to train on: sample (the default), cifar10, cifar100, stl10, a folder or a LABELS.csv")
     recipe: str = _experiment("quick", str, "the named settings that the other flags change (default: suits the data)")
     holdout: float = _experiment(
         0.2, cli.number(float, 0, 0.9),
         "the share of a labelled folder with no split that is kept out of training (default: 0.2; 0 with --eval-data)")
     seed: int = _experiment(0, cli.SEED, "fixes the initial weights, the order of the data and the views")
-    init: str | None = _experiment(None, str, "start from the weights in this checkpoint or torchvision state dict")
+    init: str | None = _experiment(
+        None, str, "start from the weights of this run, checkpoint or torchvision state dict")
 
-    epochs: int = _training(100, _COUNT, "the length of the run; every schedule spans it")
-    max_steps: int | None = _training(None, _COUNT, "the length of the run in steps, in place of --epochs")
+    epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
+    max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
     batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
     micro_batch_size: int | None = _training(
         None, _TWO_OR_MORE,
@@ -100,8 +108,8 @@ class Config:
     arch: str = _network("resnet18", IMAGE_ARCHS + AUDIO_ARCHS, "the backbone", readers=_all)
     small_stem: bool = _network(
         False, bool, "start a ResNet with a 3x3 convolution and no max-pool (default: for views of up to 64 px)")
-    head_layers: int = _network(2, _COUNT, "the number of linear layers in the projection head, and in BYOL's predictor")
-    hidden_dim: int = _network(512, _COUNT, "the width of the hidden layers of the projection head and BYOL's predictor")
+    head_layers: int = _network(2, _FEW, "the number of linear layers in the projection head and BYOL's predictor")
+    hidden_dim: int = _network(512, _COUNT, "the hidden width of the projection head and BYOL's predictor")
     embedding_dim: int = _network(128, _COUNT, "the size of the embedding that the loss sees")
     head_norm: bool = _network(True, bool, "batch norm after the heads' hidden layers", readers=_projectors)
     embedding_norm: bool = _network(False, bool, "batch norm at the end of the projection head", readers=_projectors)
@@ -128,8 +136,9 @@ class Config:
         (0.0, 0.0), _SHARE, "probability of Gaussian blur, for the first and the second view; further views alternate")
     solarize_prob: tuple[float, ...] = _views(
         (0.0, 0.0), _SHARE, "probability of solarisation, for the first and the second view; further views alternate")
-    sample_rate: int = _method(16000, cli.number(int, 1000), "audio is resampled to this many Hz")
-    window: int = _method(20480, cli.number(int, 2 * HOP), f"the samples in a training clip; {HOP} make a frame")
+    sample_rate: int = _method(16000, cli.number(int, 1000, 768_000), "audio is resampled to this many Hz")
+    window: int = _method(
+        20480, cli.number(int, 2 * HOP, 2**24), f"the samples in a training clip; {HOP} make a frame")
 
     # A new setting goes last, as programs may pass these by position. Its default is what a file without it gets,
     # so the default must be the old behaviour, and the recipes bring the new.
@@ -145,7 +154,7 @@ class Config:
 
     interpolation: str = _views("bilinear", ("bilinear", "bicubic"), "how images are resized, in evaluation too")
     blur_kernel: int | None = _views(None, _COUNT, "the odd side of the blur kernel (default: a tenth of the view's)")
-    views: int = _views(2, _TWO_OR_MORE, "the number of full-size views of each image", readers=_own)
+    views: int = _views(2, cli.number(int, 2, 64), "the number of full-size views of each image", readers=_own)
 
     rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine")
     predictor_dim: int = _method(512, _COUNT, "the width of the predictor's hidden layer")
@@ -154,6 +163,13 @@ class Config:
     invariance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the distance between the views (lambda)")
     variance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the hinge on each dimension's deviation (mu)")
     covariance_weight: float = _method(1.0, _NOT_NEGATIVE, "the weight of the off-diagonal covariances (nu)")
+
+    pixel_range: tuple[float, ...] | None = _files(
+        None, cli.number(float, -math.inf),
+        "the values that are black and white in files that are not plain 8-bit (default: found from the data)")
+    ignore_alpha: bool = _files(False, bool, "drop a fourth band, such as infrared, and not take it for transparency")
+    eval_whole: bool = _files(False, bool, "evaluate on the whole picture, squeezed to a square, and not on its centre")
+    data_rules: int = _experiment(1, None, "1 for a run that lists, splits and crops its files as format 1 did")
 # fmt: on
 
     @property
@@ -165,6 +181,10 @@ class Config:
         if self.reads("views"):
             return self.views
         return 1 if self.method == "dim" else 2
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.pixel_range, self.ignore_alpha)
 
     @property
     def head_widths(self) -> list[int]:
@@ -185,6 +205,7 @@ class Config:
                 solarize_prob=self.solarize_prob[view % 2],
                 interpolation=self.interpolation,
                 blur_kernel=self.blur_kernel,
+                central_fallback=self.data_rules == 1,
             )
             for view in range(n_views or self.n_views)
         ]
@@ -204,10 +225,30 @@ def flag(name: str) -> str:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """One flag for each field of `Config`, grouped by topic."""
-    topics = dict.fromkeys(setting.metadata["topic"] for setting in fields(Config))
+    _add_flags(parser, [setting for setting in fields(Config) if setting.metadata["accepts"]])
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags for reading images, by which evaluation and export can override a saved model's settings."""
+    _add_flags(parser, [setting for setting in fields(Config) if setting.name in _FILE_SETTINGS])
+
+
+def with_file_flags(config: Config, args: argparse.Namespace) -> Config:
+    config = replace(config, **{name: value for name, value in given_flags(args).items() if name in _FILE_SETTINGS})
+    check_pixel_range(config.pixel_range)
+    return config
+
+
+def check_pixel_range(pixel_range: tuple[float, ...] | None) -> None:
+    if pixel_range and not pixel_range[0] < pixel_range[1]:
+        raise UserError(f"--pixel-range {pixel_range[0]:g} {pixel_range[1]:g} is empty: give the lower value first")
+
+
+def _add_flags(parser: argparse.ArgumentParser, settings: list[Any]) -> None:
+    topics = dict.fromkeys(setting.metadata["topic"] for setting in settings)
     groups = {topic: parser.add_argument_group(topic, argument_default=argparse.SUPPRESS) for topic in topics}
     named_by_recipes = {"method": method_names(), "recipe": _recipe_names()}
-    for setting in fields(Config):
+    for setting in settings:
         accepts, help = named_by_recipes.get(setting.name, setting.metadata["accepts"]), setting.metadata["help"]
         options: dict[str, Any]
         if accepts is bool:
@@ -218,6 +259,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options = {"type": accepts, "metavar": {"int": "N", "str": "NAME"}.get(accepts.__name__, "X")}
         if isinstance(setting.default, tuple):
             options["nargs"] = len(setting.default)
+        if setting.name == "pixel_range":
+            options |= {"nargs": 2, "metavar": ("LOW", "HIGH")}
         if setting.metadata["readers"] is _own:
             help += f" [{', '.join(method for method in method_names() if _own(method, setting.name))}]"
         groups[setting.metadata["topic"]].add_argument(flag(setting.name), help=help, **options)
@@ -227,7 +270,7 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were on the command line."""
     given = {f.name: getattr(args, f.name) for f in fields(Config) if hasattr(args, f.name)}
     if "init" in given:
-        given["init"] = str(Path(given["init"]).expanduser().resolve())
+        given["init"] = str(cli.checkpoint(str(Path(given["init"]).expanduser())).resolve())
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
 
 
@@ -237,7 +280,24 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
         known = " or ".join(name for name, other in RECIPES if other == method)
         fix = f"use --recipe {known}" if known else "add a row for it to recipes.py"
         raise UserError(f"{method} has no recipe {recipe}: {fix}")
-    base = Config(method=method, recipe=recipe, **RECIPES[recipe, method])
+    return _overridden(Config(method=method, recipe=recipe, data_rules=2, **RECIPES[recipe, method]), given)
+
+
+def resolve_like(other: Config, **given: Any) -> Config:
+    """Another run's settings, overridden by those given."""
+    for name in "method", "recipe":
+        if given.get(name, getattr(other, name)) != getattr(other, name):
+            raise UserError(f"--like takes that run's {flag(name)}, which is {getattr(other, name)}: leave one out")
+    base = replace(other, data_rules=2)
+    if "epochs" in given:
+        base = replace(base, max_steps=None)
+    if given.get("data", other.data) != other.data:
+        base = replace(base, pixel_range=None)
+    keeps_network = not {"arch", "image_size"} & set(given)
+    return _overridden(base, given, {"small_stem": other.small_stem} if keeps_network else {})
+
+
+def _overridden(base: Config, given: dict[str, Any], kept: dict[str, Any] | None = None) -> Config:
     wanted = replace(base, **given)
     follow: dict[str, Any] = {"lr": base.lr}
     rate_is_for = base.batch_size
@@ -248,7 +308,7 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
     follow["eval_size"] = given.get("eval_size", round(base.eval_size * wanted.image_size / base.image_size))
     follow["eval_resize"] = round(base.eval_resize * follow["eval_size"] / base.eval_size)
     follow["small_stem"] = wanted.arch.startswith("resnet") and wanted.image_size <= 64
-    config = replace(base, **(follow | given))
+    config = replace(base, **(follow | (kept or {}) | given))
     _check_combination(config, given)
     return config
 
@@ -272,6 +332,11 @@ def _check_combination(c: Config, given: dict[str, Any]) -> None:
         raise UserError(f"--blur-kernel is {c.blur_kernel}: use an odd number of at most --image-size")
     if c.small_stem and not c.arch.startswith("resnet"):
         raise UserError(f"--small-stem is for ResNets, and the backbone is {c.arch}: leave it out")
+    check_pixel_range(c.pixel_range)
+    if c.reads("queue_size") and c.queue_size * c.embedding_dim > _MAX_WEIGHTS:
+        raise UserError(f"--queue-size x --embedding-dim is past the limit of {_MAX_WEIGHTS:,} numbers: lower one")
+    if sum(a * b for a, b in pairwise([2048, *c.head_widths, c.predictor_dim])) > _MAX_WEIGHTS:
+        raise UserError(f"the heads pass the limit of {_MAX_WEIGHTS:,} weights: lower --hidden-dim or --embedding-dim")
     if c.jitter[3] > 0.5:
         raise UserError(f"the hue range in --jitter is {c.jitter[3]}: use at most 0.5, which is half a turn")
     if c.eval_size > c.eval_resize:
@@ -309,4 +374,7 @@ def check_unchanged(saved: Config, given: dict[str, Any]) -> None:
     was = asdict(saved)
     changed = [f"{flag(k)} {v} (it has {was[k]})" for k, v in given.items() if k != "data" and v != was[k]]
     if changed:
-        raise UserError(f"--resume cannot change the run to {', '.join(changed)}: drop that, or use a new --out")
+        raise UserError(
+            f"--resume cannot change the run to {', '.join(changed)}: drop that. To train for longer or otherwise, "
+            "use a new --out with --like RUN for this run's settings and --init RUN for its weights"
+        )

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from threading import current_thread, main_thread
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,15 @@ from torch.utils.data import DataLoader
 
 import augment
 import media
+import utils
 from cli import UserError
 from config import Config
 from sources import Split, report_unreadable
 
 Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and which item of the split each row came from
 _ORDER, _VIEWS = 0, 1  # the random streams
+_MAX_UNREADABLE = 0.1  # the share of the files past which training stops, unless they are only three
+_WINDOWS_AT_ONCE = 32  # a longer recording is read in blocks
 
 
 @lru_cache(maxsize=1)
@@ -53,9 +57,13 @@ class TrainingBatches:
                 views = zip(policies, self.choices(step), strict=True)
                 yield [augment.make_view(images, policy, choices) for policy, choices in views], items
             return
-        for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers), strict=True):
-            if not batch:
-                raise UserError(f"the files in {self.split.root} cannot be read: see the warnings above")
+        skipped: set[str] = set()
+        for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers, skipped), strict=True):
+            if not batch or len(skipped) > max(3, _MAX_UNREADABLE * len(self.split)):
+                raise UserError(
+                    f"{len(skipped):,} of the {len(self.split):,} training files in {self.split.root} cannot be read, "
+                    f"which is over {_MAX_UNREADABLE:.0%}: restore the files named above, or start anew without them"
+                )
             if not self.config.audio:
                 batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
@@ -99,14 +107,17 @@ class TrainingBatches:
             return _padded(media.read_audio(path, c.sample_rate, c.window, start), c.window)
         policies = self.policies()
         enough_for_any_crop = max(policy.size / math.sqrt(0.75 * policy.min_crop) for policy in policies)
-        pixels = TF.pil_to_tensor(media.read_image(path, least_side=enough_for_any_crop))
+        pixels = TF.pil_to_tensor(media.read_image(path, enough_for_any_crop, self.split.reading))
         return [_crop(pixels, policy, view, position) for policy, view in zip(policies, choices, strict=True)]
 
 
 def _crop(pixels: Tensor, policy: augment.Policy, choices: augment.Choices, position: int) -> np.ndarray:
     """The crop and the flip of one view of one (3, H, W) uint8 image."""
     uniform = choices.crop[position, None]
-    boxes = augment.crop_boxes(uniform, pixels.shape[1], pixels.shape[2], policy.min_crop, policy.max_crop)
+    _, image_height, image_width = pixels.shape
+    boxes = augment.crop_boxes(
+        uniform, image_height, image_width, policy.min_crop, policy.max_crop, policy.central_fallback
+    )
     top, left, height, width = boxes[0].tolist()
     # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
     crop = pixels[None, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
@@ -119,22 +130,24 @@ def plain_batches(split: Split, config: Config, device: torch.device, workers: i
 
     An image is resized and cut to its central square. A long recording becomes several rows.
     """
-    size = 32 if config.audio else max(8, min(256, 2**21 // config.eval_size**2))
+    if config.audio:
+        yield from _plain_sounds(split, config, device, workers)
+        return
+    size = max(1, min(256, 2**21 // config.eval_size**2))
     chunks = [range(start, min(start + size, len(split))) for start in range(0, len(split), size)]
     if split.images is not None:
         for chunk in chunks:
             images = _central_square(split.images[chunk.start : chunk.stop].to(device), config)
             yield [augment.normalize_(_floats(images))], np.array(chunk)
         return
-    for batch, items in _stream(partial(_read_plain, split, config), chunks, device, workers):
-        for start in range(0, len(items), size):
-            inputs = [x[start : start + size] for x in batch]
-            yield inputs if config.audio else [augment.normalize_(_floats(inputs[0]))], items[start : start + size]
+    for batch, items in _stream(partial(_read_plain_images, split, config), chunks, device, workers):
+        if batch:
+            yield [augment.normalize_(_floats(batch[0]))], items
 
 
-def read_plain_image(path: str, config: Config) -> Image.Image:
+def read_plain_image(path: str, config: Config, reading: media.Reading) -> Image.Image:
     """A picture with enough pixels for evaluation."""
-    return media.read_image(path, 4 * config.eval_resize)
+    return media.read_image(path, 4 * config.eval_resize, reading)
 
 
 def plain_images(images: Iterable[Image.Image], config: Config, device: torch.device) -> Tensor:
@@ -143,27 +156,63 @@ def plain_images(images: Iterable[Image.Image], config: Config, device: torch.de
     return augment.normalize_(_floats(pixels.to(device)))
 
 
-def _read_plain(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
-    samples: list[Sequence[Any]] = []
-    items: list[int] = []
-    problems = []
+def _read_plain_images(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
+    samples, items, problems = [], [], []
     for item in chunk:
         try:
-            if c.audio:
-                sound = media.read_audio(split.path(item), c.sample_rate)
-                pieces = np.array_split(sound, math.ceil(len(sound) / c.window))
-                samples += [_padded(piece, c.window) for piece in pieces]
-            else:
-                samples.append([_pixels(_central_square(read_plain_image(split.path(item), c), c))])
-            items += [item] * (len(samples) - len(items))
+            samples.append([_pixels(_central_square(read_plain_image(split.path(item), c, split.reading), c))])
+            items.append(item)
         except media.UnreadableError as error:
             problems.append(str(error))
     return _stack(samples), items, problems
 
 
 def _central_square(images: Any, c: Config) -> Any:
-    resized = TF.resize(images, [c.eval_resize], TF.InterpolationMode(c.interpolation), antialias=True)
-    return TF.center_crop(resized, [c.eval_size])
+    """Of a picture or a batch. With `eval_whole` the square is the whole picture, squeezed."""
+    interpolation = TF.InterpolationMode(c.interpolation)
+    if c.eval_whole:
+        return TF.resize(images, [c.eval_size, c.eval_size], interpolation, antialias=True)
+    _, *sides = TF.get_dimensions(images)
+    if max(sides) > 16 * min(sides):  # resizing all of a thin strip could take gigabytes
+        images = TF.center_crop(images, [min(side, 8 * min(sides) + side % 2) for side in sides])
+    return TF.center_crop(TF.resize(images, [c.eval_resize], interpolation, antialias=True), [c.eval_size])
+
+
+_Block = tuple[int, int | None, float]  # an item, and the `window` and `position` of `media.read_audio`
+
+
+def _plain_sounds(split: Split, c: Config, device: torch.device, workers: int) -> Iterator[Batch]:
+    blocks: list[_Block] = []
+    for item in range(len(split)):
+        try:
+            length = media.audio_length(split.path(item), c.sample_rate)
+        except media.UnreadableError as error:
+            report_unreadable(str(error))
+            continue
+        count = math.ceil(length / (_WINDOWS_AT_ONCE * c.window))
+        if count <= 1:
+            blocks.append((item, None, 0.0))
+        else:
+            blocks += [(item, length // count, start) for start in np.linspace(0, 1 - 1e-12, count).tolist()]
+    jobs = [blocks[start : start + 16] for start in range(0, len(blocks), 16)]
+    for batch, items in _stream(partial(_read_plain_sounds, split, c), jobs, device, workers):
+        for start in range(0, len(items), _WINDOWS_AT_ONCE):
+            rows = slice(start, start + _WINDOWS_AT_ONCE)
+            yield [x[rows] for x in batch], items[rows]
+
+
+def _read_plain_sounds(split: Split, c: Config, blocks: list[_Block]) -> tuple[list[Tensor], list[int], list[str]]:
+    samples, items, problems = [], [], []
+    for item, length, position in blocks:
+        try:
+            sound = media.read_audio(split.path(item), c.sample_rate, length, position)
+        except media.UnreadableError as error:
+            problems.append(str(error))
+            continue
+        for piece in np.array_split(sound, math.ceil(len(sound) / c.window)):
+            samples.append(_padded(piece, c.window))
+            items.append(item)
+    return _stack(samples), items, problems
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
@@ -187,8 +236,10 @@ def _stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
     return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]
 
 
-def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int) -> Iterator[Batch]:
-    """`read` each job in worker processes, in order. Moves the tensors to the device and names broken files."""
+def _stream(
+    read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int, skipped: set[str] | None = None
+) -> Iterator[Batch]:
+    """`read` each job in worker processes, in order. Moves the tensors to the device, and names broken files."""
     loader = DataLoader(
         jobs,
         batch_size=None,
@@ -198,10 +249,13 @@ def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers
         worker_init_fn=_ignore_stop_signals,
     )
     results: Any = iter(loader)
+    _remove_worker_alarm()
     try:
         for tensors, items, problems in results:
             for problem in problems:
                 report_unreadable(problem)
+                if skipped is not None:
+                    skipped.add(problem)
             yield [_widened(x.to(device, non_blocking=True)) for x in tensors], np.array(items)
     except (ConnectionError, EOFError, FileNotFoundError) as error:  # it died while it handed a batch over
         raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from error
@@ -210,7 +264,17 @@ def _stream(read: Callable[[Any], Any], jobs: Any, device: torch.device, workers
             results._shutdown_workers()
 
 
+def _remove_worker_alarm() -> None:
+    """DataLoader's signal handler would raise in the middle of a step, when nothing can be saved.
+
+    Without it, a dead worker is noticed within seconds of waiting for its batch.
+    """
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    if getattr(handler, "__module__", "").startswith("torch.") and current_thread() is main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
 def _ignore_stop_signals(worker: int) -> None:
     """A signal to the whole job must leave the workers alive until the training process has saved and ends them."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in utils.stop_signals():
+        signal.signal(number, signal.SIG_IGN)

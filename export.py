@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import checkpoints
 import cli
+import config as settings
 import features
 import sources
 import utils
@@ -38,13 +39,16 @@ def export(args: argparse.Namespace) -> None:
         raise UserError("--embeddings and --predictions need files to read: add --data FOLDER")
     description = args.weights and checkpoints.description_path(args.weights)
     cli.check_new_files(args.weights, description, args.embeddings, args.predictions)
-    device = cli.pick_device(args.device)
+    device = cli.use_device(args.device)
     saved = utils.load(args.checkpoint)
     backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch)
     head, classes = checkpoints.load_classifier(saved, args.checkpoint, backbone.width)
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
-    files: Any = args.data and sources.everything_in(args.data, config.audio)
+    config = settings.with_file_flags(config, args)
+    files: Any = args.data and sources.everything_in(args.data, config.audio, config.reading, config.data_rules > 1)
+    if files and not (config.audio or config.eval_whole):
+        sources.warn_of_cut_edges(files)
 
     if args.weights:
         utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))
@@ -90,7 +94,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
-    add("--data", metavar="FOLDER", help="the files to embed or classify; all are read, whatever the layout")
+    add(
+        "--data",
+        metavar="FOLDER",
+        help="the files to embed or classify, or a table of them; all are read, whatever the layout",
+    )
+    settings.add_file_flags(parser)
     with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
         export(parser.parse_args(argv))
 

@@ -1,5 +1,7 @@
 """Frozen features: a backbone's features for a split, and the kNN vote on them."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -45,17 +47,34 @@ def embed(
             bar.update(items[-1] + 1 - bar.n)
     backbone.train(was_training)
     kept = np.flatnonzero(counts)
-    return sums[kept].div_(torch.from_numpy(counts[kept, None]).to(sums)), kept
+    return (sums if len(kept) == len(sums) else sums[kept]).div_(torch.from_numpy(counts[kept, None]).to(sums)), kept
 
 
+def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For one chunk of the queries at a time: its rows, and the cosines and indices of their k nearest in the bank.
+
+    The bank is never copied, and all chunks share one buffer, so memory does not grow with the queries.
+    """
+    inverse_norms = 1 / bank.norm(dim=1).clamp_(min=1e-12)
+    size = max(1, min(len(queries), 2**25 // len(bank)))
+    buffer = bank.new_empty(size, len(bank))
+    for start in range(0, len(queries), size):
+        chunk = F.normalize(queries[start : start + size], dim=1)
+        cosines = torch.mm(chunk, bank.T, out=buffer[: len(chunk)]).mul_(inverse_norms)
+        yield slice(start, start + size), *cosines.topk(min(k, len(bank)))
+
+
+@torch.no_grad()
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The cosines and the indices of each query's k nearest rows of the bank, (Q, k) each."""
-    bank = F.normalize(bank, dim=1)
-    chunks = F.normalize(queries, dim=1).split(max(1, 2**23 // len(bank)))
-    cosines, indices = zip(*((chunk @ bank.T).topk(min(k, len(bank))) for chunk in chunks), strict=True)
-    return torch.cat(cosines), torch.cat(indices)
+    cosines = queries.new_empty(len(queries), min(k, len(bank)))
+    indices = torch.empty_like(cosines, dtype=torch.long)
+    for rows, some_cosines, some_indices in _neighbours(queries, bank, k):
+        cosines[rows], indices[rows] = some_cosines, some_indices
+    return cosines, indices
 
 
+@torch.no_grad()
 def knn_scores(
     queries: Tensor, bank: Tensor, bank_labels: Tensor, n_classes: int, k: int = 200, temperature: float = 0.1
 ) -> Tensor:
@@ -63,12 +82,21 @@ def knn_scores(
 
     A small bank gets a smaller k, a tenth of its size, or the vote would only count the classes.
     """
-    cosines, indices = nearest(queries, bank, max(1, min(k, len(bank) // 10)))
-    votes = queries.new_zeros(len(queries), n_classes)
-    return votes.scatter_add_(1, bank_labels.to(votes.device)[indices], ((cosines - 1) / temperature).exp())
+    votes, bank_labels = queries.new_zeros(len(queries), n_classes), bank_labels.to(queries.device)
+    for rows, cosines, indices in _neighbours(queries, bank, max(1, min(k, len(bank) // 10))):
+        votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - 1) / temperature).exp())
+    return votes
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
     """The percentage of rows whose label is among the `top` scores."""
     best = scores.topk(min(top, scores.shape[1])).indices.cpu()
     return 100 * (best == labels.cpu()[:, None]).any(dim=1).sum().item() / len(labels)
+
+
+def accuracy_interval(percent: float, n: int) -> tuple[float, float]:
+    """Wilson's 95% interval for an accuracy on n independent items, in per cent."""
+    share, z = percent / 100, 1.959964
+    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
+    half_width = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    return 100 * max(0, centre - half_width), 100 * min(1, centre + half_width)

@@ -17,6 +17,7 @@ from torch import Tensor
 import checkpoints
 import classifiers
 import cli
+import config as settings
 import features
 import pictures
 import sources
@@ -24,6 +25,7 @@ import utils
 from cli import UserError
 from config import IMAGE_ARCHS, Config
 from sources import Dataset, Split
+from splits import Seen
 
 _CLASSES_SHOWN = 20
 
@@ -33,18 +35,21 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     _check_flags(args)
     saved = utils.load(args.checkpoint)
     backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, args.random_init)
-    backbone = features.place(backbone, cli.pick_device(args.device))
+    backbone = features.place(backbone, cli.use_device(args.device))
     picture = _picture_path(args, config, is_run="step" in saved)
+    dataset, config, seen = _load_labelled(args, settings.with_file_flags(config, args), saved)
     del saved
-    dataset = _load_labelled(args, config)
     n_classes = len(dataset.classes)
 
     def embed(split: Split) -> tuple[Split, Tensor]:
         vectors, readable = features.embed(backbone, split, config, args.workers)
         if len(readable) == 0:
             raise UserError(f"no file of a split in {split.root} can be read: see the warnings above")
-        if not vectors.isfinite().all():
+        if not vectors.sum(dim=1).isfinite().all():
             raise UserError("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
+        if len(readable) == len(split):
+            return split, vectors
+        cli.warn(f"{len(split) - len(readable):,} of a split's {len(split):,} files cannot be read, and are left out")
         return split[readable], vectors
 
     train, train_vectors = embed(dataset.train)
@@ -60,7 +65,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         if picture:
             train, train_vectors = embed(train)
     if args.save:
-        checkpoints.save_classifier(args.save, backbone, head, dataset.classes, config)
+        checkpoints.save_classifier(args.save, backbone, head, dataset.classes, config, seen.after(dataset.files_used))
 
     test, vectors = embed(dataset.test)
     scores = (
@@ -70,15 +75,19 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         pictures.save_neighbours(picture, train, train_vectors, test, vectors, config)
         cli.note(f"Test images beside their nearest training images: {picture}")
     members = {dataset.classes[label]: test.labels == label for label in test.labels.unique().tolist()}
+    per_class = {name: features.accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()}
+    top1 = features.accuracy(scores, test.labels)
     return {
-        "top1": features.accuracy(scores, test.labels),
+        "top1": top1,
+        "top1_interval": features.accuracy_interval(top1, len(test)),
+        "balanced": sum(per_class.values()) / len(per_class),
         "top5": features.accuracy(scores, test.labels, top=5),
         "n_train": len(train),
         "n_test": len(test),
         "mode": args.mode,
         "random_init": args.random_init,
         "chosen": chosen,
-        "per_class": {name: features.accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()},
+        "per_class": per_class,
     }
 
 
@@ -98,16 +107,19 @@ def _picture_path(args: argparse.Namespace, config: Config, is_run: bool) -> Pat
     return args.neighbours or (default if is_run and free and not (config.audio or args.random_init) else None)
 
 
-def _load_labelled(args: argparse.Namespace, config: Config) -> Dataset:
-    """The labelled part of the data. A folder with no split gets the one that pre-training used."""
+def _load_labelled(args: argparse.Namespace, config: Config, saved: dict[str, Any]) -> tuple[Dataset, Config, Seen]:
+    """The labelled part of the data, the settings with any pixel range that was found, and the model's history."""
     if not (name := args.data or config.data):
         raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
-    dataset = sources.load(name, config.audio, config.holdout or Config.holdout)
+    seen = checkpoints.seen_by(saved, args.checkpoint, sources.locate(name))
+    holdout, find_range = config.holdout or Config.holdout, config.data_rules > 1
+    dataset = sources.load(name, config.audio, holdout, reading=config.reading, find_range=find_range, seen=seen)
     sources.check_labelled(dataset, f"--data {name}")
-    if dataset.made_split and not config.holdout and sources.locate(name) == config.data:
-        cli.warn("pre-training held nothing out, so it saw these test images (without their labels)")
+    if not (config.audio or config.eval_whole):
+        sources.warn_of_cut_edges(dataset.test)
+    config = replace(config, pixel_range=dataset.train.reading.pixel_range or config.pixel_range)
     chosen = sources.stratified(dataset.train.labels, args.label_fraction, args.seed)
-    return replace(dataset, train=dataset.train[chosen])
+    return replace(dataset, train=dataset.train if chosen.all() else dataset.train[chosen]), config, seen
 
 
 def _report(result: dict[str, Any]) -> None:
@@ -116,10 +128,12 @@ def _report(result: dict[str, Any]) -> None:
     for name, accuracy in ranked[:_CLASSES_SHOWN]:
         cli.say(f"{accuracy:7.1f}%  {name}")
     chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
+    low, high = result["top1_interval"]
     protocol = f"{result['mode']}, untrained backbone" if result["random_init"] else result["mode"]
     cli.say(
         f"{protocol}: "
-        f"top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}% "
+        f"top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}), "
+        f"balanced {result['balanced']:.2f}%, top-5 {result['top5']:.2f}% "
         f"({result['n_train']:,} training and {result['n_test']:,} test items{chosen})"
     )
 
@@ -134,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--random-init", action="store_true", help="judge the same network untrained, as a baseline")
 
     add = parser.add_argument_group("the labels").add_argument
-    add("--data", help="a labelled folder or a named data set (default: the checkpoint's)")
+    add("--data", help="a labelled folder, a LABELS.csv or a named data set (default: the checkpoint's)")
     add("--label-fraction", type=share, default=1.0, metavar="X", help="use this share of each class's training labels")
     add("--seed", type=cli.SEED, default=0, help="fixes which training labels are used, and which choose the settings")
 
@@ -152,6 +166,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="OUT.png",
         help="draw test images beside their nearest training images (default: into the run, if it has no such picture)",
     )
+    settings.add_file_flags(parser)
     with cli.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
         args = parser.parse_args(argv)
         result = evaluate(args)

@@ -106,6 +106,9 @@ class Monitor:
         utils.write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
         return lines
 
+    def has_line(self, step: int) -> bool:
+        return any(line["step"] == step for line in self._lines)
+
     def _keep_embeddings(self, network: nn.Module, inputs: Any, output: Any) -> None:
         if network.training:
             self._embeddings = (output[0] if isinstance(output, tuple) else output).detach()

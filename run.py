@@ -1,11 +1,15 @@
-"""A run's folder and its checkpoint: starting, saving, stopping on a signal, and resuming."""
+"""A run's settings, data and state: starting, saving, stopping on a signal, and resuming."""
 
 import argparse
+import io
+import os
 import signal
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,12 +19,16 @@ from torch import nn
 import checkpoints
 import cli
 import config as settings
+import folders
 import sources
 import utils
 from cli import UserError
 from config import Config
+from folders import new_folder  # noqa: F401 (programs import it from here too)
+from layouts import some
 from models import Method
 from recipes import RECIPES
+from splits import Seen
 
 
 def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
@@ -28,21 +36,43 @@ def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
     given = settings.given_flags(args)
     if "data" in given:
         given["data"] = sources.locate(given["data"])
+    args.folder_stamp = utils.on_rank_zero(lambda: folders.stamp(args.out))
     checkpoint = utils.on_rank_zero(lambda: _find_checkpoint(args.out, args.resume))
     if checkpoint:
         config = checkpoints.saved_config(checkpoint, args.out)
         settings.check_unchanged(config, given)
         config = replace(config, data=given.get("data", config.data))
         args.eval_data = args.eval_data or checkpoint["eval_data"]
+    elif like := getattr(args, "like", None):
+        other = utils.load(like)
+        config = settings.resolve_like(checkpoints.saved_config(other, like), **given)
+        args.eval_data = args.eval_data or other.get("eval_data")
     else:
-        if "recipe" not in given:
-            given["recipe"] = _default_recipe(given.get("method", Config.method), given.get("data", Config.data))
         if args.eval_data:
             given.setdefault("holdout", 0.0)
-        config = settings.resolve(**given)
+        recipe = given.get("recipe") or utils.on_rank_zero(
+            lambda: _default_recipe(given.get("method", Config.method), given.get("data", Config.data))
+        )
+        config = settings.resolve(**given | {"recipe": recipe})
+        if config.init:
+            _warn_of_other_settings(config, given)
     args.eval_data = args.eval_data and sources.locate(args.eval_data)
     settings.check_shares(config, utils.world_size())
+    for data in config.data, args.eval_data:
+        utils.on_rank_zero(partial(folders.check_apart, args.out, data))
     return config, checkpoint
+
+
+def _warn_of_other_settings(config: Config, given: dict[str, Any]) -> None:
+    """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
+    path = Path(str(config.init))
+    if "step" not in (saved := utils.load(path)):
+        return
+    with cli.quiet():
+        theirs, ours = checkpoints.saved_config(saved, path).in_use(), config.in_use()
+    unasked = [name for name in theirs if name in ours and name not in (*given, "data_rules")]
+    if differing := [f"{settings.flag(n)} {ours[n]} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
+        cli.warn(f"--init takes only weights, so this run has {some(differing)}. For its settings, add --like {path}")
 
 
 def _default_recipe(method: str, data: str) -> str:
@@ -56,14 +86,41 @@ def _default_recipe(method: str, data: str) -> str:
     return "quick"
 
 
-def load_data(config: Config, eval_data: str | None) -> tuple[sources.Dataset, sources.Dataset]:
-    """The data to train on, and the data whose labels the monitor uses."""
-    dataset = labelled = sources.load(config.data, config.audio, config.holdout, prefer_val=True)
-    if eval_data:
-        labelled = sources.load(eval_data, config.audio, prefer_val=True)
-        sources.check_labelled(labelled, f"--eval-data {eval_data}")
+@dataclass(frozen=True)
+class Data:
+    """What a run reads."""
+
+    dataset: sources.Dataset  # to train on
+    labelled: sources.Dataset  # for the monitor
+    seen: Seen | None  # the model's history with this run in it; a format-1 run keeps none
+
+
+def load_data(config: Config, eval_data: str | None, checkpoint: dict[str, Any] | None) -> tuple[Config, Data]:
+    """The run's data, and its settings with any pixel range that was found."""
+    seen = Seen()
+    if checkpoint and "seen" in checkpoint:
+        seen = Seen.from_saved(checkpoint["seen"])
+    elif config.init and not checkpoint:
+        seen = checkpoints.seen_by(utils.load(Path(config.init)), Path(config.init), config.data)
+    load = partial(sources.load, audio=config.audio, prefer_val=True, find_range=config.data_rules > 1)
+
+    keep_out = seen.held_out if checkpoint else frozenset[int]()
+    if eval_data and not checkpoint:  # the monitor's test files may lie among the training data too
+        with cli.quiet():
+            keep_out = sources.held_out_of(eval_data, config.audio, seen)
+        seen = replace(seen, held_out=seen.held_out | keep_out)
+    reading = replace(config.reading, format_1=config.data_rules == 1)
+    dataset = labelled = load(config.data, holdout=config.holdout, reading=reading, seen=seen, keep_out=keep_out)
     settings.check_data_size(config, len(dataset.train))
-    return dataset, labelled
+    config = replace(config, pixel_range=dataset.train.reading.pixel_range or config.pixel_range)
+    seen = seen.after(dataset.files_used)
+
+    if eval_data:
+        labelled = load(eval_data, reading=config.reading, seen=seen)
+        sources.check_labelled(labelled, f"--eval-data {eval_data}")
+    if len(labelled.test) and not (config.audio or config.eval_whole):
+        sources.warn_of_cut_edges(labelled.test)
+    return config, Data(dataset, labelled, seen if config.data_rules > 1 else None)
 
 
 def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
@@ -71,6 +128,7 @@ def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
         if resume:
             raise UserError("--resume continues the run in --out: add --out with that folder")
         return None
+    folders.check_not_live(out)
     path = out / "checkpoint.pt"
     if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
         raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
@@ -81,17 +139,6 @@ def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
     if missing := {"step", "optimizer", "scaler", "data_fingerprint", "eval_data"} - set(checkpoint):
         raise UserError(f"{path} lacks {', '.join(sorted(missing))}: start a new run, with this file as --init")
     return checkpoint
-
-
-def new_folder(method: str) -> Path:
-    """runs/METHOD-1, or the next number that no other run has taken."""
-    number = 1
-    while True:
-        try:
-            (folder := Path("runs", f"{method}-{number}")).mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            number += 1
 
 
 def load_initial_weights(model: Method, config: Config) -> None:
@@ -122,6 +169,7 @@ class State:
     scaler: torch.amp.GradScaler
     data_fingerprint: str
     eval_data: str | None
+    seen: Seen | None = None
     foreign_settings: dict[str, Any] = field(default_factory=dict)  # a fork's, which stay in its checkpoint
 
     def begin(self, checkpoint: dict[str, Any] | None) -> int:
@@ -149,14 +197,18 @@ class State:
             "data_fingerprint": self.data_fingerprint,
             "eval_data": self.eval_data,
         }
-        utils.on_rank_zero(lambda: utils.save(out / "checkpoint.pt", content))
+        utils.on_rank_zero(lambda: utils.save(out / "checkpoint.pt", content | self._history))
+
+    @cached_property
+    def _history(self) -> dict[str, Any]:
+        return {"seen": self.seen.to_saved()} if self.seen else {}
 
     def restore(self, checkpoint: dict[str, Any]) -> int:
         """Returns the number of steps that are done."""
         if checkpoint["data_fingerprint"] != self.data_fingerprint:
             raise UserError(
                 f"--data has changed, from {checkpoint['data_fingerprint']} to {self.data_fingerprint}: "
-                "restore it, or start a new run with this checkpoint as --init"
+                "restore it, or start a new run with this one as --init and --like"
             )
         utils.load_weights(self.model, checkpoint["model"], "the checkpoint")
         self.optimizer.load_state_dict(checkpoint["optimizer"])
@@ -176,16 +228,26 @@ class Interruptions:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
+        """A closed standard output or error counts as a signal too."""
+
         def remember(number: int, frame: Any) -> None:
             self._signal = number
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C ends the run at once
 
-        before = {number: signal.signal(number, remember) for number in (signal.SIGINT, signal.SIGTERM)}
+        numbers = utils.stop_signals()
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            numbers.remove(signal.SIGHUP)
+        before = {number: signal.signal(number, remember) for number in numbers}
         try:
-            yield
+            with redirect_stdout(_Output(sys.stdout, self.stop)), redirect_stderr(_Output(sys.stderr, self.stop)):
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def stop(self) -> None:
+        """Stop as if this process had been sent SIGTERM."""
+        self._signal = self._signal or signal.SIGTERM
 
     def poll(self) -> tuple[bool, int]:
         """Whether a checkpoint is due, and the signal that any process has received (0 for none)."""
@@ -193,3 +255,29 @@ class Interruptions:
         if due:
             self._due = time.monotonic() + self._save_every
         return bool(due), stop
+
+
+class _Output(io.TextIOBase):
+    """A text stream that calls `on_closed` when its reader has gone, and from then on writes to nowhere."""
+
+    def __init__(self, stream: Any, on_closed: Callable[[], None]) -> None:
+        self._stream, self._on_closed = stream, on_closed
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            self._on_closed()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self._stream.encoding

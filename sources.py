@@ -1,13 +1,12 @@
-"""Names and folders to training and test splits."""
+"""Names, folders and tables to training and test splits, ready to be read."""
 
 import os
 import pickle
 import sys
-import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +17,21 @@ from torch import Tensor
 from tqdm import tqdm
 
 import cli
+import layouts
 import media
+import splits
 import utils
 from cli import UserError
+from layouts import Files, Layout
+from media import Reading
+from splits import Seen
 
 NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
 UNLABELLED = -1
-_TRAIN_FOLDERS = ("train", "training")
-_TEST_FOLDERS = ("test", "testing", "dev", "val", "valid", "validation")
-_UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
 # The fixed rule: a folder is held in memory if its images share one size and fit both limits. Otherwise it streams.
 _MAX_HELD_SIDE, _MAX_HELD_BYTES = 96, 2**30
+_MAX_COMPARED = 200_000  # a larger data set with its own split is not searched for copies
+_SAMPLED = 100  # files that the pixel range is found from
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Split:
     images: Tensor | None = None  # (N, 3, H, W) uint8
     files: np.ndarray | None = None  # (N,) paths below `root`, as bytes: workers would copy a list of strings
     root: str = ""
+    reading: Reading = field(default_factory=Reading)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,6 +63,9 @@ class Split:
         assert self.files is not None
         return os.path.join(self.root, os.fsdecode(self.files[row]))
 
+    def read_image(self, row: int, least_side: float = float("inf")) -> Any:
+        return media.read_image(self.path(row), least_side, self.reading)
+
     def fingerprint(self) -> str:
         """Changes with the pixels, or for streamed files with their names, and not with the place of the folder."""
         content = self.files if self.images is None else self.images.cpu().numpy()
@@ -71,42 +78,92 @@ class Dataset:
     test: Split  # labelled, and empty if the data has no labels
     classes: list[str]
     made_split: bool = False  # the data has no test split of its own, so `test` was held out here
+    files_used: Seen = field(default_factory=Seen)  # what training on it adds to a model's history
 
 
 def locate(name: str) -> str:
-    """A data set's own name, or a folder's absolute path. (For a folder called cifar10, write ./cifar10.)"""
+    """A data set's own name, or a folder's or table's absolute path. (For a folder called cifar10, write ./cifar10.)"""
     if name in NAMED:
         return name
-    if not Path(name).expanduser().is_dir():
-        raise UserError(f"there is no folder {name}: give a folder, or one of {', '.join(NAMED)}")
-    return str(Path(name).expanduser().resolve())
+    path = Path(name).expanduser()
+    if path.is_file() and layouts.is_table(name):
+        return str(path.parent.resolve() / path.name)  # if it is a link, its files lie beside the link
+    if path.is_file():
+        raise UserError(f"{name} is neither a folder nor a CSV table: unpack it, or save it as CSV")
+    if not path.is_dir():
+        raise UserError(f"there is no folder or table {name}: give one, or one of {', '.join(NAMED)}")
+    return str(path.resolve())
 
 
 def default_recipe(name: str) -> str:
-    """A named set's own recipe; for a folder, `cifar` if most of its images are tiny, and otherwise `photos`."""
+    """A named set's own recipe; otherwise `cifar` if most of the images are tiny, and else `photos`."""
     if name in NAMED:
         return NAMED[name]
-    files, tiny = list(_walk(name, media.IMAGE_SUFFIXES)), []
-    for file in files[:: len(files) // 25 + 1]:
-        with suppress(media.UnreadableError):
-            tiny.append(max(media.read_image(os.path.join(name, file), least_side=65).size) <= 64)
-    return "cifar" if sum(tiny) > len(tiny) / 2 else "photos"
+    with cli.quiet():  # `load` says it all
+        layout = layouts.read_unsorted(name, audio=False)
+    sizes = _sizes(_streamed(layout.root, layout.train, [], Reading()))
+    return "cifar" if sum(max(size) <= 64 for size in sizes) > len(sizes) / 2 else "photos"
 
 
 def check_labelled(dataset: Dataset, name: str) -> None:
     """Refuse data that no accuracy can be measured on."""
     if not dataset.classes:
-        raise UserError(f"{name} has no labels: give a folder with two or more folders of one class each")
+        raise UserError(f"{name} has no labels: give a folder with two or more class folders, or a label table")
     if not len(dataset.test):
-        raise UserError(f"{name} has too few files to hold any out for testing: add files, or a test folder")
+        raise UserError(
+            f"{name} has too few files to test on that are different and new to the model: add files, or a test folder"
+        )
 
 
-def load(name: str, audio: bool = False, holdout: float = 0.2, prefer_val: bool = False) -> Dataset:
-    """`holdout` is for labelled folders with no split, and `prefer_val` for those with both val and test."""
-    if name not in NAMED:
-        return _load_folder(locate(name), audio, holdout, _TEST_FOLDERS[::-1] if prefer_val else _TEST_FOLDERS)
+def load(
+    name: str,
+    audio: bool = False,
+    holdout: float = 0.2,
+    prefer_val: bool = False,
+    *,
+    reading: Reading | None = None,
+    find_range: bool = True,
+    seen: Seen | None = None,
+    keep_out: frozenset[int] = frozenset(),
+) -> Dataset:
+    """Read the data, and say how it was understood.
+
+    holdout: the share to test on, for labelled data with no split. prefer_val: for data with both val and test.
+    find_range: if `reading` has no pixel range and there are deep files, find one. The splits then carry it.
+    seen: the history of the model that will be tested. keep_out: contents that training must not get.
+    """
+    reading = reading or Reading()
+    if name in NAMED:
+        dataset = _load_named(name, audio)
+        _describe(name, dataset, "test", [])
+        return dataset
+
+    def list_files() -> Dataset:
+        if reading.format_1:
+            return list_as_format_1(locate(name), audio, holdout, prefer_val)
+        dataset = _listed(locate(name), audio, holdout, prefer_val, seen or Seen(), keep_out)
+        settled = reading if audio else _settled(replace(dataset.train, reading=reading), find_range)
+        return replace(
+            dataset, train=replace(dataset.train, reading=settled), test=replace(dataset.test, reading=settled)
+        )
+
+    dataset = utils.on_rank_zero(list_files)
     if audio:
-        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of WAV or FLAC files")
+        media.check_audio_extra()
+        return dataset
+    return replace(dataset, train=hold_if_small(dataset.train), test=hold_if_small(dataset.test))
+
+
+def held_out_of(name: str, audio: bool, seen: Seen) -> frozenset[int]:
+    """The contents of the files that `load` would keep for testing."""
+    if name in NAMED:
+        return frozenset()
+    return utils.on_rank_zero(lambda: _listed(name, audio, 0.2, True, seen, frozenset()).files_used.held_out)
+
+
+def _load_named(name: str, audio: bool) -> Dataset:
+    if audio:
+        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of sound files")
     if name == "sample":
         with np.load(Path(__file__).parent / "assets" / "sample.npz") as arrays:
             gray = [(arrays[f"{part}_images"][:, None], arrays[f"{part}_labels"]) for part in ("train", "test")]
@@ -134,97 +191,167 @@ def _load_torchvision(name: str) -> Dataset:
     return Dataset(train, test, list(sets[0].classes))
 
 
-def _walk(root: str, suffixes: tuple[str, ...], inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Relative paths in a fixed order. Links are followed, except in circles, and hidden names are left out."""
-    folder = os.path.realpath(os.path.join(root, inside))
-    if folder in above:
-        return
-    try:
-        with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    except OSError as error:
-        return report_unreadable(f"{folder}: {error.strerror}")
-    if inside and ("metrics.jsonl", False) in entries:  # a run's folder, whose pictures are no data
-        return
-    for name, is_folder in entries:
-        if name.startswith(".") or name in ("__MACOSX", "@eaDir"):
-            continue
-        if is_folder:
-            yield from _walk(root, suffixes, f"{inside}{name}/", (*above, folder))
-        elif name.lower().endswith(suffixes):
-            yield inside + name
+def _streamed(root: str, files: Files, classes: list[str], reading: Reading) -> Split:
+    index: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
+    labels = torch.tensor([index.get(name, UNLABELLED) for name in files.values()], dtype=torch.long)
+    return Split(labels, None, np.array([os.fsencode(file) for file in files], dtype=bytes), root, reading)
 
 
-def _list_files(root: str, audio: bool) -> list[str]:
-    images, sounds = ("images", media.IMAGE_SUFFIXES), ("audio", media.AUDIO_SUFFIXES)
-    (kind, suffixes), (other_kind, other_suffixes) = (sounds, images) if audio else (images, sounds)
-    unsupported = media.UNSUPPORTED_AUDIO if audio else media.UNSUPPORTED_IMAGES
-    found = list(_walk(root, suffixes + unsupported))
-    files = [file for file in found if file.lower().endswith(suffixes)]
-    if ignored := len(found) - len(files):
-        kinds = sorted({os.path.splitext(file)[1].lower() for file in found}.intersection(unsupported))
-        cli.warn(
-            f"ignoring {ignored:,} {', '.join(kinds)} file(s) in {root}: convert them to {suffixes[0]} to use them"
-        )
-    if files:
-        if audio:
-            media.check_audio_extra()
-        return files
-    if next(_walk(root, other_suffixes), None):
-        raise UserError(f"{root} holds {other_kind}, not {kind}: cpc takes audio, and the other methods take images")
-    raise UserError(f"{root} holds no {kind}: give a folder with files that end in {', '.join(suffixes)}")
+def _dataset(root: str, train: Files, test: Files, reading: Reading) -> Dataset:
+    classes = sorted(set(filter(None, [*train.values(), *test.values()])))
+    return Dataset(_streamed(root, train, classes, reading), _streamed(root, test, classes, reading), classes)
 
 
-def _streamed(root: str, files: list[str], labels: list[int]) -> Split:
-    names = np.array([os.fsencode(file) for file in files], dtype=bytes)
-    return Split(torch.tensor(labels, dtype=torch.long), files=names, root=root)
-
-
-def everything_in(name: str, audio: bool) -> Split:
-    """Every file of a folder, whatever its layout, without labels."""
+def everything_in(name: str, audio: bool, reading: Reading | None = None, find_range: bool = True) -> Split:
+    """Every file of a folder or a table, whatever its layout, without labels."""
     if name in NAMED:
         raise UserError(f"{name} has no files to name: give --data a folder")
-    files = _list_files(root := locate(name), audio)
-    return _streamed(root, files, [UNLABELLED] * len(files))
+    layout = layouts.read_unsorted(name := locate(name), audio)
+    dataset = _dataset(layout.root, layout.train, {}, reading or Reading())
+    _describe(name, dataset, "", layout.left_out)
+    if audio:
+        media.check_audio_extra()
+        return dataset.train
+    return replace(dataset.train, reading=_settled(dataset.train, find_range))
 
 
-def _load_folder(root: str, audio: bool, holdout: float, test_names: tuple[str, ...]) -> Dataset:
-    files = _list_files(root, audio)
-    tops = {file.partition("/")[0].lower() for file in files if "/" in file} - set(_UNLABELLED_FOLDERS)
-    # Beside other folders that are no test split, "train" is a class of trains.
-    is_split = tops & set(_TRAIN_FOLDERS) and (len(tops) == 1 or tops & set(test_names))
+def _listed(name: str, audio: bool, holdout: float, prefer_val: bool, seen: Seen, keep_out: frozenset[int]) -> Dataset:
+    """The splits of a folder or a table, before any picture is decoded."""
+    layout = layouts.read(name, audio)
+    if layout.doubt and holdout:
+        raise UserError(f"in {name}, {layout.doubt}. (--holdout 0 pre-trains on it without labels.)")
+    if layout.doubt:
+        cli.warn(f"{name} is read without labels, as {layout.doubt}")
+        layout.left_out += [f"{split} ({len(files):,} files)" for split, files in layout.tests.items()]
+        layout.train, layout.tests = dict.fromkeys(layout.train), {}
 
-    def place(file: str) -> tuple[str, str | None]:
-        """The part that a file belongs to, and its class."""
-        folders, part = file.split("/")[:-1], "train"
-        if is_split and folders:
-            part, *folders = folders
-            part = "train" if part.lower() in _TRAIN_FOLDERS else part.lower()
-            if part not in ("train", *test_names):
-                return "train", None
-        labelled = folders and folders[0].lower() not in _UNLABELLED_FOLDERS
-        return sys.intern(part), sys.intern(unicodedata.normalize("NFC", folders[0])) if labelled else None
+    test_name = layout.best_test(prefer_val)
+    made_split = bool(holdout and not test_name and any(layout.train.values()))
+    keys = {}
+    if made_split or keep_out or len(layout.train) <= _MAX_COMPARED:
+        keys = splits.identify(layout)
+    else:
+        cli.note(f"{name} has over {_MAX_COMPARED:,} files, so they are not compared with the test files")
+    if kept_out := {file for file in layout.train if keep_out and not made_split and keys[file].content in keep_out}:
+        layout.train = {file: label for file, label in layout.train.items() if file not in kept_out}
+        layout.left_out.append(f"{len(kept_out):,} files that are kept for testing")
 
-    parts, names = zip(*map(place, files), strict=True)
-    found = set(zip(parts, names, strict=True))
-    test_part = next((name for name in test_names if any(p == name and c for p, c in found)), None)
-    known = {c for p, c in found if c and p == "train"}
-    classes = sorted({c for p, c in found if c and p in ("train", test_part)}) if len(known) > 1 else []
-    if unseen := sorted(set(classes) - known):
-        cli.warn(f"{test_part} has classes that train lacks, which will count as errors: {', '.join(unseen)}")
-    index = {name: i for i, name in enumerate(classes)}
-    everything = _streamed(root, files, [index.get(name, UNLABELLED) for name in names])
-    train = everything[np.array([part == "train" for part in parts])]
-    test = everything[np.array([part == test_part for part in parts])].labelled()
-    if made_split := bool(classes and not test_part and holdout):
-        held_out = stratified(train.labels, holdout, seed=0, least=0, spare=1)
-        train, test = train[~held_out], train[held_out]
-        cli.note(f"{root} has no test or val folder: holding out {len(test):,} files, stratified by class, seed 0")
-        some = ", ".join(classes[:5]) + ", ..." * (len(classes) > 5)
-        cli.note(f"Its folders are taken for classes: {some}. (To pre-train on every file, use --holdout 0.)")
-    if not audio:
-        train, test = _hold_if_small(train), _hold_if_small(test)
-    return Dataset(train, test, classes, made_split)
+    if made_split:
+        test_name = "held out"
+        seen = replace(seen, held_out=seen.held_out | keep_out)
+        _make_split(layout, keys, holdout, seen)
+    elif test_name and keys:
+        _check_own_split(layout, test_name, keys, seen)
+    test = layout.tests.get(test_name or "", {})
+    layout.left_out += [
+        f"{split} ({len(files):,} files)" for split, files in layout.tests.items() if split != test_name
+    ]
+    if count := sum(not seen.pretrained.isdisjoint(keys[file]) for file in test if keys):
+        cli.warn(
+            f"pre-training held nothing out, so it saw these test images, without labels: {count:,} of {len(test):,}"
+        )
+
+    tested = [file for files in layout.tests.values() for file in files]
+    used = (
+        Seen.of(map(keys.__getitem__, layout.train), map(keys.__getitem__, tested)) if keys else Seen(incomplete=True)
+    )
+    dataset = replace(_dataset(layout.root, layout.train, test, Reading()), made_split=made_split, files_used=used)
+    _describe(name, dataset, test_name or "", layout.left_out)
+    return dataset
+
+
+def _make_split(layout: Layout, keys: dict[str, splits.Keys], holdout: float, seen: Seen) -> None:
+    """Move a share of the training files to a split called "held out"."""
+    held_out = splits.hold_out(layout.train, keys, holdout, seen)
+    test: Files = {file: label for file, label in layout.train.items() if label and file in held_out}
+    layout.train = {file: label for file, label in layout.train.items() if file not in held_out}
+    layout.tests = {"held out": test}
+    if len(held_out) > len(test):
+        layout.left_out.append(f"{len(held_out) - len(test):,} unlabelled files that are tied to held-out ones")
+    cli.note(f"There is no test split to score on: holding out {len(test):,} files. (--holdout 0 pre-trains on all.)")
+    if seen.incomplete:
+        cli.warn("this model does not record all the files that it trained on, so some may be among those held out")
+
+
+def _check_own_split(layout: Layout, test_name: str, keys: dict[str, splits.Keys], seen: Seen) -> None:
+    """Count test files that are in training too. Leave out those that the model trained on before they moved."""
+    test, in_training = layout.tests[test_name], {keys[file].content for file in layout.train}
+    if copies := [file for file in test if keys[file].content in in_training]:
+        cli.warn(
+            f"{len(copies):,} of the {len(test):,} files in {test_name} are copies of training files, "
+            f"which inflates the accuracy: {layouts.some(copies)}"
+        )
+    if moved := {file for file in test if not seen.trained.isdisjoint(keys[file])} - set(copies):
+        layout.tests[test_name] = {file: label for file, label in test.items() if file not in moved}
+        layout.left_out.append(f"{len(moved):,} files of {test_name} that this model has trained on")
+
+
+def list_as_format_1(root: str, audio: bool, holdout: float, prefer_val: bool = True) -> Dataset:
+    """The splits that a format-1 run has, before any picture is decoded."""
+    layout = layouts.read_as_format_1(root, audio, prefer_val)
+    dataset = _dataset(root, layout.train, next(iter(layout.tests.values()), {}), Reading(format_1=True))
+    if dataset.classes and holdout and not layout.tests:
+        held_out = stratified(dataset.train.labels, holdout, seed=0, least=0, spare=1)
+        return Dataset(dataset.train[~held_out], dataset.train[held_out], dataset.classes, made_split=True)
+    return dataset
+
+
+def _describe(name: str, dataset: Dataset, test_name: str, left_out: list[str]) -> None:
+    train, test = Counter(dataset.train.labels.tolist()), Counter(dataset.test.labels.tolist())
+    if not dataset.classes:
+        cli.note(f"{name}: {len(dataset.train):,} files, read without labels")
+    else:
+        unlabelled = f", {train[UNLABELLED]:,} of them unlabelled" if train[UNLABELLED] else ""
+        tested = f"{len(dataset.test):,} to test on ({test_name})" if test_name else "none to test on"
+        cli.note(f"{name}: {len(dataset.train):,} to train on{unlabelled}, and {tested}")
+        counts = (f"{label} {train[i]:,} + {test[i]:,}" for i, label in enumerate(dataset.classes))
+        cli.note(f"  {len(dataset.classes):,} classes (training + test): {layouts.some(counts, most=20)}")
+        if untested := [label for i, label in enumerate(dataset.classes) if len(dataset.test) and not test[i]]:
+            cli.note(f"  no test file for: {layouts.some(untested)}")
+    for phrase in left_out:
+        cli.note(f"  left out: {phrase}")
+
+
+def _evenly(rows: Any, count: int) -> Any:
+    return rows[:: len(rows) // count + 1]
+
+
+def _settled(split: Split, find_range: bool) -> Reading:
+    """The split's reading, with one pixel range for all its deep files, found from a fixed sample of them."""
+    may_be_deep = [row for row in range(len(split)) if not split.path(row).lower().endswith((".jpg", ".jpeg"))]
+    values = []
+    for row in _evenly(may_be_deep, _SAMPLED):
+        with suppress(media.UnreadableError):
+            if (deep := media.read_deep_values(split.path(row))) is not None:
+                values.append(np.random.default_rng(0).choice(deep.ravel(), min(deep.size, 50_000), replace=False))
+    reading = split.reading
+    found = media.find_pixel_range(np.concatenate(values)) if values else None
+    if found and find_range and not reading.pixel_range:
+        reading = replace(reading, pixel_range=found)
+        cli.note(f"  pixel range {found[0]:g} to {found[1]:g}, found from {len(values)} files; --pixel-range sets it")
+    elif found and reading.pixel_range:
+        low, high = reading.pixel_range
+        cli.note(f"  pixel range {low:g} to {high:g}; a sample of the files spans {found[0]:g} to {found[1]:g}")
+        if min(high, found[1]) - max(low, found[0]) < (high - low) / 4:
+            cli.warn("these files fill less than a quarter of the pixel range, and lose contrast: give --pixel-range")
+    return reading
+
+
+def _sizes(split: Split) -> list[tuple[int, int]]:
+    sizes = []
+    for row in _evenly(range(len(split)), 25):
+        with suppress(media.UnreadableError):
+            sizes.append(media.image_size(split.path(row)))
+    return sizes
+
+
+def warn_of_cut_edges(split: Split) -> None:
+    """For evaluation on the central square."""
+    sizes = _sizes(split) if split.files is not None else []
+    if sum(min(size) / max(size) < 0.66 for size in sizes) > len(sizes) / 2:
+        cli.warn(
+            "evaluation's central square loses over a third of most of these pictures: add --eval-whole to keep it"
+        )
 
 
 def stratified(labels: Tensor, share: float, seed: int, least: int = 1, spare: int = 0) -> np.ndarray:
@@ -237,13 +364,13 @@ def stratified(labels: Tensor, share: float, seed: int, least: int = 1, spare: i
     return chosen
 
 
-def _hold_if_small(split: Split) -> Split:
+def hold_if_small(split: Split) -> Split:
     """Decode the files now if the fixed rule allows it. The first large or odd-sized image ends the attempt."""
     images = None
     kept: list[int] = []
     for row in cli.progress(range(len(split)), desc="reading", unit=" files"):
         try:
-            pixels = np.asarray(media.read_image(split.path(row))).transpose(2, 0, 1)
+            pixels = np.asarray(split.read_image(row)).transpose(2, 0, 1)
         except media.UnreadableError as error:
             report_unreadable(str(error))
             continue
@@ -268,3 +395,8 @@ def report_unreadable(problem: str) -> None:
     if problem not in _reported:
         _reported.add(problem)
         tqdm.write(f"warning: skipping {problem}", file=sys.stderr)
+
+
+def unreadable_in(split: Split) -> set[str]:
+    """The problems that this process has reported for files below the split's folder."""
+    return {problem for problem in _reported if split.root and problem.startswith(os.path.join(split.root, ""))}

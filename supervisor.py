@@ -3,6 +3,7 @@
 import argparse
 import math
 import textwrap
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Self, cast
@@ -10,14 +11,16 @@ from typing import Any, Self, cast
 from torch import Tensor
 
 import cli
+import folders
 import pictures
 import run
+import sources
 import utils
 from cli import UserError
 from config import Config
+from data import Batch
 from models import Method
 from monitor import LOG_EVERY, KnnCheck, Monitor
-from sources import Dataset
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,20 @@ class Plan:
 
 
 class Supervisor:
-    """Looks after a run, as a context around the loop. After each step, call its four public methods in order.
+    """Looks after a run, as a context around the loop. After each step, call `count_step` and the next three.
 
     Every process makes the same calls. Only a step that is logged, saved or checked waits for the device.
     """
 
     def __init__(
-        self,
-        args: argparse.Namespace,
-        state: run.State,
-        plan: Plan,
-        start: int,
-        dataset: Dataset,
-        labelled: Dataset,
-        precision: str,
+        self, args: argparse.Namespace, state: run.State, plan: Plan, start: int, data: run.Data, precision: str
     ) -> None:
-        self._args, self._state, self._plan, self._dataset, self._precision = args, state, plan, dataset, precision
+        self._args, self._state, self._plan, self._dataset, self._precision = args, state, plan, data.dataset, precision
         self._model = cast(Method, state.model)
         self._step = start  # the number of steps that are done
         self._metrics: dict[str, float] = {}
         self._save_due, self._stop_signal = False, 0
+        self._failure: Exception | None = None
         self._interruptions = run.Interruptions(args.save_every)
 
         if args.eval_every is None:
@@ -64,35 +61,54 @@ class Supervisor:
             self._check_every = args.eval_every * plan.steps_per_epoch
         # A check embeds half as many images as were trained on since the last, which costs under a tenth of the run.
         budget = min(self._check_every, plan.total_steps) * state.config.batch_size // 2
-        self._knn = KnnCheck.sample(labelled, state.config, budget) if self._check_every else None
+        self._knn = KnnCheck.sample(data.labelled, state.config, budget) if self._check_every else None
 
     def __enter__(self) -> Self:
         config, model = self._state.config, self._model
-        self._out = self._args.out or utils.on_rank_zero(lambda: run.new_folder(config.method))
-        self._describe()
-        if utils.rank() == 0 and not config.audio and not (self._out / "views.png").exists():
-            pictures.save_views(self._out / "views.png", self._dataset.train, config, model.view_policies(config))
+        self._out = self._args.out or utils.on_rank_zero(lambda: folders.new_folder(config.method))
         with ExitStack() as stack:
+            utils.on_rank_zero(lambda: self._claim_folder(stack))
+            stack.enter_context(self._interruptions.catching_signals())
+            self._describe()
+            if utils.rank() == 0 and not config.audio and not (self._out / "views.png").exists():
+                pictures.save_views(self._out / "views.png", self._dataset.train, config, model.view_policies(config))
             monitor = Monitor(self._out, model.encoder, config.batch_size, self._step, self._plan.total_steps)
             self._monitor = stack.enter_context(closing(monitor))
-            stack.enter_context(self._interruptions.catching_signals())
-            if self._step == 0:
+            if not self._monitor.has_line(self._step):  # the check before training, or one that a kill cut short
                 self.report_if_due()
             self._open = stack.pop_all()
         return self
 
+    def _claim_folder(self, stack: ExitStack) -> None:
+        stack.enter_context(folders.locked(self._out))
+        if folders.stamp(self._args.out) != self._args.folder_stamp:
+            raise UserError(f"another run wrote to {self._out} while this one was starting: start it again")
+
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._open.close()
         if error is None:
+            if skipped := set().union(*utils.gather_objects(sources.unreadable_in(self._dataset.train))):
+                cli.say(f"{len(skipped):,} unreadable files were skipped, and are named above")
             self._monitor.summarise(bool(self._dataset.classes), self._args.eval_data)
+
+    def ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The batches, each read one step early. If reading fails, all processes can then save and stop together."""
+        upcoming = next(batches, None)
+        while (batch := upcoming) is not None:
+            try:
+                upcoming = next(batches, None)
+            except (UserError, RuntimeError, OSError) as error:
+                self._failure, upcoming = error, None
+                self._interruptions.stop()
+            yield batch
 
     def count_step(self, loss: Tensor, lr: float) -> None:
         """Note a finished step. Now and then, fetch its figures from the device and make sure that they are finite."""
         self._step += 1
         self._monitor.count(loss, self._model.logged_terms)
         timer_due, self._stop_signal = self._interruptions.poll()
-        self._save_due = timer_due or self._stop_signal > 0 or self._finished()
-        if self._save_due or self._check_due() or self._step % LOG_EVERY == 0:
+        self._save_due = timer_due or self._stop_signal > 0 or self._finished() or self._check_due()
+        if self._save_due or self._step % LOG_EVERY == 0:
             self._metrics = self._monitor.training_metrics(self._step) | {"lr": lr}
             may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
             if not self._state.is_finite() or not (math.isfinite(self._metrics["loss"]) or may_recover):
@@ -104,16 +120,19 @@ class Supervisor:
 
     def report_if_due(self) -> None:
         """Run the kNN check, and write the step's line to metrics.jsonl and TensorBoard."""
-        if self._knn and self._check_due():
+        stopping = self._stop_signal and not self._finished()
+        if self._knn and self._check_due() and not stopping:
             backbone = self._model.get_submodule(self._model.evaluated_backbone)
             self._metrics["knn_top1"] = self._knn(backbone, self._args.workers, self._precision)
         if self._metrics:
             self._monitor.write(self._step, self._metrics)
         self._metrics = {}
 
-    def stop_if_signalled(self) -> None:
+    def stop_if_asked(self) -> None:
         if self._stop_signal and not self._finished():
             cli.say(f"Stopped and saved at step {self._step:,}. To go on, add: --out {self._out} --resume")
+            for failure in filter(None, utils.gather_objects(self._failure)):
+                raise failure
             raise SystemExit(128 + self._stop_signal)
 
     def _finished(self) -> bool:

@@ -32,22 +32,23 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     # Set-up: the settings, the data, the model, and where to start.
     config, checkpoint = run.settle(args)  # from the recipe and the flags, or from the run that resumes
     precision = cli.pick_precision(args.precision, device)
-    dataset, labelled = run.load_data(config, args.eval_data)
-    plan = Plan.of(config, len(dataset.train))
+    config, data = run.load_data(config, args.eval_data, checkpoint)
+    split = data.dataset.train
+    plan = Plan.of(config, len(split))
 
     model, optimizer, scaler = build(config, device, precision, args.compile)
-    state = run.State(config, model, optimizer, scaler, dataset.train.fingerprint(), args.eval_data)
+    state = run.State(config, model, optimizer, scaler, split.fingerprint(), args.eval_data, data.seen)
     start = state.begin(checkpoint)
     del checkpoint  # a second copy of the weights
 
     train_step = make_step(model, optimizer, scaler, precision, config.loss_weight)
     rows = utils.my_rows(config.batch_size)  # this process's share of each global batch
-    loader = TrainingBatches(dataset.train.to(device), config, rows, view_policies=model.view_policies(config))
+    loader = TrainingBatches(split.to(device), config, rows, view_policies=model.view_policies(config))
     batches = loader(range(start, plan.total_steps), device, args.workers)
 
     # The loop. It counts steps, not epochs: the order, the views and the schedules are all functions of the step.
-    with Supervisor(args, state, plan, start, dataset, labelled, precision) as supervisor, closing(batches):
-        for step, (views, _items) in enumerate(batches, start):
+    with Supervisor(args, state, plan, start, data, precision) as supervisor, closing(batches):
+        for step, (views, _items) in enumerate(supervisor.ahead(batches), start):
             model.begin_step(config.seed, step, epochs_done=step / plan.steps_per_epoch)
             lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps)
             loss = train_step(views, lr, step / plan.total_steps)
@@ -55,7 +56,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             supervisor.count_step(loss, lr)
             supervisor.save_if_due()
             supervisor.report_if_due()
-            supervisor.stop_if_signalled()
+            supervisor.stop_if_asked()
 
 
 def make_step(
@@ -130,8 +131,11 @@ def _parser() -> cli.Parser:
     add = parser.add_argument_group("saving and monitoring").add_argument
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in --out, or start it if it has no checkpoint")
+    add("--like", type=cli.checkpoint, metavar="RUN", help="take this run's settings; other flags change them")
     add("--save-every", type=seconds, default=120, metavar="SECONDS", help="time between checkpoints (default: 120)")
-    add("--eval-data", metavar="DIR", help="labelled data for the kNN monitor, where --data has no labels")
+    add(
+        "--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, where --data has no labels"
+    )
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
 
     settings.add_flags(parser)

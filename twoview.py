@@ -7,7 +7,7 @@ model.predict(["a.jpg", "b.png"])  # ["cat", "dog"]
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -24,7 +24,7 @@ import media
 import sources
 import utils
 from cli import UserError
-from config import Config
+from config import Config, check_pixel_range
 
 __all__ = ["Model", "UserError", "load"]
 
@@ -73,11 +73,11 @@ class Model:
     def _picture(self, image: _Item) -> Image.Image:
         if isinstance(image, str | os.PathLike):
             try:
-                return data.read_plain_image(os.fspath(image), self.config)
+                return data.read_plain_image(os.fspath(image), self.config, self.config.reading)
             except media.UnreadableError as error:
                 raise UserError(f"cannot read {error}") from None
         if isinstance(image, Image.Image):
-            return media.as_rgb(ImageOps.exif_transpose(image))
+            return media.as_rgb(ImageOps.exif_transpose(image), self.config.reading)
         if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size:
             return Image.fromarray(image)
         found = f"a {image.dtype} array {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
@@ -102,12 +102,22 @@ def _batches(images: Any) -> Iterator[list[Any]]:
         yield batch
 
 
-def load(source: str | os.PathLike[str], *, arch: str | None = None, device: str | torch.device = "auto") -> Model:
-    """Open a run's folder, a checkpoint, a classifier or exported weights. A torchvision state dict needs `arch`."""
+def load(
+    source: str | os.PathLike[str],
+    *,
+    arch: str | None = None,
+    device: str | torch.device = "auto",
+    pixel_range: tuple[float, float] | None = None,
+) -> Model:
+    """Open a run's folder, a checkpoint, a classifier or exported weights. A torchvision state dict needs `arch`.
+
+    `pixel_range` replaces the model's own, for files that are not plain 8-bit.
+    """
+    check_pixel_range(pixel_range)
     path = cli.checkpoint(os.fspath(source))
     saved = utils.load(path)
     with torch.random.fork_rng(devices=[]):  # building a network draws random numbers, and the caller's are not ours
         backbone, config = checkpoints.load_backbone(saved, path, arch)
         head, classes = checkpoints.load_classifier(saved, path, backbone.width)
     backbone = features.place(backbone, cli.pick_device(str(device))).eval().requires_grad_(False)
-    return Model(backbone, config, head, classes)
+    return Model(backbone, replace(config, pixel_range=pixel_range or config.pixel_range), head, classes)

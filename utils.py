@@ -3,7 +3,9 @@
 import inspect
 import io
 import os
+import signal
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from cli import UserError
 
 FORMAT_VERSION = 2
 _METHOD_STREAM, _DROPOUT_STREAM = 2, 3  # of random numbers; 0 and 1 are the data's order and the views
+# For waiting while one process downloads or lists files. A training step keeps torch's timeout, which ends a hang.
+_patient: dict[str, Any] = {}
 
 
 def rank() -> int:
@@ -38,11 +42,24 @@ def start_processes(device: torch.device) -> None:
         torch.cuda.set_device(device)
     if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        _patient["group"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    elif "WORLD_SIZE" not in os.environ and _started_as_one_of_several_tasks():
+        raise UserError(
+            "this is one of several tasks, which would all train the same run alone: start one task on each node, "
+            "with torchrun (docs/scaling.md has the script). For separate runs, set WORLD_SIZE=1"
+        )
+
+
+def _started_as_one_of_several_tasks() -> bool:
+    """By srun or mpirun. SLURM_NTASKS would not tell, as a batch script's single process has it too."""
+    tasks = max(int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
+    return tasks > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
 
 
 def stop_processes() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    _patient.clear()
 
 
 def ddp_options() -> dict[str, Any]:
@@ -94,7 +111,7 @@ def gather_objects(value: Any) -> list[Any]:
     """Every process's value, in rank order."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, **_patient)
     return values
 
 
@@ -107,7 +124,7 @@ def on_rank_zero(action: Callable[[], Any]) -> Any:
         except SystemExit as error:
             outcome = [error]
     if world_size() > 1:
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, **_patient)
     if isinstance(outcome[0], SystemExit):
         raise outcome[0]
     return outcome[0]
@@ -190,3 +207,9 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], source: object) 
                 "Use weights of the same --arch and --small-stem"
             )
     module.load_state_dict(theirs)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The ordinary ways of being told to stop: Ctrl-C, `kill`, a closed terminal, and a scheduler's warnings."""
+    names = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]

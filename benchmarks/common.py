@@ -20,7 +20,7 @@ import utils
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = cli.usable_cores()
 
 
 def parser(description: str | None, data: str | None = "sample") -> argparse.ArgumentParser:

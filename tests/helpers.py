@@ -78,10 +78,13 @@ def stop_at(step, how=signal.SIGTERM, handler=None):
             signal.raise_signal(how)
         return learning_rate(done, *schedule)
 
-    if handler:
-        signal.signal(how, handler)
-    with mock.patch("optim.learning_rate", signalling):
-        yield
+    before = signal.getsignal(how)
+    signal.signal(how, before if handler is None else handler)
+    try:
+        with mock.patch("optim.learning_rate", signalling):
+            yield
+    finally:
+        signal.signal(how, before)
 
 
 @contextmanager

@@ -12,12 +12,14 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import export
 import linear_eval
 import losses
 import models
+import sources
 import train
 import twoview
 from networks import Encoder, build_backbone, mlp
@@ -35,6 +37,8 @@ RUNS |= {
     "bf16": ("byol", "images", ["--precision", "bf16"]),
     "published": ("simclr", "images", ["--recipe", "cifar", "--arch", "quick"]),  # whose row has new settings now
     "held-out": ("simclr", "unsplit", []),
+    "awkward": ("simclr", "awkward", []),  # today, its files would be listed, split and decoded otherwise
+    "long": ("simclr", "long", []),
 }
 
 
@@ -42,7 +46,13 @@ RUNS |= {
 def old(request, tmp_path_factory, images, photos):
     """A folder that release 8a66019 has filled."""
     root = tmp_path_factory.mktemp("released")
-    data = {"images": images, "photos": photos, "unsplit": images / "train"}
+    data = {"images": images, "photos": photos, "unsplit": shutil.copytree(images / "train", root / "unsplit")}
+    for i in range(40):
+        pixels = np.random.default_rng(i).integers(4096, size=(20, 200), dtype="u2")
+        for path in f"awkward/seg_{'train' if i % 2 else 'test'}/{i % 3}/{i}.tif", f"awkward/{i}.pgm", f"long/{i}.tif":
+            (path := root / "files" / path).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels if "long" in path.parts else pixels[:, :30]).save(path, tiffinfo={274: 6})
+    data |= {"awkward": root / "files" / "awkward", "long": root / "files" / "long"}
     if find_spec("soundfile"):
         data["sounds"] = request.getfixturevalue("sounds")
     jobs = []
@@ -117,6 +127,24 @@ def test_a_released_run_is_judged_and_started_from(old, images, tmp_path, capsys
     started = run("moco", images, tmp_path, "--init", old / "moco" / "checkpoint.pt", "--lr", 1e-20)["model"]
     released = torch.load(old / "moco" / "checkpoint.pt")["model"]
     assert_identical(started["encoder.head.0.weight"], released["encoder.head.0.weight"])
+
+
+def test_a_released_run_keeps_its_split_and_warns_if_its_data_has_changed(old, tmp_path, capsys, monkeypatch):
+    datasets, load = [], sources.load
+    monkeypatch.setattr(sources, "load", lambda *args, **more: datasets.append(load(*args, **more)) or datasets[-1])
+    call(linear_eval, old / "held-out", "--mode", "knn")
+    assert "warning" not in capsys.readouterr().err
+    assert datasets[0].train.fingerprint() == torch.load(old / "held-out" / "checkpoint.pt")["data_fingerprint"]
+
+    call(linear_eval, old / "classifier.pt", "--mode", "knn", "--data", old / "unsplit")
+    assert "does not record all the files that it trained on" in capsys.readouterr().err
+    new = old / "unsplit" / "red" / "new.png"
+    Image.new("RGB", (32, 32), "red").save(new)
+    try:
+        call(linear_eval, old / "held-out", "--mode", "knn")
+    finally:
+        new.unlink()
+    assert "has changed since" in capsys.readouterr().err
 
 
 class ReleasedStyle(models.Method):

@@ -45,7 +45,7 @@ def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tm
 
 def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
     words = flags("byol", images, tmp_path / "killed", "--max-steps", 70, "--resume", "--save-every", 1000)
-    with stop_at(45, signal.SIGUSR1, handler=lambda *_: sys.exit(137)), pytest.raises(SystemExit):
+    with stop_at(45, signal.SIGALRM, handler=lambda *_: sys.exit(137)), pytest.raises(SystemExit):
         train.main(words)
     assert torch.load(tmp_path / "killed" / "checkpoint.pt")["step"] < metrics(tmp_path / "killed")[-1]["step"]
     with open(tmp_path / "killed" / "metrics.jsonl", "a") as file:

@@ -1,6 +1,7 @@
 """Named data sets in their real formats, and folders as people keep them."""
 
 import pickle
+import zlib
 from urllib.error import URLError
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_a_failed_download_says_where_to_put_the_file(tmp_path, monkeypatch):
 def load(folder, names, **options):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (8, 8)).save(folder / name, format="png")
+        Image.new("RGB", (8, 8), zlib.crc32(name.encode()) % 2**24).save(folder / name, format="png")
     return sources.load(str(folder), **options)
 
 
@@ -101,21 +102,10 @@ def test_a_split_folder_matches_classes_by_name(test, tmp_path):
     assert listing(dataset, dataset.train) == train and listing(dataset, dataset.test) == held
 
 
-def test_a_class_called_train_is_no_split(tmp_path):
-    assert load(tmp_path, ["bus/1.png", "train/1.png"]).classes == ["bus", "train"]
-
-
 @pytest.mark.parametrize("parts", [("Training", "Testing"), ("train", "dev")])
 def test_other_names_for_the_splits_are_no_classes(parts, tmp_path):
     dataset = load(tmp_path, [f"{part}/{label}/1.png" for part in parts for label in "ab"])
     assert dataset.classes == ["a", "b"] and len(dataset.train) == len(dataset.test) == 2
-
-
-def test_pictures_that_cannot_be_used_are_counted(tmp_path, capsys):
-    for name in "a.HEIC", "b.gif", "notes.txt":
-        (tmp_path / name).touch()
-    assert len(load(tmp_path, ["c.png"]).train) == 1
-    assert "ignoring 2 .gif, .heic file(s)" in capsys.readouterr().err
 
 
 def test_one_thumbnail_does_not_choose_the_recipe(tmp_path):

@@ -1,13 +1,9 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
 import functools
-import os
 import re
 import shutil
-import signal
-import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -24,13 +20,10 @@ import train
 from data import TrainingBatches
 
 from helpers import (
-    ENVIRONMENT,
     IMAGE_METHODS,
     METHODS,
-    ROOT,
     assert_identical,
     call,
-    descendants,
     flags,
     metrics,
     refusal,
@@ -195,23 +188,6 @@ def test_init_takes_the_heads_too_unless_their_settings_differ(more, whole, chec
 def test_settings_that_defeat_moco_get_a_warning(flag, value, images, tmp_path, capsys):
     run("moco", images, tmp_path, flag, value, "--max-steps", 1)
     assert re.search(f"warning: .*{flag} {value}", capsys.readouterr().err)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
-def test_a_dead_worker_ends_the_run(photos, tmp_path):
-    words = [
-        sys.executable,
-        ROOT / "train.py",
-        *flags("simclr", photos, tmp_path, "--workers", 2, "--max-steps", 10**6),
-    ]
-    with subprocess.Popen(words, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as job:
-        try:
-            while not (tmp_path / "checkpoint.pt").exists() and job.poll() is None:
-                time.sleep(0.1)
-            os.kill(descendants(job.pid)[-1], signal.SIGKILL)
-            assert job.communicate(timeout=60)[1].endswith("lower --workers\n")
-        finally:
-            job.kill()
 
 
 def test_one_renamed_key_is_fatal(checkpoint, images, tmp_path):

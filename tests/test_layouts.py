@@ -1,0 +1,198 @@
+"""Folders and tables as people keep them give the clean layout's splits, or a refusal that says what to change."""
+
+import json
+import zlib
+
+import pytest
+from PIL import Image
+
+import export
+import linear_eval
+import sources
+
+from helpers import call, refusal, run
+
+ITEMS = [(label, "train" if i < 4 else "test", f"{10 * c + i:03}") for c, label in enumerate("abc") for i in range(6)]
+CLEAN = {part: {name: label for label, where, name in ITEMS if where == part} for part in ("train", "test")}
+
+
+def write(root, paths):
+    """Each file has a colour of its own."""
+    for path in paths:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), zlib.crc32(path.encode()) % 2**24).save(root / path, format="png")
+    return root
+
+
+def lay_out(root, train, test=None, more=()):
+    patterns = {"train": train, "test": test or train}
+    paths = [patterns[part].format(part=part, c=label, C=label.upper()) + f"/{name}.png" for label, part, name in ITEMS]
+    return str(write(root, [*paths, *more]))
+
+
+def understood(dataset):
+    """{split: {the file's stem: its class}}, for the labelled files."""
+    return {
+        part: {
+            file.decode().split("/")[-1][:3]: dataset.classes[label]
+            for file, label in zip(split.labelled().files, split.labelled().labels, strict=True)
+        }
+        for part, split in [("train", dataset.train), ("test", dataset.test)]
+    }
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "more"),
+    [
+        ("{part}/{c}", None, []),
+        ("clothes/v2/{part}/{c}", None, ["preview.png"]),
+        ("seg_{part}/{c}", None, ["seg_pred/1.png"]),
+        ("seg_{part}/seg_{part}/{c}", None, []),
+        ("{part}/images/{c}", None, []),
+        ("train/{c}", "eval/{c}", []),
+        ("Training Set/{c}", "TestImages/{c}", []),
+        ("trainset/{c}", "val2017/{c}", []),
+        ("{c}/{part}", None, []),
+        ("train/{c}", "test/{C}", []),
+        ("train/{c}", "valid/{c}", ["test/unknown/1.png"]),
+        ("train/{c}", "valid/{c}", ["test/x/1.png", "test/y/1.png"]),
+        ("train/{c}", "test/{c}", ["val/1.png"]),
+    ],
+)
+def test_it_is_read_as_the_clean_layout(train, test, more, tmp_path):
+    dataset = sources.load(lay_out(tmp_path, train, test, more))
+    assert understood(dataset) == CLEAN and not dataset.made_split
+    assert not any(file.startswith((b"test", b"val")) for file in dataset.train.files)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "more", "named"),
+    [
+        ("train/{c}", "other/{c}", [], "train looks like a split"),
+        ("seg_train/{c}", "seg_other/{c}", [], "seg_train looks like a split"),
+        ("{c}", "test", [], "test looks like a split"),
+        ("val/{c}", "test/{c}", [], "test looks like a split"),
+        ("train/{c}", "test/{c}s", [], "test has as, bs, cs, and training has a, b, c"),
+        (
+            "train/{c}",
+            "test/{c}",
+            ["train/cats/1.png", "test/cat/1.png"],
+            "only test has cat, and only training has cats",
+        ),
+        ("north/{part}/{c}", None, ["south/train/a/1.png"], "north holds splits"),
+        ("{c}/{part}", None, ["d/1.png"], "a holds splits"),
+        ("{part}/{c}", None, ["train2/a/1.png"], "train, train2 are all training splits"),
+    ],
+)
+def test_a_doubtful_layout_is_refused_and_never_scored(train, test, more, named, checkpoint, tmp_path):
+    folder = lay_out(tmp_path, train, test, more)
+    assert named in (message := refusal(call, linear_eval, checkpoint, "--data", folder)) and "rename" in message
+    assert not sources.load(folder, holdout=0).classes  # it can still be pre-trained on
+
+
+@pytest.mark.parametrize(
+    "names", [("bus", "train"), ("valid", "invalid"), ("freight_train", "toy_train"), ("bus", "train", "test_tube")]
+)
+def test_classes_may_sound_like_splits(names, tmp_path):
+    assert sources.load(str(write(tmp_path, [f"{name}/1.png" for name in names]))).classes == sorted(names)
+
+
+def test_it_says_how_it_read_the_data(tmp_path, capsys):
+    folder = lay_out(tmp_path, "train/{c}", "val", ["unlabelled/1.png", "notes.txt"])
+    assert sources.load(folder).made_split
+    said = capsys.readouterr().err
+    assert "10 to train on, 1 of them unlabelled, and 3 to test on (held out)" in said
+    assert "3 classes (training + test): a 3 + 1, b 3 + 1, c 3 + 1" in said
+    assert "left out: val (6 files), which has no classes" in said and "(1 .txt)" in said
+
+
+def test_masks_beside_images_get_a_warning(tmp_path, capsys):
+    sources.load(str(write(tmp_path, ["images/1.png", "masks/1.png"])))
+    assert "warning: masks is taken for a class" in capsys.readouterr().err
+
+
+@pytest.fixture
+def table(tmp_path):
+    """Writes a label table beside the pictures, and returns its path."""
+    write(tmp_path, [f"images/{name}.png" for *_, name in ITEMS])
+
+    def write_table(
+        header="path,label,split", row="images/{name}.png,{label},{part}", end="\n", below="", code="utf-8"
+    ):
+        rows = [
+            row.format(name=name, label=label, part=part, n=int(name), P=part.upper()) for label, part, name in ITEMS
+        ]
+        (tmp_path / "labels.csv").write_bytes((end.join([header, *rows]) + end + below).encode(code))
+        return str(tmp_path / "labels.csv")
+
+    return write_table
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"header": "id;class;split", "row": "{name};{label};{part}", "end": "\r\n", "code": "utf-8-sig"},
+        {"header": "FILE\tLabel\tSplit", "row": "{name}.PNG\t{label}\t{P}", "end": "\r"},
+        {"header": " File Name , label, split ", "row": " images\\{name}.png , {label}, {part} "},
+        {"header": '"image","class","split"', "row": '"./images/{name}","{label}","{part}"'},
+        {"header": "Labels; of the garments, 2024\n\npath,label,split", "below": ",,\n\n  \npath,label,split\n"},
+        {"header": 'sep=;\n"A title";;\n;;\npath;label;split', "row": "images/{name}.png;{label};{part}\n;;"},
+        {"header": ",id,note,label,split,,", "row": '7,{n},"a; b, c\nd",{label},{part},,'},  # and no leading zeros
+        {"header": "id,split,path,label", "row": "7,{part},images/{name}.png,{label}", "below": "8,train,000.png,a"},
+    ],
+    ids=str,
+)
+def test_a_table_as_people_save_it(form, table):
+    assert understood(sources.load(table(**form))) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({"code": "utf-16"}, "CSV UTF-8"),
+        ({"header": "picture,kind,split"}, "no header with a file column"),
+        ({"header": "path,label,label"}, "two columns called label"),
+        ({"below": "images/000.png,b,train"}, "images/000.png (lines 2 and 20)"),
+        ({"below": "images/000.png,a,b,train"}, "line 20, has more cells"),
+        ({"below": 'images/000.png,"a,train\n'}, "quotation marks"),
+        ({"below": "extra.png,A,train"}, "A (line 20) and a (line 2)"),
+        ({"below": "extra.png,N/A,train"}, "is N/A a class"),
+        ({"below": "extra.png,a,fold1"}, "line 20: the split is fold1"),
+        ({"below": "extra.png,a,"}, "line 20: the split is empty"),
+        ({"below": "twice,a,train"}, "could be x/twice.png, y/twice.png"),
+        ({"row": "elsewhere/{name}.png,{label},{part}"}, "elsewhere/000.png (line 2)"),
+        ({"header": "path,label,split,group", "row": "{name},{label},{part},{label}"}, "group a both in training"),
+    ],
+    ids=str,
+)
+def test_a_table_that_could_be_misread_is_refused(form, named, table, tmp_path):
+    write(tmp_path, ["extra.png", "x/twice.png", "y/twice.png"])
+    assert named in refusal(sources.load, table(**form))
+
+
+def test_a_missing_file_is_named_and_an_empty_class_is_unlabelled(table, tmp_path, capsys):
+    write(tmp_path, ["extra.png", "not-in-the-table.png"])
+    dataset = sources.load(table(below="gone.png,a,train\nextra.png,,\n"))
+    assert understood(dataset) == CLEAN and len(dataset.train) == 13
+    assert "gone.png (line 20)" in capsys.readouterr().err
+
+
+def test_a_group_stays_on_one_side(tmp_path):
+    rows = [(f"{patient}-{i}", "ab"[(patient + i // 3) % 2], patient) for patient in range(10) for i in range(4)]
+    write(tmp_path, [f"{name}.png" for name, *_ in rows])
+    (tmp_path / "t.csv").write_text("id,label,group\n" + "".join(f"{n},{c},{g}\n" for n, c, g in rows))
+    dataset = sources.load(str(tmp_path / "t.csv"))
+    trained, tested = ({file.split(b"-")[0] for file in split.files} for split in (dataset.train, dataset.test))
+    assert len(tested) == 2 and not trained & tested and set(dataset.test.labels.tolist()) == {0, 1}
+
+
+def test_a_table_works_in_every_command(table, tmp_path, capsys):
+    path = table()
+    run("simclr", path, tmp_path / "run", "--batch-size", 4, "--eval-every", 1)
+    run("simclr", tmp_path / "images", tmp_path / "other", "--batch-size", 4, "--eval-data", path)
+    call(export, tmp_path / "run", "--embeddings", tmp_path / "e.npz", "--data", path)
+    assert "18 of 18 files" in capsys.readouterr().out
+    call(linear_eval, tmp_path / "run", "--json")
+    result = json.loads(capsys.readouterr().out)
+    assert (result["n_train"], result["n_test"]) == (12, 6)

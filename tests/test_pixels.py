@@ -1,0 +1,236 @@
+"""Scientific and medical files give the pixels of their 8-bit copies, or a message that names the cause."""
+
+import json
+import struct
+import tracemalloc
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, PngImagePlugin
+
+import augment
+import config
+import data
+import export
+import linear_eval
+import media
+import sources
+import train
+import twoview
+
+from helpers import call, flags, refusal, run
+
+KINDS = {
+    "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
+    "ten-bit.pgm": lambda x: (x * (1023 / 255)).round().astype("u2"),
+    "float-255.tif": lambda x: x.astype("f4"),
+    "kelvin.tif": lambda x: (x / 255 * 40 + 280).astype("f4"),
+    "signed.tif": lambda x: x.astype("i4") * 8 - 1024,
+    "z-scored.tif": lambda x: ((x - 73.0) / 90).astype("f4"),
+}
+
+
+@pytest.fixture(autouse=True)
+def every_warning_is_new():
+    media._warned.clear()
+
+
+@pytest.fixture(scope="module")
+def garments():
+    """(class, gray pixels) for 20 pictures of each of three classes. Half are dim, and must stay so."""
+    sample = sources.load("sample").train
+    chosen = [(label, x) for label in (4, 5, 8) for x in sample.images[sample.labels == label][:20, 0].numpy()]
+    return [(label, x // (1 + i % 2)) for i, (label, x) in enumerate(chosen)]
+
+
+def write(folder, garments, convert=np.copy, suffix="png"):
+    for i, (label, pixels) in enumerate(garments):
+        (path := folder / ("test" if i % 5 == 0 else "train") / str(label) / f"{i}.{suffix}").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(convert(pixels)).save(path)
+    return folder
+
+
+def read(path, **reading):
+    return np.asarray(media.read_image(str(path), reading=media.Reading(**reading))).astype(int)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_deep_files_have_the_contrast_of_their_8_bit_copies(kind, garments, tmp_path, capsys):
+    clean = sources.load(str(write(tmp_path / "clean", garments)))
+    deep = sources.load(str(write(tmp_path / "deep", garments, KINDS[kind], kind[-3:])))
+    assert torch.equal(deep.train.images, clean.train.images) and torch.equal(deep.test.images, clean.test.images)
+    said = capsys.readouterr().err
+    assert said.count("pixel range") == 1 and "warning" not in said
+
+
+def test_a_fill_value_hot_pixels_and_nan_do_not_set_the_range():
+    values = np.random.default_rng(0).uniform(280, 320, 100_000)
+    values[:30_000], values[30_000:30_010], values[30_010:30_020] = -9999, np.linspace(5e3, 6e4, 10), np.nan
+    assert media.find_pixel_range(values) == pytest.approx((280, 320), abs=0.1)
+    assert media.find_pixel_range(np.array([0] * 9999 + [4000])) == (0, 4000)
+
+
+def test_the_range_travels_with_the_run_the_classifier_and_the_export(garments, tmp_path, capsys):
+    clean, kelvin = write(tmp_path / "clean", garments), write(tmp_path / "k", garments, KINDS["kelvin.tif"], "tif")
+    saved = run("simclr", kelvin, tmp_path / "run")
+    assert saved["config"]["pixel_range"] == (280, 320)
+    torch.testing.assert_close(saved["model"], run("simclr", clean, tmp_path / "clean-run")["model"], rtol=0, atol=0)
+    call(linear_eval, tmp_path / "run", "--save", tmp_path / "classifier.pt")
+    call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "w.pt")
+    assert json.loads((tmp_path / "w.json").read_text())["pixel_range"] == [280, 320]
+
+    dim = write(tmp_path / "dim", garments[1:2], KINDS["kelvin.tif"], "tif")  # alone, it would get a range of its own
+    call(export, tmp_path / "w.pt", "--embeddings", tmp_path / "e.npz", "--data", dim, "--device", "cpu")
+    model = twoview.load(tmp_path / "w.pt", device="cpu")
+    expected = model.embed(Image.fromarray(garments[1][1]))
+    np.testing.assert_allclose(np.load(tmp_path / "e.npz")["embeddings"], expected, atol=1e-5)
+    np.testing.assert_allclose(model.embed(dim.rglob("*.tif")), expected, atol=1e-5)
+
+    capsys.readouterr()
+    call(
+        linear_eval,
+        tmp_path / "run",
+        "--mode",
+        "knn",
+        "--data",
+        write(tmp_path / "f", garments, KINDS["signed.tif"], "tif"),
+    )
+    assert "outside the pixel range of 280 to 320" in capsys.readouterr().err
+
+
+def test_the_flag_sets_the_range(garments, tmp_path, capsys):
+    folder = write(tmp_path / "data", garments, KINDS["twelve-bit.png"])
+    assert run("simclr", folder, tmp_path / "a", "--pixel-range", -5, 65535)["config"]["pixel_range"] == (-5, 65535)
+    assert "lose contrast" in capsys.readouterr().err
+    assert "lower value first" in refusal(train.main, flags("simclr", folder, tmp_path / "b", "--pixel-range", 9, 9))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("dtype", ["i1", "u2", ">u2", "i2", ">i2", "u4", ">i4", "f4", ">f4", "rgb u2", "rgb >u2"])
+def test_every_sample_type_of_a_tiff_keeps_its_values(dtype, compression, tmp_path):
+    colour, kind = dtype.startswith("rgb"), np.dtype(dtype.split()[-1])
+    low = {"i": -128, "f": -128, "u": 300 if kind.itemsize == 2 else 2**31 - 100}[kind.kind]
+    levels = np.random.default_rng(0).integers(256, size=(5, 7, 3) if colour else (5, 7))
+    options = {"compression": compression, "photometric": "rgb" if colour else "minisblack"}
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", (levels + low).astype(kind), **options)
+    assert (read(tmp_path / "a.tif", pixel_range=(low, low + 255)) == np.atleast_3d(levels)).all()
+
+
+def test_a_16_bit_colour_png_keeps_its_low_bytes(tmp_path):
+    levels = np.random.default_rng(0).integers(256, size=(4, 5, 3))
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels * 4)
+    with open(tmp_path / "a.png", "wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for name, content in (b"IHDR", struct.pack(">II5B", 5, 4, 16, 2, 0, 0, 0)), (b"IDAT", zlib.compress(rows)):
+            PngImagePlugin.putchunk(file, name, content)
+        PngImagePlugin.putchunk(file, b"IEND")
+    assert (read(tmp_path / "a.png", pixel_range=(0, 1020)) == levels).all()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_turned_gray_tiff_is_upright(dtype, garments, tmp_path):
+    upright = np.pad(garments[0][1], ((0, 0), (6, 6)))
+    Image.fromarray(np.rot90(upright).astype(dtype)).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    assert (read(tmp_path / "a.tif", pixel_range=(0, 255)) == upright[:, :, None]).all()
+
+
+def test_a_fourth_band_gets_a_warning_and_can_be_ignored(garments, tmp_path, capsys):
+    x = garments[0][1]
+    Image.fromarray(np.dstack([x, x, x, np.where(x > 0, 255, 0).astype("u1")])).save(tmp_path / "cut-out.png")
+    read(tmp_path / "cut-out.png")
+    assert not capsys.readouterr().err
+    Image.fromarray(np.dstack([x, x, x, x // 2])).save(tmp_path / "a.tif")
+    read(tmp_path / "a.tif")
+    assert "a.tif has a fourth band" in (said := capsys.readouterr().err) and "--ignore-alpha" in said
+    assert (read(tmp_path / "a.tif", ignore_alpha=True) == x[:, :, None]).all()
+
+
+def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
+    imwrite, path = pytest.importorskip("tifffile").imwrite, tmp_path / "a.tif"
+    imwrite(path, np.array([[0, 65535]], "u2"), photometric="miniswhite")
+    assert read(path)[0, :, 0].tolist() == [255, 0]
+    for values, options, named in [
+        (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "5 band"),
+        (np.zeros((6, 7), "f8"), {}, "64 bits"),
+        (np.zeros((5, 6, 7), "u1"), {"photometric": "minisblack"}, "5 pages"),
+        (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "16-bit bands"),
+    ]:
+        imwrite(path, values, **options)
+        with pytest.raises(media.UnreadableError, match=named):
+            read(path)
+    imwrite(path, np.zeros((6, 7, 4), "u1"), photometric="rgb", extrasamples=[0])
+    read(path)
+    assert "extra band" in capsys.readouterr().err
+
+
+def test_every_format_of_pillow_is_read_and_every_other_file_is_counted(garments, tmp_path, capsys):
+    suffixes = ["pgm", "ppm", "jp2", "jpe", "gif", "avif", "tga"]
+    for suffix in suffixes:
+        Image.fromarray(garments[0][1]).convert("RGB").save(tmp_path / f"a.{suffix}", quality=100)
+    for name in "a.HEIC", "b.heic", "notes.txt", "README":
+        (tmp_path / name).touch()
+    images = sources.load(str(tmp_path)).train.images
+    assert len(images) == len(suffixes) and abs(images.numpy().astype(int) - garments[0][1]).max() < 4
+    assert "2 .heic, 1 without a suffix, 1 .txt" in capsys.readouterr().err
+
+
+def test_compressed_sounds_are_read(tmp_path):
+    soundfile, tone = pytest.importorskip("soundfile"), 0.5 * np.sin(np.arange(16000) / 5)
+    for name, kind in ("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"):
+        soundfile.write(tmp_path / name, tone, 16000, format=kind)
+    split = sources.load(str(tmp_path), audio=True).train
+    loudness = [media.read_audio(split.path(row), 8000, 2000, 0.5).std() for row in range(len(split))]
+    assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
+
+
+def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
+    samples = np.linspace(0, 1, 8000 * 1200, dtype="f4")
+    pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)
+    split, total, count = sources.everything_in(str(tmp_path), audio=True), 0, 0
+    tracemalloc.start()
+    for (pieces, lengths), _ in data.plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
+        total, count = total + pieces.sum().item(), count + lengths.sum().item()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < samples.nbytes / 2 and count == pytest.approx(len(samples), rel=1e-4)
+    assert total / count == pytest.approx(0.5, abs=1e-3)
+
+
+def test_a_thin_strip_is_cut_before_it_is_resized(monkeypatch):
+    strip, sizes, resize = np.zeros((1, 30_000, 3), "u1"), [], Image.Image.resize
+    strip[:, 14_990:15_010] = 255
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda self, size, *more: sizes.append(size) or resize(self, size, *more)
+    )
+    square = data.plain_images([Image.fromarray(strip)], config.resolve(recipe="imagenet"), torch.device("cpu"))
+    assert max(max(sizes)) <= 8 * 256 and square.min() > 2  # white
+
+
+def test_views_reach_the_ends_of_a_long_picture():
+    images = torch.zeros(400, 3, 10, 100, dtype=torch.uint8)
+    images[:, 0, :, :5] = images[:, 2, :, -5:] = 255
+    policy = replace(config.resolve(jitter_prob=0.0, gray_prob=0.0).view_policies()[0], size=8)
+    views = augment.make_view(images, policy, augment.draw(policy, np.random.default_rng(0), 400))
+    assert (views[:, 0].amax(dim=(1, 2)) > 0).sum() > 5 and (views[:, 2].amax(dim=(1, 2)) > 0).sum() > 5
+
+
+def test_eval_whole_sees_a_class_at_the_edge_of_tall_pictures(checkpoint, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    for label, end in ("top", slice(15)), ("bottom", slice(-15, None)):
+        (tmp_path / "tall" / label).mkdir(parents=True)
+        for i in range(20):
+            pixels = np.zeros((120, 32, 3), "u1")
+            pixels[end, :, int(label == "top")] = rng.integers(200, 256, (15, 32))
+            Image.fromarray(pixels).save(tmp_path / "tall" / label / f"{i}.png")
+    call(linear_eval, checkpoint, "--data", tmp_path / "tall", "--json")
+    said = capsys.readouterr()
+    assert json.loads(said.out)["top1"] == 50 and "--eval-whole" in said.err
+    call(linear_eval, checkpoint, "--data", tmp_path / "tall", "--json", "--eval-whole", "--save", tmp_path / "c.pt")
+    said = capsys.readouterr()
+    assert json.loads(said.out)["top1"] == 100 and "--eval-whole" not in said.err
+    assert twoview.load(tmp_path / "c.pt").predict(sorted(tmp_path.glob("tall/*/0.png"))) == ["bottom", "top"]
