@@ -40,6 +40,8 @@ class Policy:
     # Further augmentations. Each maps the images, and (N, 8) uniform numbers that are its own, to new images.
     extras: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()
     central_fallback: bool = True  # see `crop_boxes`
+    mean: tuple[float, ...] = MEAN
+    std: tuple[float, ...] = STD
 
 
 class _Colour(NamedTuple):
@@ -132,7 +134,7 @@ def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
         solarize_(crops, amount.solarize)
     for extra, uniform in zip(policy.extras, choices.extras, strict=True):
         crops = extra(crops, to_device(uniform, crops.device))
-    return normalize_(crops)
+    return normalize_(crops, policy.mean, policy.std)
 
 
 def _odd_kernel_size(image_size: int) -> int:
@@ -278,7 +280,22 @@ def solarize_(images: Tensor, chosen: Tensor) -> Tensor:
     return torch.minimum(images, inverted, out=images)
 
 
-def normalize_(images: Tensor) -> Tensor:
-    for channel, mean, std in zip(images.unbind(dim=1), MEAN, STD, strict=True):
-        channel.sub_(mean).mul_(1 / std)
+def normalize_(images: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, ...] = STD) -> Tensor:
+    for channel, channel_mean, channel_std in zip(images.unbind(dim=1), mean, std, strict=True):
+        channel.sub_(channel_mean).mul_(1 / channel_std)
     return images.contiguous(memory_format=torch.channels_last)
+
+
+# Extras, for images that have no up.
+
+
+def vertical_flip(images: Tensor, uniform: Tensor, probability: float) -> Tensor:
+    chosen = uniform[:, 0, None, None, None] < probability
+    return torch.where(chosen, images.flip(2), images)
+
+
+def quarter_turns(images: Tensor, uniform: Tensor, probability: float) -> Tensor:
+    """A chosen image is turned by 0, 90, 180 or 270 degrees, each as likely."""
+    chosen, for_half, for_quarter = uniform.T[:3, :, None, None, None]
+    images = torch.where((chosen < probability) & (for_half < 0.5), images.flip(2, 3), images)
+    return torch.where((chosen < probability) & (for_quarter < 0.5), images.rot90(1, (2, 3)), images)

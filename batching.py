@@ -6,6 +6,7 @@ All of it is applied to a finished model from outside, and none of it changes a 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,11 +28,19 @@ class _CustomBatchNorm(_BatchNorm):
 
     def __init__(self, plain: _BatchNorm) -> None:
         super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine)
-        self._parameters, self._buffers = plain._parameters, plain._buffers
+        self._parameters, self._buffers, self._modules = plain._parameters, plain._buffers, plain._modules
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(x)
+        x = self._with_own_statistics(x) if self.training and self.is_special(x) else super().forward(x)
+        for layer in self.children():  # timm keeps the activation inside the norm layer
+            x = layer(x)
+        return x
+
+    def is_special(self, x: Tensor) -> bool:
+        """Whether plain batch norm would not do."""
+        return True
+
+    def _with_own_statistics(self, x: Tensor) -> Tensor:
         output, mean, var = self.normalize(x)
         self.running_mean.lerp_(mean.detach(), self.momentum)
         self.running_var.lerp_(var.detach(), self.momentum)
@@ -71,9 +80,9 @@ class _GroupedBatchNorm(_CustomBatchNorm):
         super().__init__(plain)
         self.group_size = group_size
 
-    def forward(self, x: Tensor) -> Tensor:
+    def is_special(self, x: Tensor) -> bool:
         """A process or a micro-batch with only one group needs plain batch norm, and none of the copies below."""
-        return _BatchNorm.forward(self, x) if len(x) < 2 * self.group_size else super().forward(x)
+        return len(x) >= 2 * self.group_size
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         groups = _split_evenly(x, len(x) // self.group_size)
@@ -93,7 +102,7 @@ def _split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 def _replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and not hasattr(layer, "frozen"):
             model.set_submodule(name, replace(layer))
 
 
@@ -105,13 +114,34 @@ def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
 
 def global_batch_norm(model: nn.Module, device: torch.device) -> None:
     """Normalise over the batches of all processes together."""
+
+    def replace(layer: _BatchNorm) -> nn.Module:
+        is_plain = not list(layer.children())  # nn.SyncBatchNorm would drop timm's activation
+        return (
+            nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+            if device.type == "cuda" and is_plain
+            else _GlobalBatchNorm(layer)
+        )
+
     if world_size() > 1:
-        on_gpu = device.type == "cuda"
-        _replace_batch_norm(model, nn.SyncBatchNorm.convert_sync_batchnorm if on_gpu else _GlobalBatchNorm)
+        _replace_batch_norm(model, replace)
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    """Make batch norm keep its running statistics, and normalise by them in training too."""
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.eval()
+            vars(layer).update(frozen=True, train=partial(_stay_as_it_is, layer))
+
+
+def _stay_as_it_is(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return layer
 
 
 def _batch_norm_buffers(model: nn.Module) -> list[Tensor]:
-    return [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]
+    live = (layer for layer in model.modules() if isinstance(layer, _BatchNorm) and not hasattr(layer, "frozen"))
+    return [buffer for layer in live for buffer in layer.buffers()]
 
 
 def average_statistics(model: nn.Module) -> None:

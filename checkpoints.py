@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 import cli
+import foreign
 import layouts
+import pretrained
 import sources
 import splits
 import utils
-from augment import MEAN, STD
 from cli import UserError
-from config import Config
-from networks import build_backbone
+from config import Config, at_size
+from networks import build_backbone, unwrapped
 from splits import Seen
 
+INITIAL = "initial.pt"  # in a run's folder: the backbone that --init gave it
 _BACKBONE = "encoder.backbone"  # where a file's model has it, unless the file names another place
 
 
@@ -57,7 +59,9 @@ def describe(c: Config, width: int) -> dict[str, Any]:
     if c.audio:
         return facts | {"sample_rate": c.sample_rate, "window": c.window}
     facts |= {"small_stem": c.small_stem, "resize": c.eval_resize, "crop": c.eval_size}
-    facts |= {"whole": c.eval_whole, "interpolation": c.interpolation, "mean": MEAN, "std": STD}
+    facts |= {"whole": c.eval_whole, "interpolation": c.interpolation, "mean": c.mean, "std": c.std}
+    if c.arch_config:
+        facts["arch_config"] = json.loads(c.arch_config)
     return facts | {"pixel_range": c.pixel_range, "ignore_alpha": c.ignore_alpha, "data_rules": c.data_rules}
 
 
@@ -94,43 +98,101 @@ def _described_config(weights: Path) -> Config | None:
             pixel_range=tuple(facts.get("pixel_range") or ()) or None,
             ignore_alpha=facts.get("ignore_alpha", False),
             data_rules=facts.get("data_rules", 1),
+            arch_config=json.dumps(facts["arch_config"], sort_keys=True) if "arch_config" in facts else None,
+            mean=tuple(facts.get("mean", Config.mean)),
+            std=tuple(facts.get("std", Config.std)),
         )
     except KeyError:
         raise UserError(f"{description_path(weights)} is damaged: export the weights again") from None
 
 
-def load_backbone(saved: dict[str, Any], path: Path, arch: str | None, random_init: bool = False) -> tuple[Any, Config]:
-    """The backbone in an opened file, and the settings that say how to feed it."""
+def open_source(source: Path, image_size: int | None = None) -> dict[str, Any]:
+    """A file's content. `timm:NAME` and `hf:NAME` open as if they were a saved backbone, with their preprocessing."""
+    if not pretrained.is_named(source):
+        return utils.load(source)
+    settings = pretrained.describe(name := pretrained.tidy(str(source)), image_size)
+    weights = download(name, settings["arch_config"])
+    config = Config(data="", image_size=settings["eval_size"], data_rules=2, **settings)
+    return _saved_backbone({f"model.{key}": tensor for key, tensor in weights.items()}, config, Seen())
+
+
+def download(name: str, arch_config: str) -> dict[str, Tensor]:
+    weights = utils.in_turns(lambda: pretrained.download(name, arch_config))
+    cli.note(f"{name}: took its {len(weights)} pretrained tensors, without any classifier")
+    return weights
+
+
+def network_of(saved: dict[str, Any], path: Path, arch: str | None) -> Config:
+    """The settings that say which network an opened file holds, and how to feed it."""
     if "format_version" in saved:
         config = saved_config(saved, path)
     elif exported := _described_config(path):
         config = exported
-    elif arch is None:
-        raise UserError(f"{path} is no twoview checkpoint: if it is a torchvision state dict, name its --arch")
+    elif pretrained.is_named(arch):
+        return Config(data="", data_rules=2, **pretrained.describe(str(arch)))
     else:
-        small_stem = getattr(saved.get("conv1.weight"), "shape", ())[2:] == (3, 3)
-        resize, size = (32, 32) if small_stem else (256, 224)
-        config = Config(
-            data="", arch=arch, small_stem=small_stem, image_size=size, eval_resize=resize, eval_size=size, data_rules=2
-        )
-        cli.note(f"{path} does not say what size of image it takes: using {config.eval_size} px")
+        if not (network := foreign.network_of(saved, arch) or (arch and {"arch": arch, "small_stem": False})):
+            raise foreign.unknown_network(saved, path)
+        resize, size = (32, 32) if network["small_stem"] else (256, 224)
+        return Config(data="", image_size=size, eval_resize=resize, eval_size=size, data_rules=2, **network)
     if arch not in (None, config.arch):
         raise UserError(f"{path} holds {config.arch}, not {arch}: leave --arch out")
+    return config
+
+
+def is_ours(saved: dict[str, Any], path: Path) -> bool:
+    return "format_version" in saved or bool(_description(path))
+
+
+def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, config: Config) -> dict[str, Tensor]:
+    """The state dict for `networks.unwrapped(backbone)`, from any opened file."""
+    if "format_version" in saved:
+        saved = backbone_weights(saved)
+        if not pretrained.is_named(config.arch):
+            return saved
+        saved = {name.removeprefix("model."): tensor for name, tensor in saved.items()}
+        if saved.keys() == unwrapped(backbone).state_dict().keys():  # unless its library has renamed them since
+            return saved
+    return foreign.weights_for(backbone, saved, path, config.arch, config.arch_config)
+
+
+def load_backbone(
+    saved: dict[str, Any], path: Path, arch: str | None, random_init: bool = False, image_size: int | None = None
+) -> tuple[Any, Config]:
+    """The backbone in an opened file, and the settings that say how to feed it, at `image_size` if that is given."""
+    config = at_size(network_of(saved, path, arch), image_size)
+    if not (is_ours(saved, path) or image_size):
+        cli.note(f"{path} does not say what size of image it takes: using {config.eval_size} px; --image-size sets it")
     torch.manual_seed(config.seed)  # as in `models.build_method`: a random init is the one that the run began with
-    backbone = build_backbone(config.arch, config.small_stem, config.zero_init_residual)
+    c = config
+    backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size)
     if not random_init:
-        utils.load_weights(backbone, backbone_weights(saved), path)
+        utils.load_weights(unwrapped(backbone), weights_for(backbone, saved, path, config), path)
     return backbone, config
+
+
+def _saved_backbone(weights: dict[str, Tensor], config: Config, seen: Seen | None) -> dict[str, Any]:
+    model = {f"{_BACKBONE}.{name}": tensor for name, tensor in weights.items()}
+    content = {"format_version": utils.FORMAT_VERSION, "config": asdict(config), "model": model}
+    return content | ({"seen": seen.to_saved()} if seen else {})
+
+
+def save_backbone(path: Path, backbone: nn.Module, config: Config, seen: Seen | None) -> None:
+    utils.save(path, _saved_backbone(backbone.state_dict(), config, seen))
+
+
+def with_initial_weights(saved: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run's checkpoint, with the backbone that `--init` gave it in place of the trained one."""
+    if not (initial := path.with_name(INITIAL)).is_file():
+        raise UserError(f"there is no {initial}: judge the run's --init itself, which was {saved['config']['init']}")
+    return saved | {"model": utils.load(initial)["model"], "backbone": _BACKBONE}
 
 
 def save_classifier(
     path: Path, backbone: nn.Module, head: nn.Linear, classes: list[str], config: Config, seen: Seen | None = None
 ) -> None:
-    model = backbone.state_dict(prefix=_BACKBONE + ".")
-    content = {"config": asdict(config), "model": model, "head": head.state_dict(), "classes": classes}
-    if seen:
-        content["seen"] = seen.to_saved()
-    utils.save(path, {"format_version": utils.FORMAT_VERSION, **content})
+    content = _saved_backbone(backbone.state_dict(), config, seen)
+    utils.save(path, content | {"head": head.state_dict(), "classes": classes})
 
 
 def load_head(saved: dict[str, Any], path: Path, width: int) -> nn.Linear | None:
@@ -145,7 +207,8 @@ def load_head(saved: dict[str, Any], path: Path, width: int) -> nn.Linear | None
 def load_classifier(saved: dict[str, Any], path: Path, width: int) -> tuple[nn.Linear | None, list[str] | None]:
     """The linear layer and the class names of a classifier, or of the weights that were exported from one."""
     if "format_version" not in saved and "classes" in (facts := _description(path)):
-        head = {name.removeprefix("fc."): tensor for name, tensor in saved.items() if name.startswith("fc.")}
+        prefix = facts.get("head", "fc") + "."
+        head = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
         saved = {"classes": facts["classes"], "head": head}
     return load_head(saved, path, width), saved.get("classes")
 

@@ -4,6 +4,7 @@ Anywhere in this project, a mistake of the user's is a `UserError`, whose messag
 """
 
 import argparse
+import importlib
 import io
 import math
 import os
@@ -77,6 +78,16 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
 
 SEED = number(int, 0, 2**32 - 1)  # torch's CPU generator ignores higher bits
+
+
+def extra(module: str) -> Any:
+    """A module of an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        package = module.partition(".")[0]
+        packages = "onnx onnxscript onnxruntime" if package.startswith("onnx") else package
+        raise UserError(f"this needs {package}: pip install {packages}") from None
 
 
 def checkpoint(text: str) -> Path:

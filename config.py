@@ -1,6 +1,7 @@
 """The settings of an experiment, and how flags and a recipe become them."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import cli
-from augment import Policy
+import pretrained
+from augment import MEAN, STD, Policy, quarter_turns, vertical_flip
 from cli import UserError
 from media import Reading
 from networks import HOP
@@ -30,6 +32,15 @@ METHODS = method_names()
 IMAGE_METHODS = tuple(method for method in METHODS if method != "cpc")
 IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan")
 AUDIO_ARCHS = ("quick-audio", "audio")
+
+
+def arch_name(text: str) -> str:
+    if text not in IMAGE_ARCHS + AUDIO_ARCHS and not pretrained.is_named(text):
+        raise argparse.ArgumentTypeError(
+            f"use {', '.join(IMAGE_ARCHS + AUDIO_ARCHS)}, timm:NAME or hf:NAME, not {text}"
+        )
+    return pretrained.tidy(text) if pretrained.is_named(text) else text
+
 
 # What a flag accepts.
 _COUNT, _FEW, _LENGTH = cli.number(int, 1, 2**24), cli.number(int, 1, 64), cli.number(int, 1, 2**31)
@@ -69,6 +80,7 @@ _network = partial(_setting, "backbone and projection head", readers=_images)
 _method = partial(_setting, "settings of single methods", readers=_own)
 _views = partial(_setting, "views", readers=_images)
 _files = partial(_setting, "reading images", readers=_images)
+_adapting = partial(_setting, "adapting pretrained weights", readers=_images)
 _FILE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")
 _MAX_WEIGHTS = 2**31
 
@@ -87,7 +99,7 @@ class Config:
         "the share of a labelled folder with no split that is kept out of training (default: 0.2; 0 with --eval-data)")
     seed: int = _experiment(0, cli.SEED, "fixes the initial weights, the order of the data and the views")
     init: str | None = _experiment(
-        None, str, "start from the weights of this run, checkpoint or torchvision state dict")
+        None, str, "start from these weights: timm:NAME, hf:NAME_OR_FOLDER, a run, or any tool's checkpoint")
 
     epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
     max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
@@ -105,7 +117,9 @@ class Config:
     spare_norm_and_bias: bool = _training(True, bool, "exempt norm layers and biases from weight decay and from LARS")
     loss_weight: float = _training(1.0, _POSITIVE, "multiplies the loss's gradient, to match another code's scale")
 
-    arch: str = _network("resnet18", IMAGE_ARCHS + AUDIO_ARCHS, "the backbone", readers=_all)
+    arch: str = _network(
+        "resnet18", arch_name,
+        f"the backbone: {', '.join(IMAGE_ARCHS + AUDIO_ARCHS)}, timm:NAME or hf:NAME_OR_FOLDER", readers=_all)
     small_stem: bool = _network(
         False, bool, "start a ResNet with a 3x3 convolution and no max-pool (default: for views of up to 64 px)")
     head_layers: int = _network(2, _FEW, "the number of linear layers in the projection head and BYOL's predictor")
@@ -170,6 +184,15 @@ class Config:
     ignore_alpha: bool = _files(False, bool, "drop a fourth band, such as infrared, and not take it for transparency")
     eval_whole: bool = _files(False, bool, "evaluate on the whole picture, squeezed to a square, and not on its centre")
     data_rules: int = _experiment(1, None, "1 for a run that lists, splits and crops its files as format 1 did")
+
+    arch_config: str | None = _network(None, None, "how to build a network of timm or transformers, as JSON")
+    mean: tuple[float, ...] = _views(MEAN, None, "the mean that the backbone takes from RGB values of 0 to 1")
+    std: tuple[float, ...] = _views(STD, None, "the deviation that it then divides by")
+    vertical_flip_prob: float = _views(0.0, _SHARE, "probability of a vertical flip; 0.5 for images that have no up")
+    turn_prob: float = _views(0.0, _SHARE, "probability of turning by 0 to 3 quarters; 1 for images that have no up")
+    freeze: float = _adapting(0.0, _SHARE, "the share of the backbone's blocks, from the input on, that is not trained")
+    freeze_statistics: bool = _adapting(False, bool, "keep the backbone's batch-norm statistics as they are")
+    backbone_lr_scale: float = _adapting(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
 # fmt: on
 
     @property
@@ -193,6 +216,7 @@ class Config:
 
     def view_policies(self, n_views: int | None = None) -> list[Policy]:
         """The views that these settings describe."""
+        extras = {vertical_flip: self.vertical_flip_prob, quarter_turns: self.turn_prob}
         return [
             Policy(
                 size=self.image_size,
@@ -206,6 +230,9 @@ class Config:
                 interpolation=self.interpolation,
                 blur_kernel=self.blur_kernel,
                 central_fallback=self.data_rules == 1,
+                extras=tuple(partial(extra, probability=chance) for extra, chance in extras.items() if chance),
+                mean=self.mean,
+                std=self.std,
             )
             for view in range(n_views or self.n_views)
         ]
@@ -216,7 +243,8 @@ class Config:
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
-        return {name: value for name, value in vars(self).items() if value is not None and self.reads(name)}
+        values = {name: value for name, value in vars(self).items() if value is not None and name != "arch_config"}
+        return {name: value for name, value in values.items() if self.reads(name)}
 
 
 def flag(name: str) -> str:
@@ -256,7 +284,7 @@ def _add_flags(parser: argparse.ArgumentParser, settings: list[Any]) -> None:
         elif isinstance(accepts, tuple):
             options = {"choices": accepts}
         else:
-            options = {"type": accepts, "metavar": {"int": "N", "str": "NAME"}.get(accepts.__name__, "X")}
+            options = {"type": accepts, "metavar": {"int": "N", "float": "X"}.get(accepts.__name__, "NAME")}
         if isinstance(setting.default, tuple):
             options["nargs"] = len(setting.default)
         if setting.name == "pixel_range":
@@ -269,7 +297,9 @@ def _add_flags(parser: argparse.ArgumentParser, settings: list[Any]) -> None:
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were on the command line."""
     given = {f.name: getattr(args, f.name) for f in fields(Config) if hasattr(args, f.name)}
-    if "init" in given:
+    if pretrained.is_named(given.get("init")):
+        given["init"] = pretrained.tidy(given["init"])
+    elif "init" in given:
         given["init"] = str(cli.checkpoint(str(Path(given["init"]).expanduser())).resolve())
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
 
@@ -298,35 +328,63 @@ def resolve_like(other: Config, **given: Any) -> Config:
 
 
 def _overridden(base: Config, given: dict[str, Any], kept: dict[str, Any] | None = None) -> Config:
-    wanted = replace(base, **given)
+    network = _network_settings(base, given)
+    wanted = replace(base, **network | given)
     follow: dict[str, Any] = {"lr": base.lr}
     rate_is_for = base.batch_size
     if wanted.optimizer != base.optimizer:
         follow, rate_is_for = dict(OPTIMIZERS[wanted.optimizer]), 256
     exponent = given.get("lr_exponent", follow.get("lr_exponent", base.lr_exponent))
     follow["lr"] *= (wanted.batch_size / rate_is_for) ** exponent
-    follow["eval_size"] = given.get("eval_size", round(base.eval_size * wanted.image_size / base.image_size))
+    eval_size = round(base.eval_size * wanted.image_size / base.image_size)
+    follow["eval_size"] = given.get("eval_size", in_whole_patches(eval_size, wanted.arch_config))
     follow["eval_resize"] = round(base.eval_resize * follow["eval_size"] / base.eval_size)
     follow["small_stem"] = wanted.arch.startswith("resnet") and wanted.image_size <= 64
-    config = replace(base, **(follow | (kept or {}) | given))
+    config = replace(base, **(follow | network | (kept or {}) | given))
     _check_combination(config, given)
     return config
 
 
+def _network_settings(base: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """What follows from another backbone than the base's: its blueprint, its mean and deviation, and a size to fit."""
+    arch = given.get("arch", base.arch)
+    if arch == base.arch and "arch_config" not in given:
+        return {}
+    settings: dict[str, Any] = {"arch_config": None, "mean": MEAN, "std": STD}
+    if pretrained.is_named(arch) and "arch_config" not in given:
+        described = pretrained.describe(arch, given.get("image_size", base.image_size))
+        settings = {name: described[name] for name in settings}
+    size = in_whole_patches(base.image_size, given.get("arch_config", settings["arch_config"]))
+    return settings | {"image_size": size}
+
+
+def in_whole_patches(size: int, arch_config: str | None) -> int:
+    """The largest side up to `size` that the network takes."""
+    patch = json.loads(arch_config)["patch_size"] if arch_config else 1
+    return max(patch, size - size % patch)
+
+
+def at_size(c: Config, size: int | None) -> Config:
+    """The settings for evaluating at another size, with the same share of the picture cut away."""
+    return replace(c, eval_size=size, eval_resize=round(c.eval_resize * size / c.eval_size)) if size else c
+
+
 def _check_combination(c: Config, given: dict[str, Any]) -> None:
     archs = AUDIO_ARCHS if c.audio else IMAGE_ARCHS
-    if c.arch not in archs:
+    if c.arch not in archs and not (pretrained.is_named(c.arch) and c.reads("head_norm")):
         raise UserError(f"{c.method} cannot use --arch {c.arch}: choose from {', '.join(archs)}")
     for name in given:
         if not c.reads(name):
             if c.audio or _own("cpc", name):
                 raise UserError(f"{flag(name)} has no meaning for {c.method}: leave it out")
             cli.warn(f"{flag(name)} has no effect on {c.method}")  # harmless in a sweep over methods
+    if (c.freeze or c.freeze_statistics) and not c.init:
+        cli.warn("part of the backbone is frozen, and with no --init that part stays random")
     if given.get("embedding_scale") and not c.embedding_norm:
         cli.warn("--embedding-scale has no effect without --embedding-norm")
     if given.get("lr_in_momentum") and c.optimizer != "lars":
         cli.warn(f"--lr-in-momentum has no effect on --optimizer {c.optimizer}")
-    if c.reads("bn_groups") and c.bn_groups == 1:
+    if c.reads("bn_groups") and c.bn_groups == 1 and (c.head_norm or not c.freeze_statistics):
         cli.warn("with --bn-groups 1 the shuffle does nothing, and batch statistics can give a query's key away")
     if c.blur_kernel and (c.blur_kernel % 2 == 0 or c.blur_kernel > c.image_size):
         raise UserError(f"--blur-kernel is {c.blur_kernel}: use an odd number of at most --image-size")

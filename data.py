@@ -138,11 +138,11 @@ def plain_batches(split: Split, config: Config, device: torch.device, workers: i
     if split.images is not None:
         for chunk in chunks:
             images = _central_square(split.images[chunk.start : chunk.stop].to(device), config)
-            yield [augment.normalize_(_floats(images))], np.array(chunk)
+            yield [_normalized(images, config)], np.array(chunk)
         return
     for batch, items in _stream(partial(_read_plain_images, split, config), chunks, device, workers):
         if batch:
-            yield [augment.normalize_(_floats(batch[0]))], items
+            yield [_normalized(batch[0], config)], items
 
 
 def read_plain_image(path: str, config: Config, reading: media.Reading) -> Image.Image:
@@ -153,7 +153,7 @@ def read_plain_image(path: str, config: Config, reading: media.Reading) -> Image
 def plain_images(images: Iterable[Image.Image], config: Config, device: torch.device) -> Tensor:
     """RGB pictures of any sizes -> the backbone's input, as `plain_batches` makes it from files."""
     (pixels,) = _stack([[_pixels(_central_square(image, config))] for image in images])
-    return augment.normalize_(_floats(pixels.to(device)))
+    return _normalized(pixels.to(device), config)
 
 
 def _read_plain_images(split: Split, c: Config, chunk: range) -> tuple[list[Tensor], list[int], list[str]]:
@@ -221,6 +221,10 @@ def _pixels(image: Image.Image) -> np.ndarray:
 
 def _floats(images: Tensor) -> Tensor:
     return images.to(torch.get_default_dtype(), memory_format=torch.contiguous_format).div_(255)
+
+
+def _normalized(images: Tensor, c: Config) -> Tensor:
+    return augment.normalize_(_floats(images), c.mean, c.std)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Take the results elsewhere: weights, embeddings or predictions.
 
-python export.py runs/simclr-1/checkpoint.pt --weights backbone.pt
+python export.py runs/simclr-1/checkpoint.pt --weights backbone.safetensors
+python export.py classifier.pt --weights classifier.onnx
 python export.py runs/simclr-1/checkpoint.pt --embeddings embeddings.npz --data FOLDER
 python export.py classifier.pt --predictions predictions.csv --data FOLDER
 """
@@ -22,10 +23,10 @@ import checkpoints
 import cli
 import config as settings
 import features
+import formats
 import sources
 import utils
 from cli import UserError
-from config import IMAGE_ARCHS
 
 # What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
@@ -38,10 +39,12 @@ def export(args: argparse.Namespace) -> None:
     if (args.embeddings or args.predictions) and not args.data:
         raise UserError("--embeddings and --predictions need files to read: add --data FOLDER")
     description = args.weights and checkpoints.description_path(args.weights)
-    cli.check_new_files(args.weights, description, args.embeddings, args.predictions)
+    shared = args.weights and description != args.weights and description.is_file()  # by an export in another format
+    cli.check_new_files(args.weights, None if shared else description, args.embeddings, args.predictions)
     device = cli.use_device(args.device)
-    saved = utils.load(args.checkpoint)
-    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch)
+    image_size = getattr(args, "image_size", None)
+    saved = checkpoints.open_source(args.checkpoint, image_size)
+    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, image_size=image_size)
     head, classes = checkpoints.load_classifier(saved, args.checkpoint, backbone.width)
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
@@ -51,9 +54,14 @@ def export(args: argparse.Namespace) -> None:
         sources.warn_of_cut_edges(files)
 
     if args.weights:
-        utils.save(args.weights, backbone.state_dict() | (head.state_dict(prefix="fc.") if head else {}))
-        facts = checkpoints.describe(config, backbone.width) | ({"classes": classes} if head else {})
-        utils.write_atomically(description, (json.dumps(facts, indent=2) + "\n").encode())
+        facts = checkpoints.describe(config, backbone.width)
+        if head:
+            facts |= {"classes": classes, "head": formats.head_name(backbone)}
+        text = (json.dumps(facts, indent=2) + "\n").encode()
+        if shared and description.read_bytes() != text:
+            raise UserError(f"{description} exists already, and describes other weights: choose another name")
+        utils.write_atomically(args.weights, formats.encode(args.weights, backbone, head, config))
+        utils.write_atomically(description, text)
         cli.say(f"Wrote the {config.arch} weights to {args.weights}, and their preprocessing to {description}")
     if not (args.embeddings or args.predictions):
         return
@@ -89,9 +97,10 @@ def _as_text(name: str) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    add("checkpoint", type=cli.checkpoint, help="a run or its checkpoint.pt, a classifier, or a torchvision state dict")
-    add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
-    add("--weights", type=Path, metavar="OUT.pt", help="the backbone's state dict, with its preprocessing in OUT.json")
+    add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")
+    add("--arch", type=settings.arch_name, help="the network of another tool's weights, if they are not a ResNet's")
+    add("--image-size", type=cli.number(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)")
+    add("--weights", type=Path, metavar="OUT", help="the network as .safetensors, .onnx or .pt, with a .json beside it")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
     add(

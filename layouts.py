@@ -325,9 +325,9 @@ def _rows(path: str, labelled: bool) -> list[_Row]:
 
 
 def _loose(name: str) -> str:
-    """A name without what a spreadsheet changes: letter case, and a number's leading zeros or trailing .0."""
+    """A name without what typing or a spreadsheet changes: case, spacing, a full stop, and a number's zeros."""
     number = re.fullmatch(r"0*(\d+)([.,]0+)?", name)
-    return number[1] if number else _class_key(name)
+    return number[1] if number else " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 class _Finder:

@@ -21,9 +21,8 @@ import config as settings
 import features
 import pictures
 import sources
-import utils
 from cli import UserError
-from config import IMAGE_ARCHS, Config
+from config import Config
 from sources import Dataset, Split
 from splits import Seen
 
@@ -32,11 +31,20 @@ _CLASSES_SHOWN = 20
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     """Returns what `--json` prints, and writes the files that were asked for."""
+    args = argparse.Namespace(**{"initial": False, "image_size": None} | vars(args))
     _check_flags(args)
-    saved = utils.load(args.checkpoint)
-    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, args.random_init)
+    saved, untrained = checkpoints.open_source(args.checkpoint, args.image_size), args.random_init
+    if args.initial and not {"step", "format_version"} <= set(saved):
+        raise UserError(f"--initial is for a run, and {args.checkpoint} is none: leave it out")
+    if args.initial and saved["config"].get("init"):
+        saved = checkpoints.with_initial_weights(saved, args.checkpoint)
+    elif args.initial:
+        untrained = True
+    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, untrained, args.image_size)
+    if args.random_init and config.init:
+        cli.warn("this run began from pretrained weights, so random ones are no fair baseline: use --initial")
     backbone = features.place(backbone, cli.use_device(args.device))
-    picture = _picture_path(args, config, is_run="step" in saved)
+    picture = _picture_path(args, config, is_run={"step", "format_version"} <= set(saved) and not args.initial)
     dataset, config, seen = _load_labelled(args, settings.with_file_flags(config, args), saved)
     del saved
     n_classes = len(dataset.classes)
@@ -85,13 +93,17 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         "n_train": len(train),
         "n_test": len(test),
         "mode": args.mode,
-        "random_init": args.random_init,
+        "random_init": untrained,
+        "initial": args.initial,
+        "image_size": None if config.audio else config.eval_size,
         "chosen": chosen,
         "per_class": per_class,
     }
 
 
 def _check_flags(args: argparse.Namespace) -> None:
+    if args.initial and args.random_init:
+        raise UserError("--initial and --random-init are two baselines: give one")
     if args.save and args.mode == "knn":
         raise UserError("--mode knn makes no classifier to --save: use --mode linear or finetune")
     if args.mode != "finetune" and (args.epochs or args.lr != classifiers.RATES):
@@ -129,7 +141,9 @@ def _report(result: dict[str, Any]) -> None:
         cli.say(f"{accuracy:7.1f}%  {name}")
     chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
     low, high = result["top1_interval"]
-    protocol = f"{result['mode']}, untrained backbone" if result["random_init"] else result["mode"]
+    protocol = result["mode"]
+    if result["random_init"] or result["initial"]:
+        protocol += ", untrained backbone" if result["random_init"] else ", starting weights"
     cli.say(
         f"{protocol}: "
         f"top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}), "
@@ -143,8 +157,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     share, positive = cli.number(float, 0, 1, above=True), cli.number(float, 0, above=True)
 
     add = parser.add_argument_group("the backbone").add_argument
-    add("checkpoint", type=cli.checkpoint, help="a run or its checkpoint.pt, a classifier, or a torchvision state dict")
-    add("--arch", choices=IMAGE_ARCHS, help="the network of a torchvision state dict")
+    add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")
+    add("--arch", type=settings.arch_name, help="the network of another tool's weights, if they are not a ResNet's")
+    add("--image-size", type=cli.number(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)")
+    add("--initial", action="store_true", help="judge the weights that the run began with: the baseline after --init")
     add("--random-init", action="store_true", help="judge the same network untrained, as a baseline")
 
     add = parser.add_argument_group("the labels").add_argument

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 import losses
 import utils
 from augment import Policy
-from batching import group_batch_norm
+from batching import freeze_statistics, group_batch_norm
 from cli import UserError
 from config import Config
-from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, mlp, networks_in
+from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, freeze_first_blocks, mlp, networks_in
 from optim import cosine_schedule
+from pretrained import LibraryBackbone
 from utils import gather, my_rows
 
 _METHODS: dict[str, type["Method"]] = {}
@@ -356,5 +357,12 @@ def build_method(c: Config) -> Method:
     if c.method not in _METHODS:
         raise UserError(f'models.py has no method {c.method}: add `class NAME(Method, name="{c.method}")` to it')
     torch.manual_seed(c.seed)
-    backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual)
+    backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size)
+    if c.freeze:
+        freeze_first_blocks(backbone, c.freeze)
+    if c.freeze_statistics:
+        freeze_statistics(backbone)
+    if isinstance(backbone, LibraryBackbone):
+        backbone.check_size(c.image_size)
+        backbone.freeze_unused(c.image_size)
     return _METHODS[c.method].from_config(c, backbone)

@@ -43,6 +43,10 @@ def spread(embeddings: Tensor) -> tuple[float, float]:
     return z.std(dim=0).mean().item(), torch.special.entr(shares).sum().exp().item()
 
 
+def _some(split: Split, count: int, rng: np.random.Generator) -> Split:
+    return split[np.sort(rng.permutation(len(split))[:count])]
+
+
 @dataclass(frozen=True)
 class KnnCheck:
     """kNN accuracy on a fixed sample of labelled data, shared out among the processes."""
@@ -61,10 +65,20 @@ class KnnCheck:
         share = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
         if share < 1:
             rng = np.random.default_rng(0)
-            bank, queries = (s[np.sort(rng.permutation(len(s))[: math.ceil(share * len(s))])] for s in (bank, queries))
+            bank, queries = (_some(split, math.ceil(share * len(split)), rng) for split in (bank, queries))
         return cls(bank, queries, len(dataset.classes), config)
 
-    def __call__(self, backbone: nn.Module, workers: int, precision: str) -> float:
+    @classmethod
+    def limited(cls, dataset: Dataset, config: Config, max_bank: int, max_queries: int) -> "KnnCheck | None":
+        """A check with a limit on each side, or None if there are no labels."""
+        bank, queries = dataset.train.labelled(), dataset.test
+        if not len(bank) or not len(queries):
+            return None
+        rng = np.random.default_rng(0)
+        return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(dataset.classes), config)
+
+    def features(self, backbone: nn.Module, workers: int, precision: str) -> list[tuple[Tensor, Tensor]]:
+        """The features and the labels of the bank, and of the queries, in every process."""
         device = next(backbone.parameters()).device
 
         def embed(split: Split) -> tuple[Tensor, Tensor]:
@@ -73,7 +87,10 @@ class KnnCheck:
             every_vector, every_label = zip(*utils.gather_objects((vectors.cpu(), mine.labels[kept])), strict=True)
             return torch.cat(every_vector).to(device), torch.cat(every_label)
 
-        (bank, bank_labels), (queries, labels) = embed(self.bank), embed(self.queries)
+        return [embed(self.bank), embed(self.queries)]
+
+    def __call__(self, backbone: nn.Module, workers: int, precision: str) -> float:
+        (bank, bank_labels), (queries, labels) = self.features(backbone, workers, precision)
         if not len(bank) or not len(queries):
             return math.nan  # no file could be read, which is no reason to end the training
         return features.accuracy(features.knn_scores(queries, bank, bank_labels, self.n_classes), labels)
@@ -105,6 +122,10 @@ class Monitor:
         lines = [line for line in lines if line["step"] <= step]
         utils.write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
         return lines
+
+    def accuracies(self) -> list[float]:
+        """Those of the kNN checks so far."""
+        return [line["knn_top1"] for line in self._lines if "knn_top1" in line]
 
     def has_line(self, step: int) -> bool:
         return any(line["step"] == step for line in self._lines)
@@ -167,10 +188,12 @@ class Monitor:
         if self._board:
             self._board.close()
 
-    def summarise(self, labelled: bool, eval_data: str | None) -> None:
+    def summarise(self, labelled: bool, eval_data: str | None, has_initial: bool = False) -> None:
         """The closing lines: what was gained, where it is, and what to do next."""
-        if accuracies := [line["knn_top1"] for line in self._lines if "knn_top1" in line]:
+        if (accuracies := self.accuracies()) and not has_initial:  # which gets a verdict instead
             cli.say(f"kNN accuracy: {accuracies[0]:.1f}% before, {accuracies[-1]:.1f}% after")
         cli.say(f"The checkpoint, metrics.jsonl and TensorBoard events are in {self._out}")
         data = ["--data", eval_data or "LABELLED_FOLDER"] if eval_data or not labelled else []
         cli.say("Next: " + cli.command("linear_eval.py", self._out / "checkpoint.pt", *data))
+        baseline = "--initial, for the weights that it began with" if has_initial else "--random-init"
+        cli.say(f"The baseline to beat is that command with {baseline}")

@@ -1,12 +1,14 @@
 """Backbones, which turn an input into the features that you keep, and the heads that are used in training only."""
 
 from collections import OrderedDict
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
+
+import pretrained
 
 HOP = 160  # audio samples in a frame: the product of the strides
 
@@ -104,8 +106,15 @@ class AudioBackbone(nn.Module):
 
 
 def build_backbone(
-    arch: str, small_stem: bool = False, zero_init_residual: bool = False
-) -> ImageBackbone | AudioBackbone:
+    arch: str,
+    small_stem: bool = False,
+    zero_init_residual: bool = False,
+    arch_config: str | None = None,
+    image_size: int | None = None,
+) -> ImageBackbone | AudioBackbone | pretrained.LibraryBackbone:
+    """The last two arguments are for the networks of timm and transformers."""
+    if pretrained.is_named(arch):
+        return pretrained.build(arch, arch_config, image_size)
     if arch == "audio":
         return AudioBackbone([512] * 5, kernels=[10, 8, 4, 4, 4], strides=[5, 4, 2, 2, 2])
     if arch == "quick-audio":
@@ -113,6 +122,30 @@ def build_backbone(
     if arch == "quick":
         return _quick()
     return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem, zero_init_residual)
+
+
+def unwrapped(backbone: nn.Module) -> nn.Module:
+    """The network as its own library knows it, which is what files of weights fit."""
+    return backbone.model if isinstance(backbone, pretrained.LibraryBackbone) else backbone
+
+
+def freeze_first_blocks(backbone: nn.Module, share: float) -> None:
+    """Stop training a share of the blocks, and all that precedes them. The backward pass then ends where they do."""
+    blocks = _blocks(backbone) or [child for child in unwrapped(backbone).children() if list(child.parameters())]
+    trained = blocks[min(round(share * len(blocks)), len(blocks) - 1)]
+    first_trained = next(trained.parameters())
+    for parameter in takewhile(lambda parameter: parameter is not first_trained, backbone.parameters()):
+        parameter.requires_grad_(False)
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The repeated units, such as residual or transformer blocks: the innermost list items with two weight matrices."""
+    found = []
+    for child in module.children():
+        is_item = isinstance(module, nn.Sequential | nn.ModuleList)
+        is_block = is_item and sum(parameter.ndim > 1 for parameter in child.parameters()) >= 2
+        found += _blocks(child) or ([child] if is_block else [])
+    return found
 
 
 def mlp(

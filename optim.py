@@ -1,11 +1,15 @@
 """Optimisers, their parameter groups, and the learning rate as a function of the step."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_POSITIONS_AND_TOKENS = re.compile(r"pos_embed|position_embed|position_bias|rel_pos|_tokens?$|class_embedding")
 
 
 class LARS(torch.optim.Optimizer):
@@ -40,9 +44,7 @@ class LARS(torch.optim.Optimizer):
                 continue
             grads = torch._foreach_add([w.grad for w in weights], weights, alpha=group["weight_decay"])
             if group["adapt"]:
-                w_norm, g_norm = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(grads))
-                ratio = torch.where((w_norm > 0) & (g_norm > 0), group["trust"] * w_norm / g_norm, 1.0)
-                torch._foreach_mul_(grads, ratio.unbind())
+                _scale_to_norm_(grads, weights, group["trust"])
             for w in weights:
                 if not self.state[w]:
                     self.state[w]["velocity"] = torch.zeros_like(w)
@@ -50,6 +52,53 @@ class LARS(torch.optim.Optimizer):
             torch._foreach_mul_(velocities, group["momentum"])
             torch._foreach_add_(velocities, grads, alpha=group["lr"] if self.lr_in_momentum else 1)
             torch._foreach_add_(weights, velocities, alpha=-1 if self.lr_in_momentum else -group["lr"])
+
+
+class LAMB(torch.optim.Optimizer):
+    """Adam whose step to each tensor is `lr` times that tensor's norm (You et al., 2020).
+
+    u = Adam's update + weight_decay w
+    w = w - lr u |w| / |u|            in groups with `adapt`, unless either norm is zero
+
+    Pretrained networks have weights of very different sizes, so this is what lets one rate suit them all.
+    """
+
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, betas=(0.9, 0.999), adapt=True, step=0))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [w for w in group["params"] if w.grad is not None]
+            if not weights:
+                continue
+            for w in weights:
+                if not self.state[w]:
+                    self.state[w].update(mean=torch.zeros_like(w), square=torch.zeros_like(w))
+            grads = [w.grad for w in weights]
+            means, squares = ([self.state[w][name] for w in weights] for name in ("mean", "square"))
+            beta1, beta2 = group["betas"]
+            group["step"] += 1
+            torch._foreach_lerp_(means, grads, 1 - beta1)
+            torch._foreach_mul_(squares, beta2)
+            torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+
+            deviations = torch._foreach_div(squares, 1 - beta2 ** group["step"])
+            torch._foreach_sqrt_(deviations)
+            torch._foreach_add_(deviations, 1e-8)
+            updates = torch._foreach_div(means, deviations)
+            torch._foreach_div_(updates, 1 - beta1 ** group["step"])
+            torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+            if group["adapt"]:
+                _scale_to_norm_(updates, weights, 1.0)
+            torch._foreach_add_(weights, updates, alpha=-group["lr"])
+
+
+def _scale_to_norm_(updates: Any, weights: list[Tensor], share: float) -> None:
+    """Give each update `share` of its weight's norm, unless either norm is zero."""
+    w_norm, u_norm = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(updates))
+    ratio = torch.where((w_norm > 0) & (u_norm > 0), share * w_norm / u_norm, 1.0)
+    torch._foreach_mul_(updates, ratio.unbind())
 
 
 class Muon(torch.optim.Optimizer):
@@ -95,27 +144,31 @@ def build_optimizer(
     named_groups: Mapping[str, Iterable[nn.Parameter]] | None = None,
     bias_lr_scale: float = 1.0,
     lr_in_momentum: bool = False,
+    backbone_lr_scale: float = 1.0,
 ) -> torch.optim.Optimizer:
     """An optimiser whose groups have a "name", which is "" outside `named_groups`.
 
     Norm layers and biases are the one-dimensional parameters, whatever their layers are called. With
-    `spare_norm_and_bias` they get neither weight decay nor LARS's scaling.
+    `spare_norm_and_bias` they get neither weight decay nor LARS's scaling. Position embeddings and tokens never do.
     """
     group_of = {p: group_name for group_name, members in (named_groups or {}).items() for p in members}
-    for_biases: dict[str, Any] = {"weight_decay": 0.0, "adapt": False} if spare_norm_and_bias else {}
-    if bias_lr_scale != 1:
-        for_biases["lr_scale"] = bias_lr_scale
+    members: dict[tuple[str, bool, float], list[nn.Parameter]] = defaultdict(list)
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_bias = parameter.ndim <= 1
+            spared = (is_bias and spare_norm_and_bias) or bool(_POSITIONS_AND_TOKENS.search(key))
+            lr_scale = (bias_lr_scale if is_bias else 1) * (backbone_lr_scale if "backbone" in key.split(".") else 1)
+            members[group_of.get(parameter, ""), spared, lr_scale].append(parameter)
+
     groups: list[dict[str, Any]] = []
-    for group_name in "", *(named_groups or {}):
-        members = [p for p in model.parameters() if p.requires_grad and group_of.get(p, "") == group_name]
-        if for_biases:
-            groups.append({"name": group_name, "params": [p for p in members if p.ndim > 1]})
-            groups.append({"name": group_name, "params": [p for p in members if p.ndim <= 1], **for_biases})
-        else:
-            groups.append({"name": group_name, "params": members})
+    for (group_name, spared, lr_scale), parameters in sorted(members.items(), key=lambda item: item[0][:2]):
+        exemptions = {"weight_decay": 0.0, "adapt": False} if spared else {}
+        groups.append({"name": group_name, "params": parameters, "lr_scale": lr_scale, **exemptions})
 
     if name == "lars":
         return LARS(groups, lr, weight_decay, lr_in_momentum=lr_in_momentum)
+    if name == "lamb":
+        return LAMB(groups, lr, weight_decay)
     if name == "muon":
         return Muon(groups, lr, weight_decay)
     if name == "sgd":

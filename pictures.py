@@ -12,7 +12,7 @@ from torchvision.utils import save_image
 
 import features
 import utils
-from augment import MEAN, STD, Policy
+from augment import Policy
 from config import Config
 from data import TrainingBatches, plain_batches
 from sources import Split
@@ -24,12 +24,12 @@ def _plain(split: Split, items: np.ndarray, config: Config) -> Tensor:
     return torch.cat([inputs[0] for inputs, _ in plain_batches(split[items], config, _CPU, workers=0)])
 
 
-def _save_sheet(path: Path, rows: list[Tensor]) -> None:
+def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
     """Each row is (N, 3, H, W), normalised. Small images are enlarged."""
     side = max(64, rows[0].shape[-1])
     tiles = torch.cat([F.interpolate(row, (side, side), mode="nearest-exact") for row in rows])
     buffer = io.BytesIO()
-    pixels = tiles * torch.tensor(STD)[:, None, None] + torch.tensor(MEAN)[:, None, None]
+    pixels = tiles * torch.tensor(c.std)[:, None, None] + torch.tensor(c.mean)[:, None, None]
     save_image(pixels, buffer, nrow=len(rows[0]), pad_value=1, format="png")
     utils.write_atomically(path, buffer.getbuffer())
 
@@ -37,7 +37,7 @@ def _save_sheet(path: Path, rows: list[Tensor]) -> None:
 def save_views(path: Path, split: Split, config: Config, policies: list[Policy] | None = None) -> None:
     """The first images of the run, each above its views."""
     ((views, items),) = TrainingBatches(split, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
-    _save_sheet(path, [_plain(split, items, config), *views])
+    _save_sheet(path, [_plain(split, items, config), *views], config)
 
 
 def save_neighbours(path: Path, bank: Split, bank_vectors: Tensor, test: Split, vectors: Tensor, c: Config) -> None:
@@ -46,4 +46,4 @@ def save_neighbours(path: Path, bank: Split, bank_vectors: Tensor, test: Split, 
     chosen = np.random.default_rng(0).permutation(len(test))[:10]
     _, neighbours = features.nearest(vectors[chosen], bank_vectors, k=8)
     pairs = zip(_plain(test, chosen, c), neighbours.cpu().numpy(), strict=True)
-    _save_sheet(path, [torch.cat([image[None], _plain(bank, items, c)]) for image, items in pairs])
+    _save_sheet(path, [torch.cat([image[None], _plain(bank, items, c)]) for image, items in pairs], c)

@@ -19,6 +19,9 @@ _STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epoc
 _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
 _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=5)
 _IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224)
+_ADAPT = dict(arch="resnet18", image_size=128, eval_resize=128, eval_size=128, batch_size=64, epochs=3, min_crop=0.3)
+_ADAPT |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.3)
+_ADAPT |= dict(freeze=0.5, freeze_statistics=True, backbone_lr_scale=0.3)
 
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
@@ -51,6 +54,14 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
         optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
+
+    # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
+    ("adapt", "simclr"): dict(_ADAPT, temperature=0.2, embedding_norm=True),
+    ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),
+    ("adapt", "byol"): dict(_ADAPT, momentum=0.9, hidden_dim=1024, embedding_dim=128, embedding_norm=True),
+    ("adapt", "simsiam"): dict(_ADAPT, hidden_dim=1024, embedding_dim=256, embedding_norm=True, predictor_dim=512),
+    ("adapt", "barlow"): dict(_ADAPT, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02),
+    ("adapt", "vicreg"): dict(_ADAPT, embedding_dim=256, embedding_bias=False, invariance_weight=8.0),
 
     # google-research/simclr.
     ("cifar", "simclr"): dict(_CIFAR | _SIMCLR_CODE, epochs=1000, lr=2.0, weight_decay=1e-4),
@@ -131,5 +142,6 @@ OPTIMIZERS: dict[str, dict[str, float]] = {
     "sgd": dict(lr=0.06, lr_exponent=1.0, weight_decay=5e-4),
     "adam": dict(lr=1e-3, lr_exponent=0.5, weight_decay=1e-6),
     "adamw": dict(lr=1e-3, lr_exponent=0.5, weight_decay=0.05),
+    "lamb": dict(lr=1e-2, lr_exponent=0.5, weight_decay=0.05),
     "muon": dict(lr=1e-2, lr_exponent=0.5, weight_decay=0.05),
 }

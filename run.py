@@ -20,6 +20,7 @@ import checkpoints
 import cli
 import config as settings
 import folders
+import pretrained
 import sources
 import utils
 from cli import UserError
@@ -27,6 +28,7 @@ from config import Config
 from folders import new_folder  # noqa: F401 (programs import it from here too)
 from layouts import some
 from models import Method
+from networks import unwrapped
 from recipes import RECIPES
 from splits import Seen
 
@@ -45,17 +47,13 @@ def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
         args.eval_data = args.eval_data or checkpoint["eval_data"]
     elif like := getattr(args, "like", None):
         other = utils.load(like)
-        config = settings.resolve_like(checkpoints.saved_config(other, like), **given)
+        network = _start(given).network if "init" in given else {}
+        config = settings.resolve_like(checkpoints.saved_config(other, like), **network | given)
         args.eval_data = args.eval_data or other.get("eval_data")
     else:
         if args.eval_data:
             given.setdefault("holdout", 0.0)
-        recipe = given.get("recipe") or utils.on_rank_zero(
-            lambda: _default_recipe(given.get("method", Config.method), given.get("data", Config.data))
-        )
-        config = settings.resolve(**given | {"recipe": recipe})
-        if config.init:
-            _warn_of_other_settings(config, given)
+        config = utils.on_rank_zero(lambda: _new_config(given))
     args.eval_data = args.eval_data and sources.locate(args.eval_data)
     settings.check_shares(config, utils.world_size())
     for data in config.data, args.eval_data:
@@ -63,19 +61,60 @@ def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
     return config, checkpoint
 
 
-def _warn_of_other_settings(config: Config, given: dict[str, Any]) -> None:
-    """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
-    path = Path(str(config.init))
-    if "step" not in (saved := utils.load(path)):
-        return
+@dataclass(frozen=True)
+class _Start:
+    """What the weights of `--init` say about a run."""
+
+    network: dict[str, Any]  # the settings that they need
+    from_elsewhere: bool
+    run: Config | None = None  # the settings of the run that they are from
+
+
+def _start(given: dict[str, Any]) -> _Start:
+    init, arch = given["init"], given.get("arch")
+    if pretrained.is_named(init):
+        return _Start({"arch": init}, from_elsewhere=True)
+    saved = utils.load(path := Path(init))
+    if not (ours := checkpoints.is_ours(saved, path)) and pretrained.is_named(arch):
+        return _Start({}, from_elsewhere=True)
     with cli.quiet():
-        theirs, ours = checkpoints.saved_config(saved, path).in_use(), config.in_use()
+        theirs = checkpoints.network_of(saved, path, arch)
+    names = ["arch"] if theirs.audio else ["arch", "small_stem"]  # a ResNet keeps its stem at any image size
+    names += ["arch_config", "mean", "std"] if theirs.arch_config else []
+    from_elsewhere = not ours or theirs.recipe == "adapt" or bool(theirs.arch_config and "step" not in saved)
+    return _Start(
+        {name: getattr(theirs, name) for name in names}, from_elsewhere, theirs if "step" in saved and ours else None
+    )
+
+
+def _new_config(given: dict[str, Any]) -> Config:
+    method, data = given.get("method", Config.method), given.get("data", Config.data)
+    start = _start(given) if "init" in given else _Start({}, from_elsewhere=False)
+    recipe = given.get("recipe") or _default_recipe(method, data, start.from_elsewhere)
+    wanted: dict[str, Any] = start.network | given | {"recipe": recipe}
+    config = settings.resolve(**wanted)
+    if recipe == "adapt" and "image_size" not in given and sources.default_recipe(data) != "photos":  # small pictures
+        with cli.quiet():
+            size = settings.in_whole_patches(config.image_size // 2, config.arch_config)
+            config = settings.resolve(**wanted, image_size=size)
+    if start.run:
+        _warn_of_other_settings(start.run, config, given)
+    return config
+
+
+def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, Any]) -> None:
+    """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
+    path, theirs, ours = config.init, earlier.in_use(), config.in_use()
     unasked = [name for name in theirs if name in ours and name not in (*given, "data_rules")]
     if differing := [f"{settings.flag(n)} {ours[n]} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
         cli.warn(f"--init takes only weights, so this run has {some(differing)}. For its settings, add --like {path}")
 
 
-def _default_recipe(method: str, data: str) -> str:
+def _default_recipe(method: str, data: str, from_elsewhere: bool) -> str:
+    if from_elsewhere and ("adapt", method) in RECIPES:
+        return "adapt"
+    if from_elsewhere:
+        cli.warn(f"{method} has no adapt recipe, and one for training from scratch can ruin pretrained weights")
     recipe = "quick" if Config(method).audio else sources.default_recipe(data)
     if (recipe, method) in RECIPES or ("quick", method) not in RECIPES:
         return recipe
@@ -100,7 +139,7 @@ def load_data(config: Config, eval_data: str | None, checkpoint: dict[str, Any] 
     seen = Seen()
     if checkpoint and "seen" in checkpoint:
         seen = Seen.from_saved(checkpoint["seen"])
-    elif config.init and not checkpoint:
+    elif config.init and not checkpoint and not pretrained.is_named(config.init):
         seen = checkpoints.seen_by(utils.load(Path(config.init)), Path(config.init), config.data)
     load = partial(sources.load, audio=config.audio, prefer_val=True, find_range=config.data_rules > 1)
 
@@ -144,15 +183,27 @@ def _find_checkpoint(out: Path | None, resume: bool) -> dict[str, Any] | None:
 def load_initial_weights(model: Method, config: Config) -> None:
     """A checkpoint of the same method and heads gives the whole model. Any other file gives the backbone."""
     assert config.init
-    saved = utils.load(path := Path(config.init))
-    if "step" in saved:
+    path = Path(config.init)
+    saved: dict[str, Any]
+    if pretrained.is_named(config.init):
+        blueprint = (
+            config.arch_config if config.init == config.arch else pretrained.describe(config.init)["arch_config"]
+        )
+        saved = checkpoints.download(config.init, str(blueprint))
+    else:
+        saved = utils.load(path)
+    if "step" in saved and "format_version" in saved:
         same_method = checkpoints.saved_config(saved, path).method == config.method
         if same_method and _shapes(saved["model"]) == _shapes(model.state_dict()):
             return utils.load_weights(model, saved["model"], path)
         cli.note(f"{path} has another method or other heads, so only its backbone is used")
-    for name, module in model.named_modules():
-        if name.endswith(".backbone") or name == model.evaluated_backbone:  # a momentum encoder's too
-            utils.load_weights(module, checkpoints.backbone_weights(saved), path)
+    backbones = [
+        m for name, m in model.named_modules() if name.endswith(".backbone") or name == model.evaluated_backbone
+    ]
+    is_exact = config.init == config.arch
+    weights = saved if is_exact else checkpoints.weights_for(backbones[0], saved, path, config)
+    for backbone in backbones:  # a momentum encoder starts as a copy of the trained one
+        utils.load_weights(unwrapped(backbone), weights, path)
 
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
@@ -185,7 +236,7 @@ class State:
         with torch.no_grad():
             return bool(torch.stack(torch._foreach_norm(tensors, 1)).isfinite().all())
 
-    def save(self, out: Path, step: int) -> None:
+    def save(self, out: Path, step: int, name: str = "checkpoint.pt") -> None:
         content = {
             "format_version": utils.FORMAT_VERSION,
             "config": asdict(self.config) | self.foreign_settings,
@@ -197,7 +248,7 @@ class State:
             "data_fingerprint": self.data_fingerprint,
             "eval_data": self.eval_data,
         }
-        utils.on_rank_zero(lambda: utils.save(out / "checkpoint.pt", content | self._history))
+        utils.on_rank_zero(lambda: utils.save(out / name, content | self._history))
 
     @cached_property
     def _history(self) -> dict[str, Any]:

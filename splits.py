@@ -125,10 +125,11 @@ def hold_out(files: Files, keys: dict[str, Keys], share: float, seen: Seen) -> s
     chosen: set[str] = set()
 
     def priority(members: list[str]) -> tuple[bool, bool, int]:
-        """Earlier test files come first. The rest are in the order of their hashes, which is as good as random."""
+        """Earlier test files come first. The rest are shuffled by a hash of class and name, whatever the format."""
         was_held_out = any(keys[file].content in seen.held_out for file in members)
         was_pretrained = any(not seen.pretrained.isdisjoint(keys[file]) for file in members)
-        return not was_held_out, was_pretrained, min(keys[file].content for file in members)
+        names = (f"{files[file]}/{os.path.splitext(os.path.basename(file))[0]}" for file in members)
+        return not was_held_out, was_pretrained, min(_hash(os.fsencode(name)) for name in names)
 
     def helps(counts: Counter[str]) -> bool:
         """Whether taking these leaves each class something to train on, and brings the test nearer its shares."""

@@ -8,14 +8,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import torch
 from torch import Tensor
 
+import checkpoints
 import cli
+import features
 import folders
 import pictures
 import run
 import sources
 import utils
+import verdict
 from cli import UserError
 from config import Config
 from data import Batch
@@ -48,7 +52,9 @@ class Supervisor:
         self, args: argparse.Namespace, state: run.State, plan: Plan, start: int, data: run.Data, precision: str
     ) -> None:
         self._args, self._state, self._plan, self._dataset, self._precision = args, state, plan, data.dataset, precision
+        self._labelled = data.labelled
         self._model = cast(Method, state.model)
+        self._backbone = self._model.get_submodule(self._model.evaluated_backbone)
         self._step = start  # the number of steps that are done
         self._metrics: dict[str, float] = {}
         self._save_due, self._stop_signal = False, 0
@@ -72,6 +78,9 @@ class Supervisor:
             self._describe()
             if utils.rank() == 0 and not config.audio and not (self._out / "views.png").exists():
                 pictures.save_views(self._out / "views.png", self._dataset.train, config, model.view_policies(config))
+            if config.init and self._step == 0:
+                initial = self._out / checkpoints.INITIAL
+                utils.on_rank_zero(lambda: checkpoints.save_backbone(initial, self._backbone, config, self._state.seen))
             monitor = Monitor(self._out, model.encoder, config.batch_size, self._step, self._plan.total_steps)
             self._monitor = stack.enter_context(closing(monitor))
             if not self._monitor.has_line(self._step):  # the check before training, or one that a kill cut short
@@ -87,9 +96,20 @@ class Supervisor:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._open.close()
         if error is None:
-            if skipped := set().union(*utils.gather_objects(sources.unreadable_in(self._dataset.train))):
-                cli.say(f"{len(skipped):,} unreadable files were skipped, and are named above")
-            self._monitor.summarise(bool(self._dataset.classes), self._args.eval_data)
+            self._conclude()
+
+    def _conclude(self) -> None:
+        if skipped := set().union(*utils.gather_objects(sources.unreadable_in(self._dataset.train))):
+            cli.say(f"{len(skipped):,} unreadable files were skipped, and are named above")
+        config, path = self._state.config, self._out / checkpoints.INITIAL
+        initial = utils.on_rank_zero(lambda: utils.load(path) if config.init and path.exists() else None)
+        if initial:
+            start = features.place(checkpoints.load_backbone(initial, path, None)[0], self._device())
+            verdict.give(start, self._backbone, self._labelled, config, self._args.workers, self._out)
+        self._monitor.summarise(bool(self._dataset.classes), self._args.eval_data, bool(initial))
+
+    def _device(self) -> torch.device:
+        return next(self._model.parameters()).device
 
     def ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The batches, each read one step early. If reading fails, all processes can then save and stop together."""
@@ -108,13 +128,18 @@ class Supervisor:
         self._monitor.count(loss, self._model.logged_terms)
         timer_due, self._stop_signal = self._interruptions.poll()
         self._save_due = timer_due or self._stop_signal > 0 or self._finished() or self._check_due()
+        self._save_due |= self._keep_due()
         if self._save_due or self._step % LOG_EVERY == 0:
             self._metrics = self._monitor.training_metrics(self._step) | {"lr": lr}
             may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
             if not self._state.is_finite() or not (math.isfinite(self._metrics["loss"]) or may_recover):
+                if self._state.config.init:
+                    verdict.announce("worse", self._out, diverged_by_step=self._step)
                 raise UserError(f"the loss is not finite by step {self._step}, so nothing more is saved: lower --lr")
 
     def save_if_due(self) -> None:
+        if self._keep_due():  # first, as a run that resumes from the next file never comes back to this step
+            self._state.save(self._out, self._step, f"checkpoint-{self._step // self._plan.steps_per_epoch:04}.pt")
         if self._save_due:
             self._state.save(self._out, self._step)
 
@@ -122,11 +147,23 @@ class Supervisor:
         """Run the kNN check, and write the step's line to metrics.jsonl and TensorBoard."""
         stopping = self._stop_signal and not self._finished()
         if self._knn and self._check_due() and not stopping:
-            backbone = self._model.get_submodule(self._model.evaluated_backbone)
-            self._metrics["knn_top1"] = self._knn(backbone, self._args.workers, self._precision)
+            self._metrics["knn_top1"] = self._knn(self._backbone, self._args.workers, self._precision)
         if self._metrics:
             self._monitor.write(self._step, self._metrics)
+        if self._knn and "knn_top1" in self._metrics and self._state.config.init:
+            self._warn_of_harm(len(self._knn.queries))
         self._metrics = {}
+
+    def _warn_of_harm(self, n_queries: int) -> None:
+        """When the monitor is below the 95% interval of its start, and by at least two points."""
+        if len(accuracies := self._monitor.accuracies()) < 2:
+            return
+        start, now = accuracies[0], accuracies[-1]
+        if now < min(features.accuracy_interval(start, n_queries)[0], start - 2):
+            cli.warn(
+                f"the kNN accuracy has fallen from {start:.1f}% to {now:.1f}%, so this run is harming the weights "
+                "that it began with. Stop it, and try --recipe adapt or a lower --lr"
+            )
 
     def stop_if_asked(self) -> None:
         if self._stop_signal and not self._finished():
@@ -138,13 +175,17 @@ class Supervisor:
     def _finished(self) -> bool:
         return self._step == self._plan.total_steps
 
+    def _keep_due(self) -> bool:
+        epochs = getattr(self._args, "keep_every", None)
+        return bool(epochs and self._step % (epochs * self._plan.steps_per_epoch) == 0)
+
     def _check_due(self) -> bool:
         return self._knn is not None and (self._step % self._check_every == 0 or self._finished())
 
     def _describe(self) -> None:
         settings = " ".join(f"{name}={_short(value)}" for name, value in self._state.config.in_use().items())
         cli.say(textwrap.fill(settings, 110, break_long_words=False, break_on_hyphens=False))
-        train, device = self._dataset.train, next(self._model.parameters()).device
+        train, device = self._dataset.train, self._device()
         held = "streamed" if train.images is None else "in memory"
         hardware = f"{utils.world_size()} x {device.type} in {self._precision}"
         cli.say(f"{len(train):,} training items, {held}; {self._plan.total_steps:,} steps on {hardware}")

@@ -116,6 +116,7 @@ def build(
         named_groups=model.parameter_groups(),
         bias_lr_scale=config.bias_lr_scale,
         lr_in_momentum=config.lr_in_momentum,
+        backbone_lr_scale=config.backbone_lr_scale,
     )
     return model, optimizer, GradScaler(device.type, enabled=precision == "fp16")
 
@@ -131,6 +132,7 @@ def _parser() -> cli.Parser:
     add = parser.add_argument_group("saving and monitoring").add_argument
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in --out, or start it if it has no checkpoint")
+    add("--keep-every", type=cli.number(int, 1), metavar="EPOCHS", help="also keep a numbered checkpoint this often")
     add("--like", type=cli.checkpoint, metavar="RUN", help="take this run's settings; other flags change them")
     add("--save-every", type=seconds, default=120, metavar="SECONDS", help="time between checkpoints (default: 120)")
     add(

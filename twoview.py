@@ -22,7 +22,6 @@ import data
 import features
 import media
 import sources
-import utils
 from cli import UserError
 from config import Config, check_pixel_range
 
@@ -107,17 +106,18 @@ def load(
     *,
     arch: str | None = None,
     device: str | torch.device = "auto",
+    image_size: int | None = None,
     pixel_range: tuple[float, float] | None = None,
 ) -> Model:
-    """Open a run's folder, a checkpoint, a classifier or exported weights. A torchvision state dict needs `arch`.
+    """Open a run's folder, a classifier, any tool's weights, `timm:NAME` or `hf:NAME_OR_FOLDER`.
 
-    `pixel_range` replaces the model's own, for files that are not plain 8-bit.
+    Another tool's weights need `arch` unless they are a ResNet's. `image_size` and `pixel_range` replace the model's.
     """
     check_pixel_range(pixel_range)
     path = cli.checkpoint(os.fspath(source))
-    saved = utils.load(path)
     with torch.random.fork_rng(devices=[]):  # building a network draws random numbers, and the caller's are not ours
-        backbone, config = checkpoints.load_backbone(saved, path, arch)
+        saved = checkpoints.open_source(path, image_size)
+        backbone, config = checkpoints.load_backbone(saved, path, arch, image_size=image_size)
         head, classes = checkpoints.load_classifier(saved, path, backbone.width)
     backbone = features.place(backbone, cli.pick_device(str(device))).eval().requires_grad_(False)
     return Model(backbone, replace(config, pixel_range=pixel_range or config.pixel_range), head, classes)

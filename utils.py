@@ -1,13 +1,15 @@
 """The process group, and files of tensors. Every collective here does the right thing in a single process too."""
 
+import argparse
 import inspect
 import io
 import os
+import re
 import signal
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import cli
 from cli import UserError
 
 FORMAT_VERSION = 2
@@ -178,13 +181,30 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
+def _harmless_classes() -> list[Any]:
+    """What other tools save beside their weights: their flags, and NumPy's numbers and arrays."""
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    builders = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    renamed = [(f, f"numpy.{core}.multiarray.{cast(Any, f).__name__}") for f in builders for core in ("core", "_core")]
+    return [argparse.Namespace, np.dtype, np.ndarray, *dtypes, *renamed]
+
+
 def load(path: Path) -> dict[str, Any]:
-    """Open a checkpoint, a classifier or a state dict. No code in the file is run."""
+    """Open a checkpoint, a classifier or a state dict, pickled or as safetensors. No code in the file is run."""
     if not path.is_file():
-        raise UserError(f"there is no file {path}: give the path of a .pt file, such as a run's checkpoint.pt")
+        raise UserError(f"there is no file {path}: give a run's folder, a file of weights, timm:NAME or hf:NAME")
+    if path.suffix.lower() == ".onnx":
+        raise UserError(f"{path} is ONNX, which twoview only writes: give the file that it was exported from")
+    safetensors = cli.extra("safetensors.torch") if path.suffix.lower() == ".safetensors" else None
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # a damaged file can make the unpickler raise almost anything
+        with torch.serialization.safe_globals(_harmless_classes()):
+            content = safetensors.load_file(path) if safetensors else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file can make the unpickler raise almost anything
+        if pickled := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(
+                f"{path} pickles whole Python objects ({pickled[1]}), and opening those would run their code: "
+                "save just the state dict"
+            ) from None
         content = None
     if not isinstance(content, dict):
         raise UserError(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")

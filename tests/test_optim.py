@@ -87,3 +87,15 @@ def test_simclrs_lars_has_the_rate_inside_the_momentum():
         parameter.grad = torch.ones(1)
         lars.step()
     assert parameter.item() == pytest.approx(-1 - (0.9 * 1 + 0.1))
+
+
+def test_lamb_moves_in_adams_direction_by_a_share_of_the_weights_norm():
+    ours, theirs = (nn.Parameter(torch.tensor([[30.0, -40.0, 1.0]], dtype=torch.double)) for _ in range(2))
+    lamb, adam = optim.LAMB([ours], lr=0.01), torch.optim.Adam([theirs], lr=1.0)
+    for gradient in torch.randn(4, 1, 3, dtype=torch.double):
+        ours.grad, theirs.grad = gradient, gradient
+        our_start, their_start = ours.detach().clone(), theirs.detach().clone()
+        lamb.step()
+        adam.step()
+        direction = nn.functional.normalize(theirs - their_start)
+        torch.testing.assert_close(ours - our_start, 0.01 * our_start.norm() * direction)

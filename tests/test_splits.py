@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import classifiers
@@ -150,3 +151,11 @@ class NewTensors(TorchDispatchMode):
 
     def count_over(self, size):
         return sum(each > size for each in self.sizes)
+
+
+def test_the_same_pictures_in_another_format_get_the_same_split(tmp_path):
+    before = sources.load(str(write_images(tmp_path, 10))).test.images
+    for file in list(tmp_path.rglob("*.png")):
+        Image.open(file).save(file.with_suffix(".tif"))
+        file.unlink()
+    assert torch.equal(sources.load(str(tmp_path)).test.images, before)

@@ -1,0 +1,332 @@
+"""Networks and weights from elsewhere: in, through adapting, and out again. Nothing here needs a hub."""
+
+import argparse
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+
+import augment
+import batching
+import checkpoints
+import config
+import export
+import linear_eval
+import models
+import networks
+import optim
+import sources
+import train
+import twoview
+import utils
+import verdict
+
+from helpers import IMAGE_METHODS, assert_identical, call, flags, refusal, stop_at
+
+CPU = torch.device("cpu")
+VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
+
+
+def adapt(method, data, out, *more):
+    """`run` without a --recipe."""
+    words = flags(method, data, out, *more)
+    del words[words.index("--recipe") : words.index("--recipe") + 2]
+    train.main(words)
+    return torch.load(out / "checkpoint.pt")
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items() if not key.startswith("fc.")}
+
+
+@pytest.fixture(scope="module")
+def resnets():
+    return [torchvision.models.resnet18().state_dict() for _ in range(2)]
+
+
+@pytest.fixture(scope="module")
+def resnet_file(resnets, tmp_path_factory):
+    torch.save(resnets[0], path := tmp_path_factory.mktemp("resnet") / "resnet.pth")
+    return path
+
+
+def as_sequential(state):
+    numbers = {"conv1": 0, "bn1": 1, "layer1": 4, "layer2": 5, "layer3": 6, "layer4": 7}
+    return {f"backbone.{numbers[k.partition('.')[0]]}.{k.partition('.')[2]}": v for k, v in under("", state).items()}
+
+
+TOOLS = {
+    "moco": lambda right, wrong: {
+        "state_dict": under("module.encoder_k.", wrong) | under("module.encoder_q.", right) | {"queue": torch.ones(2)}
+    },
+    "moco-v3": lambda right, wrong: {"state_dict": under("momentum_encoder.", wrong) | under("base_encoder.", right)},
+    "dino": lambda right, wrong: {
+        "student": under("module.backbone.", wrong),
+        "teacher": under("backbone.", right),
+        "args": argparse.Namespace(arch="resnet18"),
+        "lr": np.float64(0.03),
+        "schedule": np.arange(3),
+        "step": 5,
+    },
+    "swav": lambda right, wrong: under("module.", right) | {"module.prototypes.weight": torch.ones(3, 3)},
+    "solo-learn": lambda right, wrong: {"state_dict": under("momentum_backbone.", wrong) | under("backbone.", right)},
+    "lightly": lambda right, wrong: as_sequential(right) | {"projection_head.0.weight": torch.ones(3, 3)},
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_another_tools_checkpoint_gives_its_backbone_and_says_which(tool, resnets, tmp_path, capsys):
+    torch.save(TOOLS[tool](*resnets), tmp_path / "theirs.pth.tar")
+    model = twoview.load(tmp_path / "theirs.pth.tar", device="cpu")
+    assert_identical(dict(model.backbone.state_dict()), under("", resnets[0]))
+    assert "took the 120 tensors under" in capsys.readouterr().err
+
+
+def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
+    lacking = {key: value for key, value in resnets[0].items() if key != "layer2.0.bn1.bias"}
+    for content, arch, named in [
+        (torchvision.models.resnet34().state_dict(), "resnet18", "it holds a resnet34"),
+        (lacking, "resnet18", "for layer2.0.bn1.bias it has none"),
+        ({"blocks.0.attn.qkv.weight": torch.ones(3, 3)}, None, "such as blocks.0.attn.qkv.weight: name its network"),
+        ({"model": nn.Linear(2, 2)}, None, "pickles whole Python objects (torch.nn.modules.linear.Linear)"),
+        ({"epoch": 3}, None, "no tensors"),
+    ]:
+        torch.save(content, tmp_path / "w.pt")
+        assert named in refusal(lambda arch: twoview.load(tmp_path / "w.pt", arch=arch), arch)
+
+
+@pytest.mark.parametrize("method", IMAGE_METHODS[:-1])
+def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
+    method, resnets, resnet_file, images, tmp_path
+):
+    saved = adapt(method, images, tmp_path, "--init", resnet_file, "--image-size", 32, "--max-steps", 2)
+    assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
+    start, end = under("", resnets[0]), checkpoints.backbone_weights(saved)
+    changed = {name for name in start if not torch.equal(start[name], end[name])}
+    assert "layer4.1.conv2.weight" in changed
+    assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
+
+
+def test_a_frozen_part_is_not_in_the_backward_pass():
+    model = models.build_method(config.resolve(recipe="adapt", image_size=32, freeze=0.5, init="any"))
+    has_graph = {}
+    for name, layer in model.encoder.backbone.named_children():
+        layer.register_forward_hook(lambda _, inputs, output, name=name: has_graph.update({name: output.requires_grad}))
+    model(list(torch.randn(2, 4, 3, 32, 32)))
+    assert [name for name in has_graph if has_graph[name]] == ["layer3", "layer4", "pool"]
+
+
+def test_vertical_flips_and_quarter_turns():
+    image, uniform = torch.arange(4.0).view(1, 1, 2, 2), torch.rand(4000, 8)
+    turned = augment.quarter_turns(image.expand(4000, 1, 2, 2), uniform, 0.8)
+    shares = [(turned == image.rot90(k, (2, 3))).flatten(1).all(dim=1).float().mean().item() for k in range(4)]
+    assert shares == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
+    c = config.resolve(vertical_flip_prob=0.3, flip_prob=0.0, min_crop=1.0, jitter_prob=0.0)
+    policy, images = c.view_policies()[0], torch.zeros(1000, 3, 8, 8, dtype=torch.uint8)
+    images[:, :, :4] = 255
+    views = augment.make_view(images, policy, augment.draw(policy, np.random.default_rng(0), 1000))
+    assert (views[:, 0, 0, 0] < 0).float().mean().item() == pytest.approx(0.3, abs=0.04)
+
+
+def test_a_missing_extra_is_named(images, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert "pip install timm" in refusal(train.main, flags("simclr", images, tmp_path, "--arch", VIT))
+
+
+@pytest.fixture(scope="module")
+def hf_folder(tmp_path_factory):
+    """A tiny pretrained DINOv2, as transformers saves it, with a mean and deviation of its own."""
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("hf")
+    shape = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=56, patch_size=14)
+    transformers.Dinov2Model(transformers.Dinov2Config(**shape, drop_path_rate=0.2)).save_pretrained(folder)
+    sizes = dict(size={"shortest_edge": 48}, crop_size={"height": 42, "width": 42})
+    transformers.BitImageProcessor(**sizes, image_mean=[0.2, 0.4, 0.6], image_std=[0.3] * 3).save_pretrained(folder)
+    return folder
+
+
+def test_a_transformers_network_gives_its_librarys_features_with_its_own_preprocessing(hf_folder, photos):
+    transformers, image = (
+        pytest.importorskip("transformers"),
+        Image.open(photos / "test" / "red" / "0.png").resize((48, 60)),
+    )
+    inputs = transformers.AutoImageProcessor.from_pretrained(hf_folder)(image, return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(hf_folder)(**inputs).pooler_output.detach()
+    np.testing.assert_allclose(twoview.load(f"hf:{hf_folder}", device="cpu").embed(image), expected, atol=1e-4)
+    from_file = twoview.load(hf_folder / "model.safetensors", arch=f"hf:{hf_folder}", device="cpu")
+    np.testing.assert_allclose(from_file.embed(image), expected, atol=1e-4)
+    assert f"hf:{hf_folder}" in refusal(twoview.load, hf_folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet", "clip"])
+def test_other_kinds_of_transformers_network_take_any_size(kind, tmp_path):
+    t, images = pytest.importorskip("transformers"), torch.randn(2, 3, 48, 48)
+    vit = dict(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16, image_size=32, patch_size=8
+    )
+    if kind == "vit":  # saved with a classifier, and so without its pooler
+        model = t.ViTForImageClassification(t.ViTConfig(**vit)).eval()
+        expected = model.vit(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    elif kind == "resnet":
+        model = t.ResNetForImageClassification(
+            t.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+        ).eval()
+        expected = model.resnet(images).pooler_output.flatten(1)
+    else:
+        model = t.CLIPModel(
+            t.CLIPConfig(vision_config=vit, text_config=dict(hidden_size=16, num_hidden_layers=1))
+        ).eval()
+        expected = model.vision_model(images, interpolate_pos_encoding=True).pooler_output
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(twoview.load(f"hf:{tmp_path}", device="cpu", image_size=48).backbone(images), expected)
+
+
+def test_code_from_a_repository_is_never_run(hf_folder, tmp_path):
+    folder = shutil.copytree(hf_folder, tmp_path / "custom")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    auto_map = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": auto_map}))
+    assert "never run" in refusal(twoview.load, f"hf:{folder}") and not (tmp_path / "ran").exists()
+
+
+def test_an_adapted_run_outlives_its_source_and_loads_back_into_transformers(hf_folder, images, tmp_path, capsys):
+    transformers, load_file = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch").load_file
+    source = shutil.copytree(hf_folder, tmp_path / "source")
+    unbroken = adapt(
+        "byol", images, tmp_path / "unbroken", "--init", f"hf:{source}", "--keep-every", 1, "--max-steps", 7
+    )
+    assert (unbroken["config"]["image_size"], unbroken["config"]["mean"]) == (56, (0.2, 0.4, 0.6))
+    assert [torch.load(file)["step"] for file in sorted((tmp_path / "unbroken").glob("checkpoint-*.pt"))] == [3, 6]
+    with stop_at(2), pytest.raises(SystemExit):
+        adapt("byol", images, tmp_path / "run", "--init", f"hf:{source}", "--max-steps", 7)
+    shutil.rmtree(source)
+    call(train, "--out", tmp_path / "run", "--resume", "--device", "cpu", "--precision", "fp32")
+    assert_identical(torch.load(tmp_path / "run" / "checkpoint.pt")["model"], unbroken["model"])  # with drop-path
+    assert "Verdict: " in capsys.readouterr().out
+
+    theirs = transformers.AutoModel.from_pretrained(hf_folder)
+    call(linear_eval, tmp_path / "run", "--initial", "--save", tmp_path / "initial.pt")
+    assert_identical(
+        twoview.load(tmp_path / "initial.pt", device="cpu").backbone.model.state_dict(), theirs.state_dict()
+    )
+
+    call(export, tmp_path / "run", "--weights", tmp_path / "out.safetensors")
+    theirs.load_state_dict(load_file(tmp_path / "out.safetensors"))
+    x = torch.randn(2, 3, 56, 56)
+    for source in "run", "out.safetensors":
+        torch.testing.assert_close(twoview.load(tmp_path / source, device="cpu").backbone(x), theirs(x).pooler_output)
+    assert adapt("simclr", images, tmp_path / "more", "--init", tmp_path / "run")["config"]["recipe"] == "adapt"
+
+
+def test_a_timm_classifier_loads_back_into_timm_and_runs_as_onnx(images, tmp_path):
+    timm, onnxruntime = pytest.importorskip("timm"), pytest.importorskip("onnxruntime")
+    pytest.importorskip("safetensors.torch").save_model(
+        timm.create_model("test_vit"), start := str(tmp_path / "v.safetensors")
+    )
+    saved = adapt("moco", images, tmp_path / "run", "--arch", VIT, "--init", start, "--micro-batch-size", 8)
+    assert saved["config"]["mean"] == timm.get_pretrained_cfg("test_vit").mean != augment.MEAN
+    call(linear_eval, tmp_path / "run", "--save", tmp_path / "classifier.pt")
+    for name in "out.safetensors", "out.onnx":
+        call(export, tmp_path / "classifier.pt", "--weights", tmp_path / name)
+
+    ours, x = twoview.load(tmp_path / "out.safetensors", device="cpu"), torch.randn(5, 3, 64, 64)
+    options = dict(num_classes=3, dynamic_img_size=True, checkpoint_path=tmp_path / "out.safetensors")
+    expected = timm.create_model("test_vit", **options).eval()(x).detach()
+    torch.testing.assert_close(ours.head(ours.backbone(x)), expected)
+    _, logits = onnxruntime.InferenceSession(tmp_path / "out.onnx").run(None, {"images": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_sizes_and_names_that_a_library_lacks_are_refused(images, tmp_path):
+    pytest.importorskip("timm")
+    for words, named in [
+        (["--arch", VIT, "--image-size", 40], "use 32 or 48"),
+        (["--arch", "timm:resnet19"], "no network called resnet19"),
+        (["--arch", VIT, "--method", "dim"], "dim cannot use"),
+    ]:
+        assert named in refusal(train.main, flags("simclr", images, tmp_path, *words))
+
+
+@pytest.mark.parametrize("spare", [True, False])
+def test_position_embeddings_and_tokens_get_no_decay_and_every_trained_parameter_a_gradient(spare, hf_folder):
+    pytest.importorskip("timm")
+    for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", {"cls_token", "position_embeddings"}):
+        c = config.resolve(arch=arch, spare_norm_and_bias=spare)
+        model, optimizer, _ = train.build(c, CPU, "fp32")
+        spared = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
+        assert {key.split(".")[-1] for key, p in model.named_parameters() if p in spared and p.ndim > 1} == names
+        model(list(torch.randn(2, 4, 3, c.image_size, c.image_size))).backward()
+        assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+def test_grouped_batch_norm_keeps_the_activation_that_timm_puts_inside_its_norm():
+    layer = pytest.importorskip("timm.layers").BatchNormAct2d(3)
+    x = torch.randn(8, 3, 2, 2)
+    expected = torch.cat([layer(part) for part in x.chunk(2)])
+    torch.testing.assert_close(batching.group_batch_norm(nn.Sequential(layer), 4)(x), expected)
+
+
+def test_the_backbone_has_its_own_rate():
+    model, optimizer, _ = train.build(config.resolve(backbone_lr_scale=0.1), CPU, "fp32")
+    optim.set_learning_rate(optimizer, 2.0)
+    rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
+    assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.2}
+    assert {rates[p] for p in model.encoder.head.parameters()} == {2.0}
+
+
+def test_the_paired_interval_covers_the_truth_and_decides():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(1000):  # both right, only before, only after, neither: the true gain is 4 points
+        outcome = torch.from_numpy(rng.choice(4, 300, p=[0.7, 0.04, 0.08, 0.18]))
+        change = verdict.Change.of(outcome < 2, outcome % 2 == 0)
+        covered += change.low <= 4 <= change.high
+    assert 935 <= covered <= 970
+    up, down, flat, dip = (verdict.Change(70, 70 + d, d - 2, d + 2) for d in (3, -3, 1, -1))
+    said = [verdict.decide(pair) for pair in ([up, flat], [up, down], [flat, flat], [up, dip])]
+    assert said == ["better", "worse", "no clear difference", "no clear difference"]
+
+
+@pytest.fixture(scope="module")
+def garments(tmp_path_factory):
+    """A seventh of the bundled sample in class folders, and the untrained `quick` network as a file."""
+    root, sample = tmp_path_factory.mktemp("garments"), sources.load("sample").train
+    for i in range(0, len(sample), 7):
+        (folder := root / "data" / str(sample.labels[i].item())).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(sample.images[i, 0].numpy()).save(folder / f"{i}.png")
+    torch.manual_seed(0)
+    utils.save(root / "start.pt", networks.build_backbone("quick").state_dict())
+    return root
+
+
+@pytest.mark.parametrize(
+    ("more", "word"),
+    [
+        (["--lr", 1e-9], "no clear difference"),
+        (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
+        (["--lr", 1, "--freeze", 0], "worse"),
+        (["--lr", 1e30], "worse"),
+    ],
+    ids=str,
+)
+def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys):
+    words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
+    if more[1] == 1e30:
+        assert "not finite" in refusal(adapt, "simclr", garments / "data", tmp_path, *words)
+    else:
+        adapt("simclr", garments / "data", tmp_path, *words)
+    said = capsys.readouterr()
+    assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
+    assert ("is harming the weights" in said.err) == (more[1] == 1)
+
+
+def test_initial_gives_the_verdicts_figure_for_the_start(garments, tmp_path, capsys):
+    adapt("simclr", garments / "data", tmp_path, "--init", garments / "start.pt", "--image-size", 24, "--lr", 0.1)
+    assert "--initial" in capsys.readouterr().out
+    call(linear_eval, tmp_path, "--initial", "--json", "--device", "cpu")
+    before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
+    assert json.loads(capsys.readouterr().out)["top1"] == pytest.approx(before)
