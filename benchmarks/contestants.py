@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 import cli
 import features
 import optim
+import run
 import train
 from benchmarks.common import CORES, rate
 from config import Config
@@ -32,19 +33,41 @@ class Training:
     steps: Iterator[Any]
 
 
-def _rates(c: Config, split: Split, total: int) -> Iterator[float]:
-    warmup = round(c.warmup_epochs * (len(split) // c.batch_size))
-    return (optim.learning_rate(step, total, c.lr, warmup) for step in range(total))
+def _schedule(
+    c: Config, split: Split, total: int, clock: Iterator[float] | None = None
+) -> Iterator[tuple[float, float]]:
+    """Each step's learning rate and progress: for `total` steps, or as a `clock` gives the share of the time."""
+    steps_per_epoch = len(split) // c.batch_size
+    if clock:  # so short a run has the longest warm-up that there is, if it has any
+        warmup = ENDLESS if c.warmup_epochs else 0
+        return ((optim.learning_rate(int(share * ENDLESS), ENDLESS, c.lr, warmup), share) for share in clock)
+    warmup = round(c.warmup_epochs * steps_per_epoch)
+    return ((optim.learning_rate(step, total, c.lr, warmup), step / total) for step in range(total))
 
 
 def ours(
-    c: Config, split: Split, device: torch.device, precision: str, total: int = ENDLESS, compiled: bool = False
+    c: Config,
+    split: Split,
+    device: torch.device,
+    precision: str,
+    total: int = ENDLESS,
+    compiled: bool = False,
+    clock: Iterator[float] | None = None,
 ) -> Training:
     model, optimizer, scaler = train.build(c, device, precision, compiled)
+    if c.init:
+        run.load_initial_weights(model, c)
     train_step = train.make_step(model, optimizer, scaler, precision, c.loss_weight)
     batches = TrainingBatches(split.to(device), c)(range(total), device, workers=0)
-    work = enumerate(zip(batches, _rates(c, split, total), strict=True))
-    return Training(model.encoder.backbone, (train_step(views, lr, step / total) for step, ((views, _), lr) in work))
+
+    def steps() -> Iterator[Tensor]:
+        for step, ((lr, progress), (views, _)) in enumerate(
+            zip(_schedule(c, split, total, clock), batches, strict=False)
+        ):
+            model.begin_step(c.seed, step, step / (len(split) // c.batch_size))
+            yield train_step(views, lr, progress)
+
+    return Training(model.encoder.backbone, steps())
 
 
 def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
@@ -84,13 +107,34 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     Usual: 32 px, float32 and its CIFAR-10 benchmark's settings. Tuned: our crops, optimiser, temperature, precision
     and memory layout.
     """
-    if not tuned:
-        c = replace(c, image_size=32, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0)
-        c = replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
-    precision = cli.pick_precision("auto", device) if tuned else "fp32"
-    layout = torch.channels_last if tuned else torch.contiguous_format
+    c = c if tuned else replace(_usual(c), image_size=32)
     torch.manual_seed(c.seed)
-    backbone: Any = build_backbone(c.arch, c.small_stem)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, split, device, tuned, workers, _schedule(c, split, total))
+
+
+def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
+    """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
+    c = _usual(c)
+    torch.manual_seed(c.seed)
+    return _lightly(backbone.train(), c, split, torch.device("cpu"), True, 0, _schedule(c, split, ENDLESS, clock))
+
+
+def _usual(c: Config) -> Config:
+    c = replace(c, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0)
+    return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
+
+
+def _lightly(
+    backbone: Any,
+    c: Config,
+    split: Split,
+    device: torch.device,
+    fast: bool,
+    workers: int,
+    schedule: Iterator[tuple[float, float]],
+) -> Training:
+    precision = cli.pick_precision("auto", device) if fast else "fp32"
+    layout = torch.channels_last if fast else torch.contiguous_format
     head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
     model: Any = nn.Sequential(backbone, head)
     model.to(device, memory_format=layout)
@@ -107,7 +151,7 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     )
 
     def steps() -> Iterator[None]:
-        for lr, views in zip(_rates(c, split, total), chain.from_iterable(repeat(loader)), strict=False):
+        for (lr, _), views in zip(schedule, chain.from_iterable(repeat(loader)), strict=False):
             with cli.autocast(device, precision):
                 loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
             scaler.scale(loss * c.loss_weight).backward()

@@ -21,14 +21,14 @@ def snippet(page):
 
 
 @pytest.mark.parametrize("stem", ["--small-stem", "--no-small-stem"])
-def test_the_readmes_lines_load_the_weights_and_give_the_exported_embedding(stem, photos, tmp_path, monkeypatch):
+def test_the_docs_lines_load_the_weights_and_give_the_exported_embedding(stem, photos, tmp_path, monkeypatch):
     run("simclr", photos, tmp_path / "run", "--recipe", "photos", "--image-size", 32, stem, "--max-steps", 1)
     (tmp_path / "one").mkdir()
     shutil.copy(shutil.copy(photos / "test" / "red" / "0.png", tmp_path / "photo.jpg"), tmp_path / "one")
     monkeypatch.chdir(tmp_path)
     call(export, "run/checkpoint.pt", "--weights", "backbone.pt")
     call(export, "run/checkpoint.pt", "--embeddings", "e.npz", "--data", "one", "--device", "cpu")
-    exec(snippet("README.md"), names := {})
+    exec(snippet("docs/files.md"), names := {})
     np.testing.assert_allclose(names["embedding"].detach(), np.load("e.npz")["embeddings"], atol=1e-4)
 
 

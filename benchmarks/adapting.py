@@ -1,0 +1,106 @@
+"""`adapt` against its starting weights, the `photos` recipe and lightly's SimCLR, from the same start.
+
+python -m benchmarks.adapting --data sample --init timm:resnet18.a1_in1k --image-size 64
+python -m benchmarks.adapting --data CIFAR10_FOLDER --init hf:facebook/dinov2-small --image-size 56
+
+Each trains on 5,000 images without labels. The other two get the time that `adapt` took. The judges are kNN with
+3,000 of their labels, and the mean of four probes on 200, on 2,000 test images. Flags that it does not know go to
+`adapt`, such as `--max-steps 40`.
+"""
+
+import argparse
+import copy
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+import checkpoints
+import classifiers
+import cli
+import config
+import features
+import sources
+from benchmarks import contestants
+from benchmarks.common import CPU, Results, parser, seconds
+from config import Config
+from monitor import KnnCheck
+from sources import Split
+
+_LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
+
+
+def _judge(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
+    (bank, bank_labels), (queries, labels) = check.features(backbone, 0, cli.pick_precision("auto", CPU))
+    if not (bank.isfinite().all() and queries.isfinite().all()):
+        return {"kNN": math.nan, "probe": math.nan}  # the training diverged
+    probes = []
+    for draw in range(_DRAWS):
+        few = sources.stratified(bank_labels, _FEW_LABELS / len(bank), draw)
+        head, _ = classifiers.linear_probe(bank[few], bank_labels[few], check.n_classes)
+        probes.append(features.accuracy(head(queries), labels))
+    knn = features.accuracy(features.knn_scores(queries, bank, bank_labels, check.n_classes), labels)
+    return {"kNN": round(knn, 2), "probe": round(statistics.mean(probes), 2)}
+
+
+def _for_a_time(start: Callable[[Iterator[float]], contestants.Training], limit: float) -> tuple[nn.Module, int]:
+    """Train for `limit` seconds, with a schedule that follows the clock. Returns the backbone and its steps."""
+
+    def progress() -> Iterator[float]:
+        began = time.perf_counter()
+        while (share := (time.perf_counter() - began) / limit) < 1:
+            yield share
+
+    training = start(progress())
+    return training.backbone, sum(1 for _ in training.steps)
+
+
+def compare(c: Config, dataset: sources.Dataset, n_images: int, seeds: int, peers: bool, results: Results) -> None:
+    def some(split: Split, count: int) -> Split:
+        return split[np.random.default_rng(0).permutation(len(split))[:count]]
+
+    images, precision = some(dataset.train, n_images), cli.pick_precision("auto", CPU)
+    check = KnnCheck(some(dataset.train, _LABELS), some(dataset.test, _TESTED), len(dataset.classes), c)
+    source = cli.checkpoint(str(c.init))
+    start = features.place(
+        checkpoints.load_backbone(checkpoints.open_source(source), source, None, False, c.eval_size)[0], CPU
+    )
+    results["start"] = _judge(start, check)
+    total = c.max_steps or c.epochs * (len(images) // c.batch_size)
+    for seed in range(seeds):
+        training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)
+        took = seconds(training.steps, total)
+        results[f"adapt, seed {seed}"] = _judge(training.backbone, check) | {"steps": total, "seconds": round(took)}
+
+        network: dict[str, Any] = {
+            "arch": c.arch,
+            "small_stem": c.small_stem,
+            "init": c.init,
+            "image_size": c.image_size,
+        }
+        photos = config.resolve("simclr", "photos", seed=seed, **network)
+        entries: dict[str, Any] = {
+            "photos": partial(contestants.ours, photos, images, CPU, precision, contestants.ENDLESS, False),
+            "lightly": partial(contestants.usual_lightly_from, copy.deepcopy(start), photos, images),
+        }
+        for name, entry in entries.items() if peers else ():
+            backbone, steps = _for_a_time(entry, took)
+            results[f"{name}, seed {seed}"] = _judge(backbone, check) | {"steps": steps}
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("--images", type=int, default=5000)
+    flags.add_argument("--seeds", type=int, default=3)
+    flags.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    args, for_adapt = flags.parse_known_args()
+    config.add_flags(setting_flags := argparse.ArgumentParser())
+    given = config.given_flags(setting_flags.parse_args(for_adapt))
+    adapt = config.resolve(recipe="adapt", arch=given["init"], **given)
+    compare(adapt, sources.load(args.data), args.images, args.seeds, args.peers, Results(args.out, "adapting"))
