@@ -190,7 +190,8 @@ class Config:
     std: tuple[float, ...] = _views(STD, None, "the deviation that it then divides by")
     vertical_flip_prob: float = _views(0.0, _SHARE, "probability of a vertical flip; 0.5 for images that have no up")
     turn_prob: float = _views(0.0, _SHARE, "probability of turning by 0 to 3 quarters; 1 for images that have no up")
-    freeze: float = _adapting(0.0, _SHARE, "the share of the backbone's blocks, from the input on, that is not trained")
+    trained_blocks: int = _adapting(
+        0, cli.number(int, 0), "train only this many of the backbone's last residual or transformer blocks; 0 for all")
     freeze_statistics: bool = _adapting(False, bool, "keep the backbone's batch-norm statistics as they are")
     backbone_lr_scale: float = _adapting(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
 # fmt: on
@@ -378,7 +379,7 @@ def _check_combination(c: Config, given: dict[str, Any]) -> None:
             if c.audio or _own("cpc", name):
                 raise UserError(f"{flag(name)} has no meaning for {c.method}: leave it out")
             cli.warn(f"{flag(name)} has no effect on {c.method}")  # harmless in a sweep over methods
-    if (c.freeze or c.freeze_statistics) and not c.init:
+    if (c.trained_blocks or c.freeze_statistics) and not c.init:
         cli.warn("part of the backbone is frozen, and with no --init that part stays random")
     if given.get("embedding_scale") and not c.embedding_norm:
         cli.warn("--embedding-scale has no effect without --embedding-norm")

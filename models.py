@@ -18,7 +18,7 @@ from augment import Policy
 from batching import freeze_statistics, group_batch_norm
 from cli import UserError
 from config import Config
-from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, freeze_first_blocks, mlp, networks_in
+from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, mlp, networks_in, train_only_last_blocks
 from optim import cosine_schedule
 from pretrained import LibraryBackbone
 from utils import gather, my_rows
@@ -358,8 +358,8 @@ def build_method(c: Config) -> Method:
         raise UserError(f'models.py has no method {c.method}: add `class NAME(Method, name="{c.method}")` to it')
     torch.manual_seed(c.seed)
     backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size)
-    if c.freeze:
-        freeze_first_blocks(backbone, c.freeze)
+    if c.trained_blocks:
+        train_only_last_blocks(backbone, c.trained_blocks)
     if c.freeze_statistics:
         freeze_statistics(backbone)
     if isinstance(backbone, LibraryBackbone):

@@ -129,11 +129,10 @@ def unwrapped(backbone: nn.Module) -> nn.Module:
     return backbone.model if isinstance(backbone, pretrained.LibraryBackbone) else backbone
 
 
-def freeze_first_blocks(backbone: nn.Module, share: float) -> None:
-    """Stop training a share of the blocks, and all that precedes them. The backward pass then ends where they do."""
+def train_only_last_blocks(backbone: nn.Module, count: int) -> None:
+    """Freeze all that precedes the last `count` blocks. The backward pass then ends where they begin."""
     blocks = _blocks(backbone) or [child for child in unwrapped(backbone).children() if list(child.parameters())]
-    trained = blocks[min(round(share * len(blocks)), len(blocks) - 1)]
-    first_trained = next(trained.parameters())
+    first_trained = next(blocks[-min(count, len(blocks))].parameters())
     for parameter in takewhile(lambda parameter: parameter is not first_trained, backbone.parameters()):
         parameter.requires_grad_(False)
 

@@ -19,9 +19,9 @@ _STL10 = dict(arch="resnet18", image_size=96, eval_resize=96, eval_size=96, epoc
 _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, batch_size=128, epochs=100)
 _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=5)
 _IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224)
-_ADAPT = dict(arch="resnet18", image_size=128, eval_resize=128, eval_size=128, batch_size=64, epochs=3, min_crop=0.3)
-_ADAPT |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.3)
-_ADAPT |= dict(freeze=0.5, freeze_statistics=True, backbone_lr_scale=0.3)
+_ADAPT = dict(arch="resnet18", image_size=128, eval_resize=128, eval_size=128, batch_size=64, epochs=4, min_crop=0.3)
+_ADAPT |= dict(optimizer="lamb", lr=2e-2, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.3)
+_ADAPT |= dict(trained_blocks=4, freeze_statistics=True, backbone_lr_scale=0.015, spare_norm_and_bias=False)
 
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
@@ -56,7 +56,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
 
     # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
-    ("adapt", "simclr"): dict(_ADAPT, temperature=0.2, embedding_norm=True),
+    ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
     ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),
     ("adapt", "byol"): dict(_ADAPT, momentum=0.9, hidden_dim=1024, embedding_dim=128, embedding_norm=True),
     ("adapt", "simsiam"): dict(_ADAPT, hidden_dim=1024, embedding_dim=256, embedding_norm=True, predictor_dim=512),

@@ -5,7 +5,7 @@ python -m benchmarks.adapting --data CIFAR10_FOLDER --init hf:facebook/dinov2-sm
 
 Each trains on 5,000 images without labels. The other two get the time that `adapt` took. The judges are kNN with
 3,000 of their labels, and the mean of four probes on 200, on 2,000 test images. Flags that it does not know go to
-`adapt`, such as `--max-steps 40`.
+`adapt`, such as `--max-steps 40`. To choose settings, add `--held-out`, which judges on other training images.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import copy
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -61,46 +62,59 @@ def _for_a_time(start: Callable[[Iterator[float]], contestants.Training], limit:
     return training.backbone, sum(1 for _ in training.steps)
 
 
-def compare(c: Config, dataset: sources.Dataset, n_images: int, seeds: int, peers: bool, results: Results) -> None:
-    def some(split: Split, count: int) -> Split:
-        return split[np.random.default_rng(0).permutation(len(split))[:count]]
+def _mean_and_range(runs: list[dict[str, float]]) -> dict[str, str]:
+    columns = {name: [run[name] for run in runs] for name in runs[0]}
+    return {name: f"{np.mean(x):.1f} ({np.min(x):.1f} to {np.max(x):.1f})" for name, x in columns.items()}
 
-    images, precision = some(dataset.train, n_images), cli.pick_precision("auto", CPU)
-    check = KnnCheck(some(dataset.train, _LABELS), some(dataset.test, _TESTED), len(dataset.classes), c)
+
+def compare(c: Config, dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
+    def shuffled(split: Split) -> Split:
+        return split[np.random.default_rng(0).permutation(len(split))]
+
+    train, precision = shuffled(dataset.train), cli.pick_precision("auto", CPU)
+    images, tested = train[np.arange(args.images)], shuffled(dataset.test)[np.arange(_TESTED)]
+    if args.held_out:
+        tested = train[np.arange(len(train) - _TESTED, len(train))]
+    check = KnnCheck(train[np.arange(_LABELS)], tested, len(dataset.classes), c)
     source = cli.checkpoint(str(c.init))
-    start = features.place(
-        checkpoints.load_backbone(checkpoints.open_source(source), source, None, False, c.eval_size)[0], CPU
-    )
-    results["start"] = _judge(start, check)
+    start = checkpoints.load_backbone(checkpoints.open_source(source), source, None, False, c.eval_size)[0]
+    results["start"] = _judge(features.place(start, CPU), check)
+
+    runs: dict[str, list[dict[str, float]]] = defaultdict(list)
+
+    def record(name: str, backbone: nn.Module, **facts: float) -> None:
+        runs[name].append(_judge(backbone, check) | facts)
+        results[f"{name}, seed {len(runs[name]) - 1}"] = runs[name][-1]
+
     total = c.max_steps or c.epochs * (len(images) // c.batch_size)
-    for seed in range(seeds):
+    network: dict[str, Any] = {name: getattr(c, name) for name in ("arch", "small_stem", "init", "image_size")}
+    for seed in range(args.seeds):
         training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)
         took = seconds(training.steps, total)
-        results[f"adapt, seed {seed}"] = _judge(training.backbone, check) | {"steps": total, "seconds": round(took)}
-
-        network: dict[str, Any] = {
-            "arch": c.arch,
-            "small_stem": c.small_stem,
-            "init": c.init,
-            "image_size": c.image_size,
-        }
+        record("adapt", training.backbone, steps=total, seconds=round(took))
+        if seed >= args.peer_seeds:
+            continue
         photos = config.resolve("simclr", "photos", seed=seed, **network)
-        entries: dict[str, Any] = {
+        peers: dict[str, Any] = {
             "photos": partial(contestants.ours, photos, images, CPU, precision, contestants.ENDLESS, False),
             "lightly": partial(contestants.usual_lightly_from, copy.deepcopy(start), photos, images),
         }
-        for name, entry in entries.items() if peers else ():
-            backbone, steps = _for_a_time(entry, took)
-            results[f"{name}, seed {seed}"] = _judge(backbone, check) | {"steps": steps}
+        for name, peer in peers.items():
+            backbone, steps = _for_a_time(peer, took)
+            record(name, backbone, steps=steps)
+    for name, each in runs.items():
+        results[name] = _mean_and_range(each)
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--images", type=int, default=5000)
     flags.add_argument("--seeds", type=int, default=3)
-    flags.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    flags.add_argument("--peer-seeds", type=int, default=3, help="how many of those seeds the other two get")
+    flags.add_argument("--held-out", action="store_true")
+    flags.allow_abbrev = False
     args, for_adapt = flags.parse_known_args()
     config.add_flags(setting_flags := argparse.ArgumentParser())
     given = config.given_flags(setting_flags.parse_args(for_adapt))
     adapt = config.resolve(recipe="adapt", arch=given["init"], **given)
-    compare(adapt, sources.load(args.data), args.images, args.seeds, args.peers, Results(args.out, "adapting"))
+    compare(adapt, sources.load(args.data), args, Results(args.out, "adapting"))

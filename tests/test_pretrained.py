@@ -114,7 +114,7 @@ def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_bl
 
 
 def test_a_frozen_part_is_not_in_the_backward_pass():
-    model = models.build_method(config.resolve(recipe="adapt", image_size=32, freeze=0.5, init="any"))
+    model = models.build_method(config.resolve(recipe="adapt", image_size=32, trained_blocks=4, init="any"))
     has_graph = {}
     for name, layer in model.encoder.backbone.named_children():
         layer.register_forward_hook(lambda _, inputs, output, name=name: has_graph.update({name: output.requires_grad}))
@@ -308,7 +308,7 @@ def garments(tmp_path_factory):
     [
         (["--lr", 1e-9], "no clear difference"),
         (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
-        (["--lr", 1, "--freeze", 0], "worse"),
+        (["--lr", 1, "--trained-blocks", 0], "worse"),
         (["--lr", 1e30], "worse"),
     ],
     ids=str,
