@@ -194,6 +194,8 @@ class Config:
         0, cli.number(int, 0), "train only this many of the backbone's last residual or transformer blocks; 0 for all")
     freeze_statistics: bool = _adapting(False, bool, "keep the backbone's batch-norm statistics as they are")
     backbone_lr_scale: float = _adapting(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
+    min_steps: int = _training(
+        0, cli.number(int, 0, 2**31), "with little data, stretch the epochs to this many steps (--epochs resets it)")
 # fmt: on
 
     @property
@@ -337,6 +339,8 @@ def _overridden(base: Config, given: dict[str, Any], kept: dict[str, Any] | None
         follow, rate_is_for = dict(OPTIMIZERS[wanted.optimizer]), 256
     exponent = given.get("lr_exponent", follow.get("lr_exponent", base.lr_exponent))
     follow["lr"] *= (wanted.batch_size / rate_is_for) ** exponent
+    if {"epochs", "max_steps"} & set(given):
+        follow["min_steps"] = 0
     eval_size = round(base.eval_size * wanted.image_size / base.image_size)
     follow["eval_size"] = given.get("eval_size", in_whole_patches(eval_size, wanted.arch_config))
     follow["eval_resize"] = round(base.eval_resize * follow["eval_size"] / base.eval_size)

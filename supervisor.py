@@ -38,8 +38,9 @@ class Plan:
     @classmethod
     def of(cls, config: Config, n_items: int) -> Self:
         steps_per_epoch = n_items // config.batch_size
-        total_steps = config.max_steps or config.epochs * steps_per_epoch
-        return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * steps_per_epoch))
+        stretched_epoch = max(steps_per_epoch, config.min_steps / config.epochs)
+        total_steps = config.max_steps or round(config.epochs * stretched_epoch)
+        return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * stretched_epoch))
 
 
 class Supervisor:

@@ -33,6 +33,7 @@ from benchmarks.common import CPU, Results, parser, seconds
 from config import Config
 from monitor import KnnCheck
 from sources import Split
+from supervisor import Plan
 
 _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
@@ -86,7 +87,7 @@ def compare(c: Config, dataset: sources.Dataset, args: argparse.Namespace, resul
         runs[name].append(_judge(backbone, check) | facts)
         results[f"{name}, seed {len(runs[name]) - 1}"] = runs[name][-1]
 
-    total = c.max_steps or c.epochs * (len(images) // c.batch_size)
+    total = Plan.of(c, len(images)).total_steps
     network: dict[str, Any] = {name: getattr(c, name) for name in ("arch", "small_stem", "init", "image_size")}
     for seed in range(args.seeds):
         training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)

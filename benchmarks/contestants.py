@@ -23,6 +23,7 @@ from config import Config
 from data import TrainingBatches
 from networks import build_backbone
 from sources import Split
+from supervisor import Plan
 
 ENDLESS = 10**9  # steps, for a run that is only timed
 
@@ -37,11 +38,10 @@ def _schedule(
     c: Config, split: Split, total: int, clock: Iterator[float] | None = None
 ) -> Iterator[tuple[float, float]]:
     """Each step's learning rate and progress: for `total` steps, or as a `clock` gives the share of the time."""
-    steps_per_epoch = len(split) // c.batch_size
     if clock:  # so short a run has the longest warm-up that there is, if it has any
         warmup = ENDLESS if c.warmup_epochs else 0
         return ((optim.learning_rate(int(share * ENDLESS), ENDLESS, c.lr, warmup), share) for share in clock)
-    warmup = round(c.warmup_epochs * steps_per_epoch)
+    warmup = Plan.of(c, len(split)).warmup_steps
     return ((optim.learning_rate(step, total, c.lr, warmup), step / total) for step in range(total))
 
 

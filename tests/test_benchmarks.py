@@ -1,5 +1,6 @@
 """The benchmarks still run, at sizes that measure nothing."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 import config
+import networks
 import sources
 from benchmarks import few_labels
 from benchmarks.common import Results
+from recipes import RECIPES
 
 from helpers import ENVIRONMENT, ROOT
 
@@ -61,3 +64,18 @@ def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, t
     results = saved(tmp_path)
     assert results["pre-trained, held out"].keys() == results["from scratch, held out"].keys()
     assert results["pre-trained"]["labels"] == results["from scratch"]["labels"] == 3
+
+
+def test_adapting_gives_each_contestant_its_figures(peers, images, tmp_path, monkeypatch):
+    from benchmarks import adapting
+
+    for name, size in {"_LABELS": 48, "_FEW_LABELS": 12, "_TESTED": 15, "_DRAWS": 1}.items():
+        monkeypatch.setattr(adapting, name, size)
+    monkeypatch.setitem(RECIPES["photos", "simclr"], "batch_size", 8)
+    torch.save(networks.build_backbone("quick").state_dict(), start := tmp_path / "start.pt")
+    c = config.resolve(recipe="adapt", arch="quick", init=str(start), image_size=16, batch_size=8, max_steps=4)
+    sizes = argparse.Namespace(images=48, seeds=2, peer_seeds=1, held_out=False)
+    adapting.compare(c, sources.load(str(images)), sizes, Results(tmp_path, "test"))
+    results = saved(tmp_path)
+    assert [name for name in results if "seed 1" in name] == ["adapt, seed 1"]
+    assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))

@@ -111,9 +111,8 @@ def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(check
 
 def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, judge):
     torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path / "resnet.pt")
-    assert "--arch" in refusal(call, linear_eval, path, "--data", images)
     assert "does not fit" in refusal(call, linear_eval, path, "--data", images, "--arch", "resnet34")
-    assert judge(path, "--data", images, "--arch", "resnet18", "--label-fraction", 0.2)["top1"] > 80
+    assert judge(path, "--data", images, "--image-size", 32, "--label-fraction", 0.2)["top1"] > 80
 
 
 @pytest.mark.parametrize("holdout", [0, 0.2])

@@ -26,6 +26,7 @@ import train
 import twoview
 import utils
 import verdict
+from supervisor import Plan
 
 from helpers import IMAGE_METHODS, assert_identical, call, flags, refusal, stop_at
 
@@ -111,6 +112,15 @@ def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_bl
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert "layer4.1.conv2.weight" in changed
     assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
+
+
+def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given():
+    def plan(n_images, **given):
+        return Plan.of(config.resolve(recipe="adapt", init="any", **given), n_images)
+
+    assert plan(6400) == Plan(steps_per_epoch=100, total_steps=400, warmup_steps=30)
+    assert plan(320) == Plan(steps_per_epoch=5, total_steps=100, warmup_steps=8)
+    assert (plan(320, epochs=3).total_steps, plan(320, max_steps=7).total_steps) == (15, 7)
 
 
 def test_a_frozen_part_is_not_in_the_backward_pass():
@@ -308,7 +318,7 @@ def garments(tmp_path_factory):
     [
         (["--lr", 1e-9], "no clear difference"),
         (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
-        (["--lr", 1, "--trained-blocks", 0], "worse"),
+        (["--lr", 30, "--backbone-lr-scale", 0.03, "--trained-blocks", 0], "worse"),
         (["--lr", 1e30], "worse"),
     ],
     ids=str,
@@ -321,11 +331,12 @@ def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys):
         adapt("simclr", garments / "data", tmp_path, *words)
     said = capsys.readouterr()
     assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
-    assert ("is harming the weights" in said.err) == (more[1] == 1)
+    assert ("is harming the weights" in said.err) == (more[1] == 30)
 
 
 def test_initial_gives_the_verdicts_figure_for_the_start(garments, tmp_path, capsys):
-    adapt("simclr", garments / "data", tmp_path, "--init", garments / "start.pt", "--image-size", 24, "--lr", 0.1)
+    words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 4, "--lr", 10]
+    adapt("simclr", garments / "data", tmp_path, *words)
     assert "--initial" in capsys.readouterr().out
     call(linear_eval, tmp_path, "--initial", "--json", "--device", "cpu")
     before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]

@@ -44,7 +44,7 @@ def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
     saved = run(method, data, tmp_path, "--recipe", recipe, "--batch-size", 4, "--max-steps", 2, *smaller)
     (tmp_path / "checkpoint.pt").unlink()  # some are large
     for name, start in build_method(config.Config(**saved["config"])).encoder.backbone.named_parameters():
-        assert not torch.equal(saved["model"][f"encoder.backbone.{name}"], start), name
+        assert torch.equal(saved["model"][f"encoder.backbone.{name}"], start) != start.requires_grad, name
     assert metrics(tmp_path)[-1]["loss"] != 0
 
 
