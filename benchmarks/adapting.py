@@ -35,6 +35,7 @@ from monitor import KnnCheck
 from sources import Split
 from supervisor import Plan
 
+_CONTESTANTS = ("adapt", "photos", "lightly")
 _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
 
@@ -83,26 +84,27 @@ def compare(c: Config, dataset: sources.Dataset, args: argparse.Namespace, resul
 
     runs: dict[str, list[dict[str, float]]] = defaultdict(list)
 
-    def record(name: str, backbone: nn.Module, **facts: float) -> None:
+    def record(name: str, seed: int, backbone: nn.Module, **facts: float) -> None:
         runs[name].append(_judge(backbone, check) | facts)
-        results[f"{name}, seed {len(runs[name]) - 1}"] = runs[name][-1]
+        results[f"{name}, seed {seed}"] = runs[name][-1]
 
     total = Plan.of(c, len(images)).total_steps
     network: dict[str, Any] = {name: getattr(c, name) for name in ("arch", "small_stem", "init", "image_size")}
-    for seed in range(args.seeds):
-        training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)
-        took = seconds(training.steps, total)
-        record("adapt", training.backbone, steps=total, seconds=round(took))
-        if seed >= args.peer_seeds:
-            continue
+    limit = args.seconds
+    for seed in args.seeds:
+        if "adapt" in args.contestants:
+            training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)
+            took = seconds(training.steps, total)
+            record("adapt", seed, training.backbone, steps=total, seconds=round(took))
+            limit = args.seconds or took
         photos = config.resolve("simclr", "photos", seed=seed, **network)
         peers: dict[str, Any] = {
             "photos": partial(contestants.ours, photos, images, CPU, precision, contestants.ENDLESS, False),
             "lightly": partial(contestants.usual_lightly_from, copy.deepcopy(start), photos, images),
         }
-        for name, peer in peers.items():
-            backbone, steps = _for_a_time(peer, took)
-            record(name, backbone, steps=steps)
+        for name in (name for name in peers if name in args.contestants):
+            backbone, steps = _for_a_time(peers[name], limit)
+            record(name, seed, backbone, steps=steps)
     for name, each in runs.items():
         results[name] = _mean_and_range(each)
 
@@ -110,11 +112,14 @@ def compare(c: Config, dataset: sources.Dataset, args: argparse.Namespace, resul
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--images", type=int, default=5000)
-    flags.add_argument("--seeds", type=int, default=3)
-    flags.add_argument("--peer-seeds", type=int, default=3, help="how many of those seeds the other two get")
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--contestants", nargs="+", choices=_CONTESTANTS, default=_CONTESTANTS)
+    flags.add_argument("--seconds", type=float, help="the other two's time, to run them apart from adapt")
     flags.add_argument("--held-out", action="store_true")
     flags.allow_abbrev = False
     args, for_adapt = flags.parse_known_args()
+    if "adapt" not in args.contestants and not args.seconds:
+        flags.error("without adapt, give --seconds")
     config.add_flags(setting_flags := argparse.ArgumentParser())
     given = config.given_flags(setting_flags.parse_args(for_adapt))
     adapt = config.resolve(recipe="adapt", arch=given["init"], **given)

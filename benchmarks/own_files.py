@@ -1,6 +1,6 @@
 """Deep files against their 8-bit copies, and the memory of kNN and the probe at ten times CIFAR-10's size.
 
-python -m benchmarks.own_files pixels memory
+python -m benchmarks.own_files pixels knn-memory probe-memory
 """
 
 import json
@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,11 +48,10 @@ def pixels(results: Results) -> None:
             results[f"probe, {kind}"] = top1(out)
 
 
-def memory(results: Results) -> None:
-    """Each in a fresh process, as a process has only one peak."""
-    for task in "knn", "probe":
-        done = run([sys.executable, "-c", f"from benchmarks.own_files import _added_mb; _added_mb({task!r})"])
-        results[task] = {"MB added to the features": json.loads(done.output), "seconds": done.seconds}
+def memory(task: str, results: Results) -> None:
+    """In a fresh process, as a process has only one peak."""
+    done = run([sys.executable, "-c", f"from benchmarks.own_files import _added_mb; _added_mb({task!r})"])
+    results[task] = {"MB added to the features": json.loads(done.output), "seconds": done.seconds}
 
 
 def _added_mb(task: str) -> None:
@@ -68,7 +68,8 @@ def _added_mb(task: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"pixels": pixels, "memory": memory}
+    parts: dict[str, Callable[[Results], None]] = {"pixels": pixels}
+    parts |= {f"{task}-memory": partial(memory, task) for task in ("knn", "probe")}
     flags = parser(__doc__)
     flags.add_argument("parts", nargs="+", choices=parts)
     args = flags.parse_args()

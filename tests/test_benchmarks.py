@@ -74,8 +74,9 @@ def test_adapting_gives_each_contestant_its_figures(peers, images, tmp_path, mon
     monkeypatch.setitem(RECIPES["photos", "simclr"], "batch_size", 8)
     torch.save(networks.build_backbone("quick").state_dict(), start := tmp_path / "start.pt")
     c = config.resolve(recipe="adapt", arch="quick", init=str(start), image_size=16, batch_size=8, max_steps=4)
-    sizes = argparse.Namespace(images=48, seeds=2, peer_seeds=1, held_out=False)
+    sizes = argparse.Namespace(
+        images=48, seeds=[0], contestants=["adapt", "photos", "lightly"], seconds=0.3, held_out=False
+    )
     adapting.compare(c, sources.load(str(images)), sizes, Results(tmp_path, "test"))
     results = saved(tmp_path)
-    assert [name for name in results if "seed 1" in name] == ["adapt, seed 1"]
     assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))
