@@ -21,7 +21,7 @@ _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, 
 _IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224)
 _ADAPT = dict(arch="resnet18", image_size=128, eval_resize=128, eval_size=128, batch_size=64, epochs=4, min_crop=0.3)
 _ADAPT |= dict(optimizer="lamb", lr=2e-2, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.3, min_steps=100)
-_ADAPT |= dict(trained_blocks=4, freeze_statistics=True, backbone_lr_scale=0.015, spare_norm_and_bias=False)
+_ADAPT |= dict(trained_blocks=4, freeze_statistics=True, backbone_lr_scale=0.018, spare_norm_and_bias=False)
 
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
