@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, cast
@@ -114,6 +115,14 @@ def open_source(source: Path, image_size: int | None = None) -> dict[str, Any]:
     weights = download(name, settings["arch_config"])
     config = Config(data="", image_size=settings["eval_size"], data_rules=2, **settings)
     return _saved_backbone({f"model.{key}": tensor for key, tensor in weights.items()}, config, Seen())
+
+
+def warn_if_worse(source: Path) -> None:
+    """Before a run's weights are used, recall a verdict against them."""
+    with suppress(OSError, ValueError):
+        is_run = source.name.startswith("checkpoint")
+        if is_run and json.loads(source.with_name("verdict.json").read_bytes()).get("verdict") == "worse":
+            cli.warn(f"this run ended worse than it began: use its starting weights, {source.with_name(INITIAL)}")
 
 
 def download(name: str, arch_config: str) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
-"""From labels to a classifier: a linear probe on frozen features, or a fine-tuned network.
+"""From labels to a classifier: a linear probe on frozen features or on augmented images, or a fine-tuned network.
 
 Each chooses its one setting on a held-out fifth of the training labels, then trains on all of them.
-Neither ever sees the test split.
+None ever sees the test split.
 """
 
 import copy
@@ -23,10 +23,12 @@ import optim
 import utils
 from config import Config
 from data import TrainingBatches
-from sources import Split, stratified
+from sources import UNLABELLED, Split, stratified
 
 _DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 RATES = (1e-4, 1e-3, 1e-2)
+SGD_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # from DINO's to MoCo's, for a batch of 256
+SGD_EPOCHS = 90
 _HEAD_RATE = 1e-2
 _MAX_COPIED = 2**25  # numbers
 _Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # one pass over some features and their labels
@@ -110,6 +112,68 @@ def _logistic_path(head: nn.Linear, chunks: _Chunks, n: int, decays: Sequence[fl
         yield head
 
 
+def _crops_and_flips(config: Config, batch_size: int, min_crop: float) -> Config:
+    config = replace(config, batch_size=batch_size, image_size=config.eval_size, min_crop=min_crop)
+    return replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
+
+
+def sgd_probe(
+    backbone: Any,
+    train: Split,
+    n_classes: int,
+    config: Config,
+    workers: int = 0,
+    epochs: int = SGD_EPOCHS,
+    rates: Sequence[float] = SGD_RATES,
+) -> tuple[nn.Linear, float]:
+    """The papers' probe, and its rate: SGD with momentum and no decay, on a frozen backbone's random crops and flips.
+
+    One pass of the backbone serves two heads for each rate. The first never learns from the held-out labels, which
+    choose the rate. The second learns from all. No features are kept, so memory does not grow with the data.
+    """
+    device, held_out = next(backbone.parameters()).device, _held_out(train.labels, config.seed)
+    views = _crops_and_flips(config, batch_size=min(len(train), 256), min_crop=0.08)
+    trials, finals = ([_zero_head(backbone.width, n_classes, device) for _ in rates] for _ in range(2))
+    groups = [
+        {"params": [*trial.parameters(), *final.parameters()], "lr_scale": rate * views.batch_size / 256}
+        for trial, final, rate in zip(trials, finals, rates, strict=True)
+    ]
+    optimizer, total = torch.optim.SGD(groups, momentum=0.9), epochs * (len(train) // views.batch_size)
+    precision = "bf16" if cli.pick_precision("auto", device) == "bf16" else "fp32"
+    trial_labels = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
+
+    backbone.eval()
+    with closing(TrainingBatches(train.to(device), views, n_views=1)(range(total), device, workers)) as batches:
+        for step, (inputs, items) in enumerate(cli.progress(batches, total=total, desc="linear probe by SGD")):
+            with torch.no_grad(), cli.autocast(device, precision):
+                vectors = backbone(*inputs).to(torch.get_default_dtype())
+            for heads, labels in (trials, trial_labels[items]), (finals, train.labels[items]):
+                if (labels != UNLABELLED).any():
+                    targets = labels.to(device)
+                    each = [F.cross_entropy(head(vectors), targets, ignore_index=UNLABELLED) for head in heads]
+                    torch.stack(each).sum().backward()
+            optim.set_learning_rate(optimizer, optim.learning_rate(step, total, peak=1.0, warmup_steps=0))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    best = _best_head(trials, backbone, train[held_out], config, workers) if held_out.any() else len(rates) // 2
+    if not finals[best].weight.isfinite().all():
+        raise cli.UserError("the probe diverged at every rate, or the features are not finite: try a lower --lr")
+    return finals[best].requires_grad_(False), rates[best]
+
+
+@torch.no_grad()
+def _best_head(heads: list[nn.Linear], backbone: nn.Module, judged: Split, config: Config, workers: int) -> int:
+    merits = np.zeros((len(heads), 2))
+    for start in range(0, len(judged), 2**13):
+        part = judged[start : start + 2**13]
+        vectors, kept = features.embed(backbone, part, config, workers)
+        if len(kept):
+            merits += len(kept) * np.array([_merit(head(vectors), part.labels[kept]) for head in heads])
+    merits[~np.isfinite(merits).all(axis=1)] = -np.inf  # a head that diverged
+    return max(range(len(heads)), key=lambda i: tuple(merits[i]))
+
+
 def finetune(
     backbone: nn.Module,
     train: Split,
@@ -136,8 +200,7 @@ def _train_supervised(
     backbone: Any, train: Split, n_classes: int, config: Config, workers: int, epochs: int | None, lr: float
 ) -> tuple[nn.Module, nn.Linear]:
     """AdamW on crops and flips, at the size that evaluation uses. By default 10 epochs, and at least 200 steps."""
-    config = replace(config, batch_size=min(len(train), 64), image_size=config.eval_size, min_crop=0.5)
-    config = replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
+    config = _crops_and_flips(config, batch_size=min(len(train), 64), min_crop=0.5)
     steps_per_epoch = len(train) // config.batch_size
     total = epochs * steps_per_epoch if epochs else max(10 * steps_per_epoch, 200)
 

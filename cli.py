@@ -31,9 +31,11 @@ class UserError(SystemExit, ValueError):
 class Parser(argparse.ArgumentParser):
     """Has the hardware flags, and reports a bad flag in one line."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, hardware: bool = True) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
+        if not hardware:
+            return
         self.hardware = self.add_argument_group("hardware")
         self.hardware.add_argument(
             "--device", default="auto", help="where to compute: cpu, cuda or cuda:N (default: a GPU if there is one)"

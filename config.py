@@ -69,6 +69,10 @@ def _own(method: str, setting: str) -> bool:
     return any(setting in row for (_, owner), row in RECIPES.items() if owner == method)
 
 
+def _multi_crop(method: str, setting: str) -> bool:
+    return _own(method, "views")
+
+
 def _setting(topic: str, default: Any, accepts: Any, help: str, readers: _Readers = _all) -> Any:
     """A field with a flag. `accepts` is a parser of one value, the tuple of choices, or None for no flag."""
     return field(default=default, metadata={"topic": topic, "accepts": accepts, "help": help, "readers": readers})
@@ -79,6 +83,7 @@ _training = partial(_setting, "length, batch and optimiser")
 _network = partial(_setting, "backbone and projection head", readers=_images)
 _method = partial(_setting, "settings of single methods", readers=_own)
 _views = partial(_setting, "views", readers=_images)
+_local = partial(_setting, "views", readers=_multi_crop)
 _files = partial(_setting, "reading images", readers=_images)
 _adapting = partial(_setting, "adapting pretrained weights", readers=_images)
 _FILE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")
@@ -128,7 +133,7 @@ class Config:
     head_norm: bool = _network(True, bool, "batch norm after the heads' hidden layers", readers=_projectors)
     embedding_norm: bool = _network(False, bool, "batch norm at the end of the projection head", readers=_projectors)
 
-    temperature: float = _method(0.5, _POSITIVE, "the loss's temperature; lower stresses the hardest negatives")
+    temperature: float = _method(0.5, _POSITIVE, "the loss's temperature (DINO: the student's); lower is sharper")
     momentum: float = _method(0.99, _SHARE, "the momentum encoder's EMA, not SGD's momentum; lower it for short runs")
     queue_size: int = _method(4096, _COUNT, "the number of negatives in the queue; keep it well below the data's size")
     bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch, which stand for the paper's GPUs")
@@ -196,6 +201,21 @@ class Config:
     backbone_lr_scale: float = _adapting(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
     min_steps: int = _training(
         0, cli.number(int, 0, 2**31), "with little data, stretch the epochs to this many steps (--epochs resets it)")
+
+    local_views: int = _local(0, cli.number(int, 0, 64), "multi-crop: the number of small crops beside the --views")
+    local_size: int | None = _local(None, _PIXELS, "the side of a small crop in pixels (default: half of --image-size)")
+    local_crop: tuple[float, ...] = _local(
+        (0.05, 0.4), _AREA, "the least and the greatest share of an image's area that a small crop keeps")
+    clip_norm: float | None = _training(None, _POSITIVE, "the largest norm that each tensor's gradient may have")
+    prototypes: int = _method(65536, _TWO_OR_MORE, "the number of prototypes that images are sorted into (K)")
+    teacher_temperature: float = _method(0.04, _POSITIVE, "sharpens the teacher; keep it below the student's")
+    first_teacher_temperature: float = _method(0.04, _POSITIVE, "where the teacher's temperature starts its warm-up")
+    teacher_warmup_epochs: float = _method(0.0, _NOT_NEGATIVE, "the length of the teacher temperature's warm-up")
+    center_momentum: float = _method(0.9, _SHARE, "the EMA of the centre that is taken from the teacher's scores")
+    frozen_prototype_epochs: float = _method(1.0, _NOT_NEGATIVE, "the prototypes are not trained for this long")
+    final_weight_decay: float | None = _method(None, _NOT_NEGATIVE, "--weight-decay goes to this along a cosine")
+    sigreg_weight: float = _method(0.05, _SHARE, "the weight of SIGReg (lambda); invariance has the rest")
+    directions: int = _method(1024, cli.number(int, 1, 2**14), "the random directions that SIGReg tests at each step")
 # fmt: on
 
     @property
@@ -205,7 +225,7 @@ class Config:
     @property
     def n_views(self) -> int:
         if self.reads("views"):
-            return self.views
+            return self.views + self.local_views
         return 1 if self.method == "dim" else 2
 
     @property
@@ -218,7 +238,22 @@ class Config:
         return [self.hidden_dim] * (self.head_layers - 1) + [self.embedding_dim]
 
     def view_policies(self, n_views: int | None = None) -> list[Policy]:
-        """The views that these settings describe."""
+        """The views that these settings describe, with any local ones last. `n_views` asks for full-size ones alone."""
+        if n_views or not (self.reads("views") and self.local_views):
+            return self._global_policies(n_views or self.n_views)
+        policies = self._global_policies(self.views)
+        local = replace(
+            policies[0],
+            size=self.local_size or in_whole_patches(max(8, self.image_size // 2), self.arch_config),
+            min_crop=self.local_crop[0],
+            max_crop=self.local_crop[1],
+            blur_prob=min(0.5, max(self.blur_prob)),  # DINO's, in a recipe that blurs at all
+            blur_kernel=None,
+            solarize_prob=0.0,
+        )
+        return policies + [local] * self.local_views
+
+    def _global_policies(self, count: int) -> list[Policy]:
         extras = {vertical_flip: self.vertical_flip_prob, quarter_turns: self.turn_prob}
         return [
             Policy(
@@ -237,7 +272,7 @@ class Config:
                 mean=self.mean,
                 std=self.std,
             )
-            for view in range(n_views or self.n_views)
+            for view in range(count)
         ]
 
     def reads(self, setting: str) -> bool:
@@ -247,7 +282,8 @@ class Config:
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
         values = {name: value for name, value in vars(self).items() if value is not None and name != "arch_config"}
-        return {name: value for name, value in values.items() if self.reads(name)}
+        idle = () if self.local_views else ("local_size", "local_crop")
+        return {name: value for name, value in values.items() if self.reads(name) and name not in idle}
 
 
 def flag(name: str) -> str:
@@ -344,6 +380,9 @@ def _overridden(base: Config, given: dict[str, Any], kept: dict[str, Any] | None
     eval_size = round(base.eval_size * wanted.image_size / base.image_size)
     follow["eval_size"] = given.get("eval_size", in_whole_patches(eval_size, wanted.arch_config))
     follow["eval_resize"] = round(base.eval_resize * follow["eval_size"] / base.eval_size)
+    if base.local_size:
+        local_size = max(8, round(base.local_size * wanted.image_size / base.image_size))
+        follow["local_size"] = in_whole_patches(local_size, wanted.arch_config)
     follow["small_stem"] = wanted.arch.startswith("resnet") and wanted.image_size <= 64
     config = replace(base, **(follow | network | (kept or {}) | given))
     _check_combination(config, given)
@@ -353,7 +392,8 @@ def _overridden(base: Config, given: dict[str, Any], kept: dict[str, Any] | None
 def _network_settings(base: Config, given: dict[str, Any]) -> dict[str, Any]:
     """What follows from another backbone than the base's: its blueprint, its mean and deviation, and a size to fit."""
     arch = given.get("arch", base.arch)
-    if arch == base.arch and "arch_config" not in given:
+    is_described = base.arch_config or not pretrained.is_named(base.arch)
+    if arch == base.arch and is_described and "arch_config" not in given:
         return {}
     settings: dict[str, Any] = {"arch_config": None, "mean": MEAN, "std": STD}
     if pretrained.is_named(arch) and "arch_config" not in given:
@@ -396,6 +436,16 @@ def _check_combination(c: Config, given: dict[str, Any]) -> None:
     if c.small_stem and not c.arch.startswith("resnet"):
         raise UserError(f"--small-stem is for ResNets, and the backbone is {c.arch}: leave it out")
     check_pixel_range(c.pixel_range)
+    if c.local_crop[0] > c.local_crop[1]:
+        raise UserError(f"--local-crop {c.local_crop[0]:g} {c.local_crop[1]:g} is empty: give the lower share first")
+    if c.local_views and c.local_size and c.local_size > c.image_size:
+        raise UserError(f"--local-size {c.local_size} exceeds the full-size views: use {c.image_size} or less")
+    if {"local_size", "local_crop"} & set(given) and c.reads("views") and not c.local_views:
+        cli.warn("--local-size and --local-crop have no effect without --local-views")
+    if "first_teacher_temperature" in given and not c.teacher_warmup_epochs:
+        cli.warn("--first-teacher-temperature has no effect without --teacher-warmup-epochs")
+    if c.reads("prototypes") and c.prototypes * c.embedding_dim > _MAX_WEIGHTS:
+        raise UserError(f"--prototypes x --embedding-dim is past the limit of {_MAX_WEIGHTS:,} numbers: lower one")
     if c.reads("queue_size") and c.queue_size * c.embedding_dim > _MAX_WEIGHTS:
         raise UserError(f"--queue-size x --embedding-dim is past the limit of {_MAX_WEIGHTS:,} numbers: lower one")
     if sum(a * b for a, b in pairwise([2048, *c.head_widths, c.predictor_dim])) > _MAX_WEIGHTS:

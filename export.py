@@ -7,11 +7,9 @@ python export.py classifier.pt --predictions predictions.csv --data FOLDER
 """
 
 import argparse
-import csv
 import io
 import json
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,12 +23,9 @@ import config as settings
 import features
 import formats
 import sources
+import tables
 import utils
 from cli import UserError
-
-# What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
-_REWRITTEN = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)[\d\s.,:/%eE+-]*\d[\s.%]*$")
 
 
 def export(args: argparse.Namespace) -> None:
@@ -44,6 +39,7 @@ def export(args: argparse.Namespace) -> None:
     device = cli.use_device(args.device)
     image_size = getattr(args, "image_size", None)
     saved = checkpoints.open_source(args.checkpoint, image_size)
+    checkpoints.warn_if_worse(args.checkpoint)
     backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, image_size=image_size)
     head, classes = checkpoints.load_classifier(saved, args.checkpoint, backbone.width)
     if args.predictions and not head:
@@ -80,18 +76,12 @@ def export(args: argparse.Namespace) -> None:
 
 
 def _predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(["path", "class", "confidence"])
     best = (part for rows in vectors.split(2**15) for part in zip(*head(rows).softmax(dim=1).max(dim=1), strict=True))
-    for path, (confidence, label) in zip(paths, best, strict=True):
-        table.writerow([_as_text(path), _as_text(classes[label]), f"{confidence:.4f}"])
-    return text.getvalue().encode("utf-8-sig", "backslashreplace")  # without the mark, Excel misreads UTF-8
-
-
-def _as_text(name: str) -> str:
-    """A leading apostrophe keeps a cell text. Removing one leading apostrophe always gives the name back."""
-    return "'" + name if _FORMULA.match(name) or _REWRITTEN.match(name) else name
+    rows = (
+        [tables.as_text(path), tables.as_text(classes[label]), f"{confidence:.4f}"]
+        for path, (confidence, label) in zip(paths, best, strict=True)
+    )
+    return tables.as_csv([["path", "class", "confidence"], *rows])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

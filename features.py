@@ -76,16 +76,27 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def knn_scores(
-    queries: Tensor, bank: Tensor, bank_labels: Tensor, n_classes: int, k: int = 200, temperature: float = 0.1
+    queries: Tensor,
+    bank: Tensor,
+    bank_labels: Tensor,
+    n_classes: int,
+    k: int = 200,
+    temperature: float = 0.1,
+    exact_k: bool = False,
 ) -> Tensor:
     """(Q, classes): each of the k nearest neighbours votes for its class with the weight exp(cosine / T).
 
-    A small bank gets a smaller k, a tenth of its size, or the vote would only count the classes.
+    Unless `exact_k`, a small bank gets a smaller k, a tenth of its size, or the vote would only count the classes.
     """
     votes, bank_labels = queries.new_zeros(len(queries), n_classes), bank_labels.to(queries.device)
-    for rows, cosines, indices in _neighbours(queries, bank, max(1, min(k, len(bank) // 10))):
-        votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - 1) / temperature).exp())
+    for rows, cosines, indices in _neighbours(queries, bank, k if exact_k else usual_k(len(bank), k)):
+        highest = cosines[:, :1] if temperature < 0.05 else 1  # or all of a row's weights could underflow to 0
+        votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - highest) / temperature).exp())
     return votes
+
+
+def usual_k(bank_size: int, k: int = 200) -> int:
+    return max(1, min(k, bank_size // 10))
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:

@@ -17,3 +17,9 @@ def export() -> None:
     from export import main
 
     main()
+
+
+def compare() -> None:
+    from compare import main
+
+    main()

@@ -12,12 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import checkpoints
 import classifiers
 import cli
 import config as settings
+import evaluations
 import features
 import pictures
 import sources
@@ -31,20 +33,25 @@ _CLASSES_SHOWN = 20
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     """Returns what `--json` prints, and writes the files that were asked for."""
-    args = argparse.Namespace(**{"initial": False, "image_size": None} | vars(args))
+    args = argparse.Namespace(**dict(initial=False, image_size=None, knn_k=None, knn_temperature=None) | vars(args))
     _check_flags(args)
     saved, untrained = checkpoints.open_source(args.checkpoint, args.image_size), args.random_init
-    if args.initial and not {"step", "format_version"} <= set(saved):
+    is_run = {"step", "format_version"} <= set(saved)
+    origin = {name: saved["config"][name] if is_run else None for name in ("method", "seed")}
+    origin |= {"checkpoint": str(args.checkpoint), "step": saved["step"] if is_run else None}
+    if args.initial and not is_run:
         raise UserError(f"--initial is for a run, and {args.checkpoint} is none: leave it out")
     if args.initial and saved["config"].get("init"):
         saved = checkpoints.with_initial_weights(saved, args.checkpoint)
     elif args.initial:
         untrained = True
+    if not (args.initial or untrained):
+        checkpoints.warn_if_worse(args.checkpoint)
     backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, untrained, args.image_size)
     if args.random_init and config.init:
         cli.warn("this run began from pretrained weights, so random ones are no fair baseline: use --initial")
     backbone = features.place(backbone, cli.use_device(args.device))
-    picture = _picture_path(args, config, is_run={"step", "format_version"} <= set(saved) and not args.initial)
+    picture = _picture_path(args, config, is_run=is_run and not args.initial and args.mode != "sgd")
     dataset, config, seen = _load_labelled(args, settings.with_file_flags(config, args), saved)
     del saved
     n_classes = len(dataset.classes)
@@ -60,15 +67,19 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         cli.warn(f"{len(split) - len(readable):,} of a split's {len(split):,} files cannot be read, and are left out")
         return split[readable], vectors
 
-    train, train_vectors = embed(dataset.train)
+    # The probe by SGD keeps no features, so that its memory does not grow with the labels.
+    train, train_vectors = embed(dataset.train) if args.mode != "sgd" or picture else (dataset.train, torch.empty(0))
     if len(train.labels.unique()) < 2:
         raise UserError("the readable training files are all of one class: add files of another")
+    protocol, seeded = _protocol(args, len(train)), replace(config, seed=args.seed)
     chosen: dict[str, float] = {}
     if args.mode == "linear":
         head, chosen["weight_decay"] = classifiers.linear_probe(train_vectors, train.labels, n_classes, args.seed)
+    elif args.mode == "sgd":
+        head, chosen["lr"] = classifiers.sgd_probe(backbone, train, n_classes, seeded, args.workers, **protocol)
     elif args.mode == "finetune":
         backbone, head, chosen["lr"] = classifiers.finetune(
-            backbone, train, n_classes, replace(config, seed=args.seed), args.workers, args.epochs, args.lr
+            backbone, train, n_classes, seeded, args.workers, **protocol
         )
         if picture:
             train, train_vectors = embed(train)
@@ -76,16 +87,17 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         checkpoints.save_classifier(args.save, backbone, head, dataset.classes, config, seen.after(dataset.files_used))
 
     test, vectors = embed(dataset.test)
-    scores = (
-        features.knn_scores(vectors, train_vectors, train.labels, n_classes) if args.mode == "knn" else head(vectors)
-    )
+    if args.mode == "knn":
+        scores = features.knn_scores(vectors, train_vectors, train.labels, n_classes, exact_k=True, **protocol)
+    else:
+        scores = head(vectors)
     if picture:
         pictures.save_neighbours(picture, train, train_vectors, test, vectors, config)
         cli.note(f"Test images beside their nearest training images: {picture}")
     members = {dataset.classes[label]: test.labels == label for label in test.labels.unique().tolist()}
     per_class = {name: features.accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()}
     top1 = features.accuracy(scores, test.labels)
-    return {
+    result = {
         "top1": top1,
         "top1_interval": features.accuracy_interval(top1, len(test)),
         "balanced": sum(per_class.values()) / len(per_class),
@@ -98,6 +110,36 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         "image_size": None if config.audio else config.eval_size,
         "chosen": chosen,
         "per_class": per_class,
+        **origin,
+        "settings": protocol | _conditions(args, config, dataset),
+    }
+    if is_run:
+        evaluations.record(args.checkpoint, result)
+    return result
+
+
+def _protocol(args: argparse.Namespace, n_labels: int) -> dict[str, Any]:
+    """The mode's own settings, with their defaults filled in."""
+    if args.mode == "knn":
+        if args.knn_k and args.knn_k > n_labels:
+            raise UserError(f"--knn-k {args.knn_k} is more than the {n_labels:,} labelled items: use fewer")
+        return {"k": args.knn_k or features.usual_k(n_labels), "temperature": args.knn_temperature or 0.1}
+    if args.mode == "sgd":
+        rates = classifiers.SGD_RATES if args.lr is classifiers.RATES else args.lr
+        return {"epochs": args.epochs or classifiers.SGD_EPOCHS, "rates": list(rates)}
+    return {"epochs": args.epochs, "rates": list(args.lr)} if args.mode == "finetune" else {}
+
+
+def _conditions(args: argparse.Namespace, config: Config, dataset: Dataset) -> dict[str, Any]:
+    """All else that decides the figure: the labels, and how the files are read."""
+    read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
+    return {
+        "data": sources.locate(args.data or config.data),
+        "train_data": dataset.train.labelled_fingerprint(),
+        "test_data": dataset.test.labelled_fingerprint(),
+        "label_fraction": args.label_fraction,
+        "seed": args.seed,
+        "input": {name: getattr(config, name) for name in read},
     }
 
 
@@ -105,9 +147,11 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.initial and args.random_init:
         raise UserError("--initial and --random-init are two baselines: give one")
     if args.save and args.mode == "knn":
-        raise UserError("--mode knn makes no classifier to --save: use --mode linear or finetune")
-    if args.mode != "finetune" and (args.epochs or args.lr != classifiers.RATES):
-        raise UserError(f"--mode {args.mode} has no use for --epochs or --lr: leave them out, or use --mode finetune")
+        raise UserError("--mode knn makes no classifier to --save: use --mode linear, sgd or finetune")
+    if args.mode not in ("sgd", "finetune") and (args.epochs or args.lr != classifiers.RATES):
+        raise UserError(f"--mode {args.mode} has no use for --epochs or --lr: they are for --mode finetune and sgd")
+    if args.mode != "knn" and (args.knn_k or args.knn_temperature):
+        raise UserError(f"--mode {args.mode} has no use for --knn-k or --knn-temperature: they are for --mode knn")
     cli.check_new_files(args.save, args.neighbours)
 
 
@@ -169,9 +213,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--seed", type=cli.SEED, default=0, help="fixes which training labels are used, and which choose the settings")
 
     add = parser.add_argument_group("the classifier").add_argument
-    add("--mode", choices=("linear", "knn", "finetune"), default="linear", help="how to classify (default: linear)")
-    add("--epochs", type=cli.number(int, 1), help="the length of fine-tuning (default: 10, and at least 200 steps)")
-    add("--lr", type=positive, nargs="+", default=classifiers.RATES, help="rates for fine-tuning to try: %(default)s")
+    add(
+        "--mode",
+        choices=("linear", "sgd", "knn", "finetune"),
+        default="linear",
+        help="how to classify (default: linear); sgd is the papers' linear probe, on augmented images",
+    )
+    add("--epochs", type=cli.number(int, 1), help="the length of sgd (default: 90) or finetune (10, or 200 steps)")
+    add(
+        "--lr",
+        type=positive,
+        nargs="+",
+        default=classifiers.RATES,
+        help="the rates to try (default: ten from 0.001 to 30 for sgd, and 1e-4, 1e-3 and 1e-2 for finetune)",
+    )
+    add("--knn-k", type=cli.number(int, 1), metavar="K", help="neighbours that vote (default: 200, or 1/10 of labels)")
+    add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
 
     add = parser.add_argument_group("the results").add_argument
     add("--json", action="store_true", help="print the results as one JSON object")

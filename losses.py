@@ -159,6 +159,73 @@ def vicreg(
 
 
 @in_float32
+def prototype_scores(z: Tensor, prototypes: Tensor) -> Tensor:
+    """DINO's last layer: the cosine of each embedding with each of K learned prototypes. (..., D), (K, D) -> (..., K).
+
+    It is the paper's L2 normalisation followed by a weight-normalised linear layer whose gain is 1.
+    """
+    return F.normalize(z, dim=-1) @ F.normalize(prototypes, dim=-1).T
+
+
+@in_float32
+def dino(student_scores: Tensor, teacher_probabilities: Tensor, temperature: float) -> Tensor:
+    """DINO's loss (Caron et al., eq. 3): from each view, the student predicts the teacher's answer for the others.
+
+        loss_{g,v} = -sum_k P_teacher(k | view g) log softmax(student_scores of view v / T)_k      mean over g != v
+
+    student_scores: (V, N, K). teacher_probabilities: (G, N, K), for the first G of the V views, which are global.
+    Centring and sharpening the teacher is the caller's: see `models.DINO`.
+    """
+    G, N, _ = teacher_probabilities.shape
+    V = len(student_scores)
+    log_student = F.log_softmax(student_scores / temperature, dim=2)
+    cross_entropy = -teacher_probabilities.flatten(1) @ log_student.flatten(1).T / N  # (G, V)
+    return (cross_entropy.sum() - cross_entropy.diagonal().sum()) / (G * V - G)  # the diagonal is a view with itself
+
+
+def entropy(probabilities: Tensor) -> Tensor:
+    """-sum_k p_k log p_k, over the last dimension."""
+    return torch.special.entr(probabilities).sum(dim=-1)
+
+
+@in_float32
+def sigreg(z: Tensor, directions: Tensor) -> Tensor:
+    """SIGReg (Balestriero and LeCun, algorithm 1): how far the embeddings are from a standard normal distribution.
+
+    Along every direction, a standard normal has the characteristic function E exp(i t x) = phi(t) = exp(-t^2 / 2).
+    The Epps-Pulley statistic compares the batch's with it:
+
+        N integral |mean_n exp(i t x_n) - phi(t)|^2 phi(t) dt          for t from -3 to 3; mean over the directions
+
+    z: (..., N, D). directions: (D, M), of any lengths. It is about 1.05 for normal input, and 0.402 N for zeros.
+    """
+    N = z.shape[-2]
+    t = torch.linspace(0, 3, 17, dtype=z.dtype, device=z.device)  # the integrand is even: take one half twice
+    phi = torch.exp(-t.square() / 2)
+    x = z @ F.normalize(directions, dim=0)  # (..., N, M)
+    angles = x[..., None] * t  # (..., N, M, 17)
+    real, imaginary = angles.cos().mean(dim=-3), angles.sin().mean(dim=-3)
+    squared_error = (real - phi).square() + imaginary.square()
+    return N * 2 * torch.trapezoid(squared_error * phi, t).mean()
+
+
+@in_float32
+def lejepa(
+    z: Tensor, directions: Tensor, *, sigreg_weight: float = 0.05, n_global: int | None = None, log: Log = no_log
+) -> Tensor:
+    """LeJEPA's loss (Balestriero and LeCun, algorithm 2): the views agree, and each view's batch is standard normal.
+
+        loss = (1 - sigreg_weight) mean (z_view - mean of z over the global views)^2 + sigreg_weight SIGReg
+
+    z: (V, N, D), whose first `n_global` views are global; by default all are. directions: (D, M).
+    """
+    invariance = (z - z[:n_global].mean(dim=0)).square().mean()
+    distance_from_normal = sigreg(z, directions)
+    log(invariance=invariance, sigreg=distance_from_normal)
+    return (1 - sigreg_weight) * invariance + sigreg_weight * distance_from_normal
+
+
+@in_float32
 def deep_infomax(
     summary: Tensor, patches: Tensor, bound: str = "jsd", *, anchors: slice = slice(None), log: Log = no_log
 ) -> Tensor:

@@ -1,10 +1,12 @@
 """The methods. Each `forward` takes this process's share of a batch and returns the loss.
 
 n is that share, N the global batch and D the size of an embedding. `gather` goes from n rows to N, and
-`my_rows` back; in a single process neither does anything. docs/extending.md shows how to add a method.
+`my_rows` back; in a single process neither does anything. There are two views unless the user asks for multi-crop,
+and then `pairs` is just [(0, 1)], and `predictions` [(0, 1), (1, 0)]. docs/extending.md shows how to add a method.
 """
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -14,14 +16,15 @@ from torch import Tensor, nn
 
 import losses
 import utils
-from augment import Policy
+from augment import Policy, to_device
 from batching import freeze_statistics, group_batch_norm
 from cli import UserError
 from config import Config
+from multicrop import average, forward_together, forward_views, pairs, predictions
 from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, mlp, networks_in, train_only_last_blocks
 from optim import cosine_schedule
 from pretrained import LibraryBackbone
-from utils import gather, my_rows
+from utils import gather, mean_of_processes, my_rows
 
 _METHODS: dict[str, type["Method"]] = {}
 
@@ -34,6 +37,7 @@ class Method(nn.Module):
 
     encoder: Any  # the trained network: a backbone and its projection head
     evaluated_backbone = "encoder.backbone"  # the submodule that is judged and exported
+    n_global = 2  # how many of the views are full-size; any others follow them
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -51,6 +55,9 @@ class Method(nn.Module):
     def from_config(cls, config: Config, backbone: Any) -> Self:
         """The untrained method around an untrained backbone."""
         raise NotImplementedError
+
+    def before_step(self) -> None:
+        """Called between the backward pass and the optimiser step. In fp16 the gradients may still be scaled."""
 
     def after_step(self, progress: float) -> None:
         """Called after each optimiser step, with the share of the run that came before that step.
@@ -77,6 +84,10 @@ class Method(nn.Module):
         """Send the mean of each term to metrics.jsonl and TensorBoard. This does not wait for the device."""
         for name, value in terms.items():
             self.logged_terms.append((name, torch.as_tensor(value).detach().float().mean()))
+
+    def diagnose(self, terms: dict[str, float]) -> str | None:
+        """Called with the means of the logged terms at each report. Returns a warning for the user, if one is due."""
+        return None
 
     def begin_step(self, seed: int, step: int, epochs_done: float) -> None:
         """The loop calls this, to make all randomness a function of the step. A resumed run then draws the same."""
@@ -105,9 +116,13 @@ class SimCLR(Method, name="simclr"):
         return cls(build_encoder(config, backbone), config.temperature)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z1, z2 = self.encoder(torch.cat(list(views))).chunk(2)  # (n, D) each; one pass, so batch norm sees both
-        z1, z2 = gather(z1), gather(z2)  # (N, D): other processes' images are negatives too
-        return losses.nt_xent(z1, z2, self.temperature, anchors=my_rows(len(z1)), log=self.log)
+        z = forward_together(self.encoder, views)  # (n, D) each; one pass, so batch norm sees both views
+        z = [gather(each) for each in z]  # (N, D): other processes' images are negatives too
+        mine = my_rows(len(z[0]))
+        return average(
+            losses.nt_xent(z[i], z[j], self.temperature, anchors=mine, log=self.log)
+            for i, j in pairs(len(views), self.n_global)
+        )
 
 
 class MoCo(Method, name="moco"):
@@ -139,17 +154,17 @@ class MoCo(Method, name="moco"):
         )
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        x1, x2 = views
-        directions = [(x1, x2), (x2, x1)] if self.symmetric else [(x1, x2)]
-        terms = []
-        self.new_keys = []
-        for x_query, x_key in directions:
-            queries = self.encoder(x_query)  # (n, D)
-            keys = self.shuffled_keys(x_key)  # (N, D)
-            my_keys = keys[my_rows(len(keys))]  # (n, D)
-            terms.append(losses.info_nce(queries, my_keys, self.queue, self.temperature, log=self.log))
-            self.new_keys.append(keys)
-        return torch.stack(terms).mean()
+        query_views, key_views = list(range(len(views))), list(reversed(range(self.n_global)))
+        if not self.symmetric:  # the second view gives the keys, and no queries
+            key_views = [query_views.pop(1)]
+        queries = forward_views(self.encoder, [views[i] for i in query_views])  # (n, D) each
+        self.new_keys = [self.shuffled_keys(views[j]) for j in key_views]  # (N, D) each
+        return average(
+            losses.info_nce(query, key[my_rows(len(key))], self.queue, self.temperature, log=self.log)
+            for i, query in zip(query_views, queries, strict=True)
+            for j, key in zip(key_views, self.new_keys, strict=True)
+            if i != j
+        )
 
     @torch.no_grad()
     def shuffled_keys(self, x: Tensor) -> Tensor:
@@ -199,10 +214,10 @@ class BYOL(Method, name="byol"):
         return cls(encoder, predictor, config.momentum, 1.0 if config.rising_momentum else config.momentum)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        p1, p2 = (self.predictor(self.encoder(x)) for x in views)  # (n, D) each
+        p = forward_views(lambda x: self.predictor(self.encoder(x)), views)  # (n, D) each
         with torch.no_grad():  # the stop-gradient
-            z1, z2 = (self.target(x) for x in views)
-        return losses.byol(p1, z2) + losses.byol(p2, z1)
+            z = forward_views(self.target, views[: self.n_global])
+        return 2 * average(losses.byol(p[i], z[j]) for i, j in predictions(len(p), len(z)))  # the paper adds the two
 
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
@@ -235,12 +250,12 @@ class SimSiam(Method, name="simsiam"):
         return cls(encoder, predictor, config.lr if config.constant_predictor_lr else None)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z = [self.encoder(x) for x in views]  # (n, D) each
+        z = forward_views(self.encoder, views)  # (n, D) each
         terms = []
         for i in range(len(views)):
-            others = torch.stack(z[:i] + z[i + 1 :]).detach()  # the stop-gradient
-            terms.append(losses.simsiam(self.predictor(z[i]), others.mean(dim=0)))
-        return torch.stack(terms).mean()
+            target = average(z[j] for j in range(self.n_global) if j != i).detach()  # the stop-gradient
+            terms.append(losses.simsiam(self.predictor(z[i]), target))
+        return average(terms)
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         return {"predictor": self.predictor.parameters()}
@@ -266,8 +281,11 @@ class BarlowTwins(Method, name="barlow"):
         return cls(build_encoder(config, backbone), config.redundancy_weight)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z1, z2 = (gather(self.encoder(x)) for x in views)  # (N, D): the correlations are the global batch's
-        return losses.barlow_twins(z1, z2, redundancy_weight=self.redundancy_weight, log=self.log)
+        z = [gather(each) for each in forward_views(self.encoder, views)]  # (N, D): correlations of the global batch
+        return average(
+            losses.barlow_twins(z[i], z[j], redundancy_weight=self.redundancy_weight, log=self.log)
+            for i, j in pairs(len(views), self.n_global)
+        )
 
 
 class VICReg(Method, name="vicreg"):
@@ -291,8 +309,102 @@ class VICReg(Method, name="vicreg"):
         )
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z1, z2 = (gather(self.encoder(x)) for x in views)  # (N, D): the variances are the global batch's
-        return losses.vicreg(z1, z2, **self.weights, log=self.log)
+        z = [gather(each) for each in forward_views(self.encoder, views)]  # (N, D): variances of the global batch
+        return average(
+            losses.vicreg(z[i], z[j], **self.weights, log=self.log) for i, j in pairs(len(views), self.n_global)
+        )
+
+
+class DINO(Method, name="dino"):
+    """Sort images into prototypes as a teacher, an EMA of this student, sorts their other views.
+
+    Caron et al. (2021), algorithm 1: https://arxiv.org/abs/2104.14294
+    """
+
+    evaluated_backbone = "teacher.backbone"
+    center: Tensor  # (K,) the running mean of the teacher's scores
+
+    def __init__(self, encoder: nn.Module, config: Config) -> None:
+        super().__init__()
+        self.encoder = encoder  # the student
+        self.prototypes = nn.Linear(config.embedding_dim, config.prototypes, bias=False)  # its weight is (K, D)
+        self.teacher = copy.deepcopy(encoder).requires_grad_(False)
+        self.teacher_prototypes = copy.deepcopy(self.prototypes).requires_grad_(False)
+        self.register_buffer("center", torch.zeros(config.prototypes))
+        self.config = config
+
+    @classmethod
+    def from_config(cls, config: Config, backbone: Any) -> Self:
+        return cls(build_encoder(config, backbone, nn.GELU), config)
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        z = torch.stack(forward_together(self.encoder, views))  # (V, n, D)
+        student_scores = losses.prototype_scores(z, self.prototypes.weight)  # (V, n, K)
+        with torch.no_grad():
+            z = torch.stack(forward_together(self.teacher, views[: self.n_global]))  # (G, n, D)
+            scores = losses.prototype_scores(z, self.teacher_prototypes.weight)
+            # Centring keeps one prototype from taking all images, and sharpening keeps them from being all alike.
+            targets = ((scores - self.center) / self.teacher_temperature()).softmax(dim=2)
+            self.batch_center = mean_of_processes(scores.mean(dim=(0, 1)))
+            usage = mean_of_processes(targets.mean(dim=(0, 1)))
+            self.log(teacher_entropy=losses.entropy(targets), usage_entropy=losses.entropy(usage))
+        return losses.dino(student_scores, targets, self.config.temperature)
+
+    def teacher_temperature(self) -> float:
+        c = self.config
+        warmed = min(1, self.epochs_done / c.teacher_warmup_epochs) if c.teacher_warmup_epochs else 1
+        return (1 - warmed) * c.first_teacher_temperature + warmed * c.teacher_temperature
+
+    def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        return {"prototypes": self.prototypes.parameters()}  # apart, as they sit out the first steps
+
+    def schedule_group(self, group: dict[str, Any], progress: float) -> None:
+        if group["decays"] and self.config.final_weight_decay is not None:
+            group["weight_decay"] = cosine_schedule(self.config.weight_decay, self.config.final_weight_decay, progress)
+
+    def before_step(self) -> None:
+        if self.epochs_done < self.config.frozen_prototype_epochs:
+            self.prototypes.weight.grad = None
+
+    @torch.no_grad()
+    def after_step(self, progress: float) -> None:
+        c = self.config
+        momentum = cosine_schedule(c.momentum, 1.0 if c.rising_momentum else c.momentum, progress)
+        ema_update(self.teacher, self.encoder, momentum)
+        ema_update(self.teacher_prototypes, self.prototypes, momentum)
+        self.center.lerp_(self.batch_center, 1 - c.center_momentum)
+
+    def diagnose(self, terms: dict[str, float]) -> str | None:
+        """The two collapses of section 5.3. An untrained teacher is near the first, so it gets the warm-up's time."""
+        is_uniform = terms["teacher_entropy"] > 0.98 * math.log(len(self.center))
+        if is_uniform and self.epochs_done >= self.config.warmup_epochs:
+            return "the teacher finds all prototypes alike, which is a collapse: lower --teacher-temperature or --lr"
+        if terms["usage_entropy"] < 0.5:
+            return "the teacher gives all images one prototype, which is a collapse: lower --center-momentum or --lr"
+        return None
+
+
+class LeJEPA(Method, name="lejepa"):
+    """Pull an image's views together, and make the embeddings a standard normal distribution. Nothing else.
+
+    Balestriero and LeCun (2025), algorithm 2: https://arxiv.org/abs/2511.08544
+    """
+
+    def __init__(self, encoder: nn.Module, sigreg_weight: float = 0.05, n_directions: int = 1024) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.sigreg_weight = sigreg_weight
+        self.n_directions = n_directions
+
+    @classmethod
+    def from_config(cls, config: Config, backbone: Any) -> Self:
+        return cls(build_encoder(config, backbone), config.sigreg_weight, config.directions)
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        z = torch.stack([gather(each) for each in forward_together(self.encoder, views)])  # (V, N, D)
+        directions = self.step_rng.standard_normal((z.shape[2], self.n_directions))  # (D, M), new at each step
+        directions_here = to_device(directions, z.device).to(torch.promote_types(z.dtype, torch.float32))
+        return losses.lejepa(z, directions_here, sigreg_weight=self.sigreg_weight, n_global=self.n_global, log=self.log)
 
 
 class DeepInfoMax(Method, name="dim"):
@@ -334,12 +446,12 @@ class CPC(Method, name="cpc"):
     def forward(self, views: Sequence[Tensor]) -> Tensor:
         waveforms, lengths = views  # time makes the pairs, so there are no views: only clips and their lengths
         # Convolutions make frames, a GRU sums up those so far, and K linear maps predict the next from that context.
-        frames, predictions = self.encoder(waveforms)  # (n, L, D) and (n, L, K, D), for L frames and K steps ahead
+        frames, predicted = self.encoder(waveforms)  # (n, L, D) and (n, L, K, D), for L frames and K steps ahead
         valid = self.encoder.backbone.valid_frames(gather(lengths), frames.shape[1])  # (N, L)
-        return losses.cpc(predictions, gather(frames), valid, anchors=my_rows(len(valid)), log=self.log)
+        return losses.cpc(predicted, gather(frames), valid, anchors=my_rows(len(valid)), log=self.log)
 
 
-def build_encoder(config: Config, backbone: Any) -> Encoder:
+def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = nn.ReLU) -> Encoder:
     """The backbone, followed by the projection head that the settings describe."""
     head = mlp(
         [backbone.width, *config.head_widths],
@@ -348,6 +460,7 @@ def build_encoder(config: Config, backbone: Any) -> Encoder:
         last_bias=config.embedding_bias,
         last_scale=config.embedding_scale,
         init_std=config.head_init_std,
+        activation=activation,
     )
     return Encoder(backbone, head)
 
@@ -363,6 +476,10 @@ def build_method(c: Config) -> Method:
     if c.freeze_statistics:
         freeze_statistics(backbone)
     if isinstance(backbone, LibraryBackbone):
-        backbone.check_size(c.image_size)
+        for size in {policy.size for policy in c.view_policies()}:
+            backbone.check_size(size)
         backbone.freeze_unused(c.image_size)
-    return _METHODS[c.method].from_config(c, backbone)
+    method = _METHODS[c.method].from_config(c, backbone)
+    if c.reads("views"):
+        method.n_global = c.views
+    return method

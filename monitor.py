@@ -7,8 +7,7 @@ import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import cli
+import evaluations
 import features
 import utils
 from cli import UserError
@@ -27,7 +27,8 @@ from config import Config
 from sources import Dataset, Split
 
 LOG_EVERY = 20  # steps
-_OWN_NAMES = ("step", "loss", "lr", "images_per_second", "embedding_std", "effective_rank", "knn_top1")
+_OWN_NAMES: tuple[str, ...] = ("step", "loss", "lr", "images_per_second", "embedding_std", "effective_rank")
+_OWN_NAMES += ("knn_top1", "probe_top1", "probe_train_top1")
 
 
 def spread(embeddings: Tensor) -> tuple[float, float]:
@@ -77,6 +78,9 @@ class KnnCheck:
         rng = np.random.default_rng(0)
         return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(dataset.classes), config)
 
+    def fingerprint(self) -> str:
+        return f"bank of {self.bank.labelled_fingerprint()}; queries of {self.queries.labelled_fingerprint()}"
+
     def features(self, backbone: nn.Module, workers: int, precision: str) -> list[tuple[Tensor, Tensor]]:
         """The features and the labels of the bank, and of the queries, in every process."""
         device = next(backbone.parameters()).device
@@ -90,10 +94,19 @@ class KnnCheck:
         return [embed(self.bank), embed(self.queries)]
 
     def __call__(self, backbone: nn.Module, workers: int, precision: str) -> float:
+        return self.accuracies(backbone, workers, precision)["knn_top1"]
+
+    @torch.no_grad()
+    def accuracies(
+        self, backbone: nn.Module, workers: int, precision: str, probe: Callable[[Tensor], Tensor] | None = None
+    ) -> dict[str, float]:
+        """Of the kNN vote, and of any probe on the same queries."""
         (bank, bank_labels), (queries, labels) = self.features(backbone, workers, precision)
         if not len(bank) or not len(queries):
-            return math.nan  # no file could be read, which is no reason to end the training
-        return features.accuracy(features.knn_scores(queries, bank, bank_labels, self.n_classes), labels)
+            return {"knn_top1": math.nan}  # no file could be read, which is no reason to end the training
+        scores = {"knn_top1": features.knn_scores(queries, bank, bank_labels, self.n_classes)}
+        scores |= {"probe_top1": probe(queries)} if probe else {}
+        return {name: features.accuracy(each, labels) for name, each in scores.items()}
 
 
 class Monitor:
@@ -115,11 +128,8 @@ class Monitor:
 
     def _forget_after(self, step: int) -> list[dict[str, Any]]:
         """Drop what was logged after the checkpoint that we resume from, as those steps will run again."""
-        path, lines = self._out / "metrics.jsonl", []
-        for text in path.read_text().splitlines() if step and path.exists() else []:
-            with suppress(json.JSONDecodeError):  # a line that a kill cut short
-                lines.append(json.loads(text))
-        lines = [line for line in lines if line["step"] <= step]
+        path = self._out / "metrics.jsonl"
+        lines = [line for line in evaluations.read_lines(path) if line["step"] <= step] if step else []
         utils.write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
         return lines
 
@@ -134,8 +144,11 @@ class Monitor:
         if network.training:
             self._embeddings = (output[0] if isinstance(output, tuple) else output).detach()
 
-    def count(self, loss: Tensor, terms: Iterable[tuple[str, Tensor]] = ()) -> None:
-        self._terms["loss"].append(loss)
+    def count(
+        self, loss: Tensor, terms: Iterable[tuple[str, Tensor]] = (), own_terms: Iterable[tuple[str, Tensor]] = ()
+    ) -> None:
+        for name, value in ("loss", loss), *own_terms:
+            self._terms[name].append(value)
         for name, value in terms:
             if name in _OWN_NAMES:
                 raise UserError(f"the monitor logs {name} itself: give the method's term another name")
@@ -146,7 +159,7 @@ class Monitor:
         """The mean of each term and the speed since the last report, and the spread of the latest embeddings."""
         metrics = {}
         for name, values in self._terms.items():
-            means = utils.gather(torch.stack(values)[None]).mean(dim=0).cpu()  # of the processes, for each step
+            means = utils.mean_of_processes(torch.stack(values)).cpu()  # for each step
             metrics[name] = means[means.isfinite()].mean().item()  # a step that overflowed in fp16 was skipped
         speed = len(self._terms["loss"]) * self._batch_size / (time.perf_counter() - self._clock)
         self._terms.clear()
@@ -174,7 +187,8 @@ class Monitor:
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self._lines.append({"step": step, **metrics})
         if "knn_top1" in metrics:
-            cli.say(f"step {step:,}: kNN accuracy {metrics['knn_top1']:.1f}%")
+            probe = f", online probe {metrics['probe_top1']:.1f}%" if "probe_top1" in metrics else ""
+            cli.say(f"step {step:,}: kNN accuracy {metrics['knn_top1']:.1f}%{probe}")
         if self._board:
             with open(self._out / "metrics.jsonl", "a") as file:
                 file.write(json.dumps(self._lines[-1]) + "\n")

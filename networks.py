@@ -155,8 +155,9 @@ def mlp(
     last_bias: bool = True,
     last_scale: bool = False,
     init_std: float | None = None,
+    activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Sequential:
-    """Linear layers through the given widths, with batch norm (if `norm`) and ReLU between them.
+    """Linear layers through the given widths, with batch norm (if `norm`) and the activation between them.
 
     `last_norm` adds a batch norm at the end, which has a learned scale if `last_scale` and never a shift.
     A bias before a batch norm would do nothing, so there is none.
@@ -166,7 +167,7 @@ def mlp(
         layers.append(nn.Linear(inputs, outputs, bias=not norm))
         if norm:
             layers.append(nn.BatchNorm1d(outputs))
-        layers.append(nn.ReLU())
+        layers.append(activation())
     layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
     if last_norm:
         layers.append(nn.BatchNorm1d(widths[-1], affine=False))
@@ -175,6 +176,8 @@ def mlp(
     for layer in layers:
         if init_std and isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=init_std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
     return layers
 
 

@@ -145,8 +145,9 @@ def build_optimizer(
     bias_lr_scale: float = 1.0,
     lr_in_momentum: bool = False,
     backbone_lr_scale: float = 1.0,
+    clip_norm: float | None = None,
 ) -> torch.optim.Optimizer:
-    """An optimiser whose groups have a "name", which is "" outside `named_groups`.
+    """An optimiser whose groups have a "name", which is "" outside `named_groups`, and a flag "decays".
 
     Norm layers and biases are the one-dimensional parameters, whatever their layers are called. With
     `spare_norm_and_bias` they get neither weight decay nor LARS's scaling. Position embeddings and tokens never do.
@@ -163,8 +164,16 @@ def build_optimizer(
     groups: list[dict[str, Any]] = []
     for (group_name, spared, lr_scale), parameters in sorted(members.items(), key=lambda item: item[0][:2]):
         exemptions = {"weight_decay": 0.0, "adapt": False} if spared else {}
-        groups.append({"name": group_name, "params": parameters, "lr_scale": lr_scale, **exemptions})
+        groups.append({"name": group_name, "params": parameters, "lr_scale": lr_scale, "decays": not spared})
+        groups[-1].update(exemptions)
 
+    optimizer = _by_name(name, groups, lr, weight_decay, lr_in_momentum)
+    if clip_norm:
+        optimizer.register_step_pre_hook(lambda optimizer, *_: _clip_each_gradient(optimizer, clip_norm))
+    return optimizer
+
+
+def _by_name(name: str, groups: Any, lr: float, weight_decay: float, lr_in_momentum: bool) -> torch.optim.Optimizer:
     if name == "lars":
         return LARS(groups, lr, weight_decay, lr_in_momentum=lr_in_momentum)
     if name == "lamb":
@@ -175,6 +184,15 @@ def build_optimizer(
         return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay)
     adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
     return adam(groups, lr, weight_decay=weight_decay, fused=True)
+
+
+def _clip_each_gradient(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+    """As in DINO's code, the limit holds for each tensor, and not for all of them together."""
+    grads = [w.grad for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
+    norms = torch.stack(torch._foreach_norm(grads))
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # in fp16, a fused optimiser unscales by itself
+        norms = norms / scale
+    torch._foreach_mul_(grads, (max_norm / (norms + 1e-6)).clamp(max=1).unbind())
 
 
 def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int) -> float:

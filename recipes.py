@@ -21,10 +21,11 @@ _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, 
 _IMAGENET = dict(arch="resnet50", image_size=224, eval_resize=256, eval_size=224)
 _ADAPT = dict(arch="resnet18", image_size=128, eval_resize=128, eval_size=128, batch_size=64, epochs=4, min_crop=0.3)
 _ADAPT |= dict(optimizer="lamb", lr=2e-2, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.3, min_steps=100)
-_ADAPT |= dict(trained_blocks=4, freeze_statistics=True, backbone_lr_scale=0.018, spare_norm_and_bias=False)
+_ADAPT |= dict(views=2, trained_blocks=4, freeze_statistics=True, backbone_lr_scale=0.018, spare_norm_and_bias=False)
 
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
+_ADAMW = dict(optimizer="adamw", lr=5e-4, weight_decay=0.05)
 
 # What SimCLR's and BYOL's own code does, and Barlow Twins' and VICReg's after them.
 _GOOGLE_RESNET = dict(zero_init_residual=True, interpolation="bicubic")
@@ -36,6 +37,12 @@ _SIMSIAM_HEADS = dict(hidden_dim=2048, embedding_dim=2048, embedding_norm=True, 
 _WIDE_HEAD = dict(hidden_dim=2048, embedding_dim=2048, embedding_bias=False)
 _WIDEST_HEAD = dict(head_layers=3, hidden_dim=8192, embedding_dim=8192, embedding_bias=False)
 
+# DINO's own head and schedules, and a smaller head for short runs.
+_DINO = dict(head_layers=3, hidden_dim=2048, embedding_dim=256, head_norm=False, head_init_std=0.02, temperature=0.1)
+_DINO |= dict(prototypes=65536, teacher_temperature=0.04, frozen_prototype_epochs=1.0, clip_norm=3.0)
+_SMALL_DINO = dict(_DINO, head_layers=2, hidden_dim=512, head_norm=True, prototypes=1024, frozen_prototype_epochs=0.25)
+_LEJEPA = dict(head_layers=3, hidden_dim=2048, embedding_dim=16, sigreg_weight=0.02, directions=256)
+
 # fmt: off
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # Ours, chosen on held-out training data.
@@ -44,12 +51,15 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("quick", "byol"): dict(
         _QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
     ("quick", "simsiam"): dict(
-        _QUICK, views=2, lr=4e-2, hidden_dim=1024, embedding_dim=64, embedding_norm=True, predictor_dim=1024,
+        _QUICK, lr=4e-2, hidden_dim=1024, embedding_dim=64, embedding_norm=True, predictor_dim=1024,
         constant_predictor_lr=True, min_crop=0.3),
     ("quick", "barlow"): dict(_QUICK, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02),
     ("quick", "vicreg"): dict(
         _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=8.0, variance_weight=25.0,
         covariance_weight=2.0),
+    ("quick", "dino"): dict(
+        _QUICK | _SMALL_DINO, momentum=0.9, rising_momentum=True, center_momentum=0.9, min_crop=0.25),
+    ("quick", "lejepa"): dict(_QUICK, embedding_dim=32, sigreg_weight=0.02, directions=128),
     ("quick", "dim"): dict(_QUICK, bound="infonce", local_layer=2, hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
@@ -62,6 +72,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("adapt", "simsiam"): dict(_ADAPT, hidden_dim=1024, embedding_dim=256, embedding_norm=True, predictor_dim=512),
     ("adapt", "barlow"): dict(_ADAPT, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02),
     ("adapt", "vicreg"): dict(_ADAPT, embedding_dim=256, embedding_bias=False, invariance_weight=8.0),
+    ("adapt", "dino"): dict(_ADAPT | _SMALL_DINO, momentum=0.9),
+    ("adapt", "lejepa"): dict(_ADAPT, embedding_dim=32, sigreg_weight=0.05, directions=128),
 
     # google-research/simclr.
     ("cifar", "simclr"): dict(_CIFAR | _SIMCLR_CODE, epochs=1000, lr=2.0, weight_decay=1e-4),
@@ -79,6 +91,12 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _CIFAR | _PLAIN_SGD | _WIDE_HEAD, batch_size=128, epochs=200, lr=0.06, redundancy_weight=0.005),
     # Adapted: solo-learn's head, crops and length, with the paper's optimiser.
     ("cifar", "vicreg"): dict(_CIFAR | _WIDE_HEAD, batch_size=256, epochs=1000, lr=0.3, head_layers=3, min_crop=0.2),
+    # Adapted: solo-learn's head and two views, with the paper's optimiser.
+    ("cifar", "dino"): dict(
+        _CIFAR | _DINO | _ADAMW, batch_size=256, epochs=1000, head_norm=True, prototypes=4096, momentum=0.9995,
+        weight_decay=0.04, final_weight_decay=0.4),
+    # Adapted: the minimal example of rbalestr-lab/lejepa.
+    ("cifar", "lejepa"): dict(_CIFAR | _LEJEPA | _ADAMW, batch_size=256, epochs=800, views=4, lr=2e-3),
     # rdevon/DIM: the local term on whole images. The head widths and the epochs are ours.
     ("cifar", "dim"): dict(
         _CIFAR, arch="dcgan", batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
@@ -104,6 +122,9 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("photos", "simsiam"): dict(_PHOTOS | _MOCO_VIEWS | _SIMSIAM_HEADS),
     ("photos", "barlow"): dict(_PHOTOS | _BYOL_VIEWS | _WIDE_HEAD, min_crop=0.2),
     ("photos", "vicreg"): dict(_PHOTOS | _BYOL_VIEWS | _WIDE_HEAD, min_crop=0.2),
+    ("photos", "dino"): dict(
+        _PHOTOS | _BYOL_VIEWS | _DINO, min_crop=0.4, local_views=4, head_norm=True, prototypes=4096, momentum=0.99),
+    ("photos", "lejepa"): dict(_PHOTOS | _BYOL_VIEWS | _LEJEPA, min_crop=0.3, local_views=4, local_crop=(0.05, 0.3)),
 
     # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
     ("imagenet", "simclr"): dict(
@@ -128,6 +149,16 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     # facebookresearch/vicreg: lr = 0.2 batch / 256.
     ("imagenet", "vicreg"): dict(
         _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET | _WIDEST_HEAD, batch_size=2048, epochs=1000, lr=1.6),
+    # facebookresearch/dino, ViT-S/16: lr = 0.0005 batch / 256. The teacher's warm-up is that of its longer runs.
+    ("imagenet", "dino"): dict(
+        _IMAGENET | _BYOL_VIEWS | _DINO | _ADAMW, arch="timm:vit_small_patch16_224", batch_size=512, epochs=100,
+        lr=1e-3, weight_decay=0.04, final_weight_decay=0.4, momentum=0.996, first_teacher_temperature=0.04,
+        teacher_temperature=0.07, teacher_warmup_epochs=30, min_crop=0.4, local_views=8, local_size=96,
+        interpolation="bicubic"),
+    # Adapted: the views and the loss of rbalestr-lab/lejepa, with its minimal example's head at a width of 512.
+    ("imagenet", "lejepa"): dict(
+        _IMAGENET | _BYOL_VIEWS | _LEJEPA | _ADAMW, batch_size=512, epochs=100, weight_decay=5e-4, embedding_dim=512,
+        sigreg_weight=0.05, directions=1024, min_crop=0.3, local_views=6, local_size=98, local_crop=(0.05, 0.3)),
 
     # loeweX/Greedy_InfoMax. The batch size and the epochs are ours.
     ("librispeech", "cpc"): dict(

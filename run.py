@@ -184,7 +184,7 @@ def load_initial_weights(model: Method, config: Config) -> None:
     """A checkpoint of the same method and heads gives the whole model. Any other file gives the backbone."""
     assert config.init
     path = Path(config.init)
-    saved: dict[str, Any]
+    saved: Any
     if pretrained.is_named(config.init):
         blueprint = (
             config.arch_config if config.init == config.arch else pretrained.describe(config.init)["arch_config"]
@@ -222,6 +222,7 @@ class State:
     eval_data: str | None
     seen: Seen | None = None
     foreign_settings: dict[str, Any] = field(default_factory=dict)  # a fork's, which stay in its checkpoint
+    attachments: dict[str, Any] = field(default_factory=dict)  # the supervisor's, such as the online probe
 
     def begin(self, checkpoint: dict[str, Any] | None) -> int:
         """Take up the checkpoint, or else any `--init` weights. Returns the number of steps that are done."""
@@ -248,7 +249,7 @@ class State:
             "data_fingerprint": self.data_fingerprint,
             "eval_data": self.eval_data,
         }
-        utils.on_rank_zero(lambda: utils.save(out / name, content | self._history))
+        utils.on_rank_zero(lambda: utils.save(out / name, content | self._history | self.attachments))
 
     @cached_property
     def _history(self) -> dict[str, Any]:
@@ -266,6 +267,7 @@ class State:
         for group in self.optimizer.param_groups:
             group.setdefault("name", "")  # format 1 has no names
         self.foreign_settings.update(checkpoints.foreign_settings(checkpoint))
+        self.attachments.update({name: checkpoint[name] for name in ("probe", "monitor") if name in checkpoint})
         if checkpoint["scaler"]:  # empty unless the run was in fp16
             self.scaler.load_state_dict(checkpoint["scaler"])
         return checkpoint["step"]

@@ -71,6 +71,10 @@ class Split:
         content = self.files if self.images is None else self.images.cpu().numpy()
         return f"{len(self)} items, checksum {zlib.crc32(np.ascontiguousarray(content).data):08x}"
 
+    def labelled_fingerprint(self) -> str:
+        """Changes with the labels too."""
+        return f"{self.fingerprint()}-{zlib.crc32(np.ascontiguousarray(self.labels.numpy()).data):08x}"
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -268,7 +272,7 @@ def _make_split(layout: Layout, keys: dict[str, splits.Keys], holdout: float, se
     layout.tests = {"held out": test}
     if len(held_out) > len(test):
         layout.left_out.append(f"{len(held_out) - len(test):,} unlabelled files that are tied to held-out ones")
-    cli.note(f"There is no test split to score on: holding out {len(test):,} files. (--holdout 0 pre-trains on all.)")
+    cli.note(f"The data below has no test split to score on: holding out {len(test):,} of its files.")
     if seen.incomplete:
         cli.warn("this model does not record all the files that it trained on, so some may be among those held out")
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ from config import Config
 from data import Batch
 from models import Method
 from monitor import LOG_EVERY, KnnCheck, Monitor
+from probe import OnlineProbe
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,17 @@ class Supervisor:
         # A check embeds half as many images as were trained on since the last, which costs under a tenth of the run.
         budget = min(self._check_every, plan.total_steps) * state.config.batch_size // 2
         self._knn = KnnCheck.sample(data.labelled, state.config, budget) if self._check_every else None
+        if self._knn:  # so that compare.py knows which figures belong together
+            state.attachments["monitor"] = self._knn.fingerprint()
+
+        self._diagnosis: str | None = None
+        self._probe: OnlineProbe | None = None
+        train, classes = data.dataset.train, data.dataset.classes
+        has_labels = len(classes) > 1 and bool((train.labels != sources.UNLABELLED).any())
+        if has_labels and not getattr(args, "no_online_probe", False):
+            self._probe = OnlineProbe(self._model, train.labels, len(classes))
+            if "probe" in state.attachments:
+                self._probe.load_state_dict(state.attachments["probe"])
 
     def __enter__(self) -> Self:
         config, model = self._state.config, self._model
@@ -123,10 +136,11 @@ class Supervisor:
                 self._interruptions.stop()
             yield batch
 
-    def count_step(self, loss: Tensor, lr: float) -> None:
+    def count_step(self, loss: Tensor, lr: float, items: np.ndarray) -> None:
         """Note a finished step. Now and then, fetch its figures from the device and make sure that they are finite."""
         self._step += 1
-        self._monitor.count(loss, self._model.logged_terms)
+        probe_terms = self._probe.step(items, lr / self._state.config.lr) if self._probe else []
+        self._monitor.count(loss, self._model.logged_terms, probe_terms)
         timer_due, self._stop_signal = self._interruptions.poll()
         self._save_due = timer_due or self._stop_signal > 0 or self._finished() or self._check_due()
         self._save_due |= self._keep_due()
@@ -137,8 +151,14 @@ class Supervisor:
                 if self._state.config.init:
                     verdict.announce("worse", self._out, diverged_by_step=self._step)
                 raise UserError(f"the loss is not finite by step {self._step}, so nothing more is saved: lower --lr")
+            diagnosis = self._model.diagnose(self._metrics)
+            if diagnosis and diagnosis != self._diagnosis:
+                cli.warn(f"at step {self._step}, {diagnosis}")
+            self._diagnosis = diagnosis
 
     def save_if_due(self) -> None:
+        if self._probe and self._save_due:
+            self._state.attachments["probe"] = self._probe.state_dict()
         if self._keep_due():  # first, as a run that resumes from the next file never comes back to this step
             self._state.save(self._out, self._step, f"checkpoint-{self._step // self._plan.steps_per_epoch:04}.pt")
         if self._save_due:
@@ -148,7 +168,8 @@ class Supervisor:
         """Run the kNN check, and write the step's line to metrics.jsonl and TensorBoard."""
         stopping = self._stop_signal and not self._finished()
         if self._knn and self._check_due() and not stopping:
-            self._metrics["knn_top1"] = self._knn(self._backbone, self._args.workers, self._precision)
+            probe = self._probe if self._step and self._labelled.classes == self._dataset.classes else None
+            self._metrics |= self._knn.accuracies(self._backbone, self._args.workers, self._precision, probe)
         if self._metrics:
             self._monitor.write(self._step, self._metrics)
         if self._knn and "knn_top1" in self._metrics and self._state.config.init:
@@ -161,9 +182,10 @@ class Supervisor:
             return
         start, now = accuracies[0], accuracies[-1]
         if now < min(features.accuracy_interval(start, n_queries)[0], start - 2):
+            fix = "a lower --lr" if self._state.config.recipe == "adapt" else "--recipe adapt or a lower --lr"
             cli.warn(
                 f"the kNN accuracy has fallen from {start:.1f}% to {now:.1f}%, so this run is harming the weights "
-                "that it began with. Stop it, and try --recipe adapt or a lower --lr"
+                f"that it began with. Stop it, and try {fix}"
             )
 
     def stop_if_asked(self) -> None:

@@ -48,12 +48,12 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
     # The loop. It counts steps, not epochs: the order, the views and the schedules are all functions of the step.
     with Supervisor(args, state, plan, start, data, precision) as supervisor, closing(batches):
-        for step, (views, _items) in enumerate(supervisor.ahead(batches), start):
+        for step, (views, items) in enumerate(supervisor.ahead(batches), start):
             model.begin_step(config.seed, step, epochs_done=step / plan.steps_per_epoch)
             lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps)
             loss = train_step(views, lr, step / plan.total_steps)
 
-            supervisor.count_step(loss, lr)
+            supervisor.count_step(loss, lr, items)
             supervisor.save_if_due()
             supervisor.report_if_due()
             supervisor.stop_if_asked()
@@ -67,6 +67,7 @@ def make_step(
     if torch.distributed.is_initialized():  # under torchrun: average the processes' gradients during `backward`
         parallel_model = DistributedDataParallel(model, **utils.ddp_options())
     device_type = "cuda" if next(model.parameters()).is_cuda else "cpu"
+    optimizer.register_step_pre_hook(lambda *_: model.before_step())
 
     def train_step(views: Sequence[Tensor], lr: float, progress: float) -> Tensor:
         """`progress` is the share of the run that came before this step."""
@@ -117,6 +118,7 @@ def build(
         bias_lr_scale=config.bias_lr_scale,
         lr_in_momentum=config.lr_in_momentum,
         backbone_lr_scale=config.backbone_lr_scale,
+        clip_norm=config.clip_norm,
     )
     return model, optimizer, GradScaler(device.type, enabled=precision == "fp16")
 
@@ -139,6 +141,7 @@ def _parser() -> cli.Parser:
         "--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, where --data has no labels"
     )
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
+    add("--no-online-probe", action="store_true", help="do not train a linear probe on the labels beside the method")
 
     settings.add_flags(parser)
     return parser

@@ -60,7 +60,7 @@ class Model:
     def probabilities(self, images: _Item | Iterable[_Item]) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
         if self.head is None:
-            raise UserError("this model is no classifier: make one with linear_eval.py --save, and load that")
+            raise UserError("this model is no classifier: load one from linear_eval.py --save (twoview-eval)")
         return self.head(torch.from_numpy(self.embed(images))).softmax(dim=1).numpy()
 
     def predict(self, images: _Item | Iterable[_Item]) -> list[str]:
@@ -117,6 +117,7 @@ def load(
     path = cli.checkpoint(os.fspath(source))
     with torch.random.fork_rng(devices=[]):  # building a network draws random numbers, and the caller's are not ours
         saved = checkpoints.open_source(path, image_size)
+        checkpoints.warn_if_worse(path)
         backbone, config = checkpoints.load_backbone(saved, path, arch, image_size=image_size)
         head, classes = checkpoints.load_classifier(saved, path, backbone.width)
     backbone = features.place(backbone, cli.pick_device(str(device))).eval().requires_grad_(False)

@@ -110,6 +110,11 @@ def gather(x: Tensor) -> Tensor:
     return _Gather.apply(x) if world_size() > 1 else x
 
 
+def mean_of_processes(x: Tensor) -> Tensor:
+    """From each process's mean over its share, the mean over the global batch."""
+    return gather(x[None]).mean(dim=0)
+
+
 def gather_objects(value: Any) -> list[Any]:
     """Every process's value, in rank order."""
     values = [value] * world_size()

@@ -25,12 +25,15 @@ model, optimizer, scaler = train.build(c, cpu, precision)
 train_step = train.make_step(model, optimizer, scaler, precision, c.loss_weight)
 images = sources.Split(torch.zeros(4096), torch.randint(256, (4096, 3, 32, 32), dtype=torch.uint8))
 batches = enumerate(data.TrainingBatches(images, c)(range(10**6), cpu, 0))
+online = "probe" in sys.argv and __import__("probe").OnlineProbe(model, torch.arange(4096) % 10, 10)
 for line in sys.stdin:
     start = time.perf_counter()
-    for _, (step, (views, _)) in zip(range(int(line)), batches):
+    for _, (step, (views, items)) in zip(range(int(line)), batches):
         if hasattr(model, "begin_step"):
             model.begin_step(0, step, 0.0)
         train_step(views, 1e-3, 0.0)
+        if online:
+            online.step(items, 1.0)
     print(time.perf_counter() - start, flush=True)
 """
 
@@ -48,10 +51,11 @@ if __name__ == "__main__":
     results = Results(args.out, "steps")
     entries = {method: (method, ROOT) for method in ("simclr", *args.methods)}
     entries["simclr at 8a66019"] = ("simclr", _RELEASE)
+    entries["simclr with the online probe"] = ("simclr probe", ROOT)
     with ExitStack() as stack:
         jobs = {}
         for name, (method, code) in entries.items():
-            command, environment = [sys.executable, "-P", "-c", _CONTESTANT, method], {"PYTHONPATH": str(code)}
+            command, environment = [sys.executable, "-P", "-c", _CONTESTANT, *method.split()], {"PYTHONPATH": str(code)}
             pipe = subprocess.PIPE
             job = subprocess.Popen(command, env=os.environ | environment, stdin=pipe, stdout=pipe, text=True)
             jobs[name] = stack.enter_context(job)

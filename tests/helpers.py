@@ -18,7 +18,8 @@ import optim
 import train
 
 ROOT = Path(__file__).parent.parent
-IMAGE_METHODS = ["simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dim"]
+VIEW_METHODS = ["simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dino", "lejepa"]
+IMAGE_METHODS = [*VIEW_METHODS, "dim"]
 METHODS = [*IMAGE_METHODS, "cpc"]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 PITCHES = {"high": 1500, "low": 200}

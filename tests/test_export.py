@@ -12,6 +12,7 @@ import torchvision
 
 import export
 import linear_eval
+import tables
 
 from helpers import ROOT, call, refusal, run
 
@@ -73,9 +74,9 @@ def test_predictions_name_the_right_files_and_stay_text(checkpoint, photos, tmp_
 
 def test_only_names_that_a_spreadsheet_would_change_get_an_apostrophe():
     for name in "=1+1", "+a", "-a", "@a", " =a", "\ta", "'a", "007", "1e5", "3-4", "1/2", "1.50", "12:30", "1" * 16:
-        assert export._as_text(name) == "'" + name
+        assert tables.as_text(name) == "'" + name
     for name in "cat", "7", "0", "120", "a=b", "2024/1.jpg", "e":
-        assert export._as_text(name) == name
+        assert tables.as_text(name) == name
 
 
 def test_audio_of_any_length_gets_one_embedding_for_each_file(sounds, tmp_path):

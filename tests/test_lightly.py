@@ -12,6 +12,7 @@ from torch import nn
 
 import config
 import train
+import utils
 
 from helpers import in_float64
 
@@ -23,6 +24,11 @@ from lightly.utils.lars import LARS
 from lightly.utils.scheduler import cosine_schedule
 
 STEPS, BATCH, WIDTH, HIDDEN, DIM = 5, 8, 256, 24, 12
+
+
+def by_size(network, views):
+    sizes = dict.fromkeys(view.shape for view in views)
+    return [z for size in sizes for z in network(torch.cat([v for v in views if v.shape == size])).split(BATCH)]
 
 
 class Reference(nn.Module):
@@ -38,6 +44,9 @@ class Reference(nn.Module):
     def momentum_copy(self):
         self.target = copy.deepcopy(self.encoder)
         deactivate_requires_grad(self.target)
+
+    def before_step(self, step, optimizer):
+        pass
 
     def after_step(self, step):
         pass
@@ -111,12 +120,14 @@ class SimSiam(Reference):
         super().__init__(backbone, head, predictor)
 
     def forward(self, views):
-        z = torch.stack([self.encoder(x) for x in views])
+        z = torch.stack([self.encoder(x) for x in views] if len(views) == 2 else by_size(self.encoder, views))
         criterion, index = lightly_loss.NegativeCosineSimilarity(), torch.arange(len(z))
         return sum(criterion(self.predictor(z[i]), z[index != i].detach().mean(dim=0)) for i in index) / len(z)
 
 
 class FastSiam(SimSiam):
+    """More than two views share a pass here, where lightly's example gives each its own."""
+
     settings = SimSiam.settings | dict(views=4)
 
 
@@ -135,7 +146,7 @@ class Barlow(Reference):
 class VICReg(Reference):
     """Its last layer has a bias, and the authors' has none."""
 
-    settings = dict(head_layers=3, embedding_bias=True, covariance_weight=1.0)
+    settings = dict(head_layers=3, embedding_bias=True, invariance_weight=25.0, covariance_weight=1.0)
 
     def __init__(self, backbone):
         super().__init__(backbone, heads.VICRegProjectionHead(WIDTH, HIDDEN, DIM))
@@ -144,8 +155,64 @@ class VICReg(Reference):
         return lightly_loss.VICRegLoss()(*map(self.encoder, views))
 
 
+class DINO(Reference):
+    """An epoch is two steps. lightly's examples pass each view apart and have no clipping or decay schedule, which
+    come from torch here. Its head's hidden layers have biases, which ours has only without batch norm."""
+
+    settings = dict(head_layers=3, head_norm=False, embedding_norm=False, prototypes=20, local_views=2, local_size=8)
+    settings |= dict(momentum=0.8, frozen_prototype_epochs=1, clip_norm=0.5, final_weight_decay=0.0)
+    settings |= dict(first_teacher_temperature=0.04, teacher_temperature=0.07, teacher_warmup_epochs=1.5)
+    settings |= dict(head_init_std=0.3)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.DINOProjectionHead(WIDTH, HIDDEN, DIM, 20, freeze_last_layer=1))
+        self.target = nn.Sequential(copy.deepcopy(backbone), heads.DINOProjectionHead(WIDTH, HIDDEN, DIM, 20))
+        deactivate_requires_grad(self.target)
+        self.criterion = lightly_loss.DINOLoss(20, 0.04, 0.07, warmup_teacher_temp_epochs=4)  # in steps, with both ends
+        self.step = 0
+
+    def start(self, ours):
+        self.target.load_state_dict(self.encoder.state_dict())
+        self.first_decay = ours.config.weight_decay
+
+    def forward(self, views):
+        return self.criterion(by_size(self.target, views[:2]), by_size(self.encoder, views), epoch=self.step)
+
+    def before_step(self, step, optimizer):
+        for parameter in trained(self):
+            nn.utils.clip_grad_norm_(parameter, 0.5)
+        self.encoder[1].cancel_last_layer_gradients(step // 2)
+        optimizer.param_groups[0]["weight_decay"] = cosine_schedule(step, STEPS + 1, self.first_decay, 0)
+
+    def after_step(self, step):
+        update_momentum(self.encoder, self.target, cosine_schedule(step, STEPS + 1, 0.8, 1))
+        self.step += 1
+
+
+class LeJEPA(Reference):
+    """It gets our directions. lightly rounds SIGReg's constants to float32, so they are worked out again."""
+
+    settings = dict(head_layers=3, local_views=2, local_size=8, sigreg_weight=0.05, directions=7)
+
+    def __init__(self, backbone):
+        super().__init__(backbone, heads.LeJEPAProjectionHead(WIDTH, HIDDEN, DIM))
+        self.criterion = lightly_loss.LeJEPALoss(0.05, sigreg_num_vectors=7)
+        sigreg = self.criterion.sigreg
+        trapezoid, sigreg.phi = (
+            (sigreg.weights / sigreg.phi * 16).round() / 16,
+            torch.exp(-(sigreg.t.double() ** 2) / 2),
+        )
+        sigreg.weights = trapezoid * sigreg.phi
+        each = (torch.from_numpy(utils.step_rng(0, step).standard_normal((DIM, 7))) for step in range(STEPS))
+        sigreg._generate_unit_vectors = lambda *_, **__: nn.functional.normalize(next(each), dim=0)
+
+    def forward(self, views):
+        z = torch.stack(by_size(self.encoder, views))
+        return self.criterion(global_proj=z[:2], local_proj=z[2:])
+
+
 REFERENCES = {"simclr": SimCLR, "moco": MoCo, "byol": BYOL, "simsiam": SimSiam, "simsiam, 4 views": FastSiam}
-REFERENCES |= {"barlow": Barlow, "vicreg": VICReg}
+REFERENCES |= {"barlow": Barlow, "vicreg": VICReg, "dino": DINO, "lejepa": LeJEPA}
 
 
 def trained(module):
@@ -164,6 +231,7 @@ def their_optimizer(name, model, weight_decay):
 # It adapts only where there is a decay, so the two meet at a decay next to nothing.
 @pytest.mark.parametrize(("optimizer", "peak", "decay"), [("sgd", 0.01, 1e-3), ("lars", 0.05, 1e-20)])
 @pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")  # in lightly's head for DINO
 @in_float64()
 def test_step_for_step(name, optimizer, peak, decay):
     kind = REFERENCES[name]
@@ -182,12 +250,14 @@ def test_step_for_step(name, optimizer, peak, decay):
     for step in range(STEPS):
         views = [torch.randn(BATCH, 3, policy.size, policy.size) for policy in ours.view_policies(c)]
         lr = peak * (STEPS - step) / STEPS
+        ours.begin_step(0, step, step / 2)
         our_loss = our_step(views, lr, step / STEPS)
 
         their_loss = theirs(views)
         their_loss.backward()
         for group in optimizer.param_groups:
             group["lr"] = lr
+        theirs.before_step(step, optimizer)
         optimizer.step()
         optimizer.zero_grad()
         theirs.after_step(step)
@@ -202,4 +272,5 @@ def test_step_for_step(name, optimizer, peak, decay):
     )
     if hasattr(theirs, "target"):
         frozen = [parameter for parameter in ours.parameters() if not parameter.requires_grad]
-        torch.testing.assert_close(frozen, list(theirs.target.parameters()), rtol=1e-9, atol=1e-11)
+        but_gains = [parameter for key, parameter in theirs.target.named_parameters() if not key.endswith("weight_g")]
+        torch.testing.assert_close(frozen, but_gains, rtol=1e-9, atol=1e-11)

@@ -318,7 +318,7 @@ def garments(tmp_path_factory):
     [
         (["--lr", 1e-9], "no clear difference"),
         (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
-        (["--lr", 30, "--backbone-lr-scale", 0.03, "--trained-blocks", 0], "worse"),
+        (["--backbone-lr-scale", 30, "--trained-blocks", 0], "worse"),
         (["--lr", 1e30], "worse"),
     ],
     ids=str,
@@ -332,6 +332,8 @@ def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys):
     said = capsys.readouterr()
     assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
     assert ("is harming the weights" in said.err) == (more[1] == 30)
+    twoview.load(tmp_path, device="cpu")
+    assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
 
 
 def test_initial_gives_the_verdicts_figure_for_the_start(garments, tmp_path, capsys):

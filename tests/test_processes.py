@@ -33,10 +33,11 @@ from helpers import (
     torchrun,
 )
 
-MICRO = ("moco", "byol", "barlow", "dim", "demanding")
+MICRO = ("moco", "byol", "barlow", "dino", "lejepa", "dim", "demanding")
 SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
 JOBS = {method: (method, SGD) for method in (*METHODS, "demanding")}
 JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
+JOBS |= {f"crops-{method}": (method, [*SGD, "--local-views", 2]) for method in ("simclr", "moco", "dino", "lejepa")}
 JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
 
@@ -84,11 +85,12 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
         if job.startswith("micro"):
             state["model"] = {k: v for k, v in state["model"].items() if "running" not in k and "tracked" not in k}
     assert relative_error(together["model"], alone["model"]) < 1e-9
+    torch.testing.assert_close(together["probe"]["weight"], alone["probe"]["weight"], rtol=0, atol=1e-7)
     for rank in range(1, processes):  # weights, statistics, queue and target
         assert_identical(torch.load(out / f"rank{rank}.pt"), torch.load(out / "rank0.pt"))
     for ours, theirs in zip(metrics(out), metrics(tmp_path), strict=True):
         assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-9)
-        for term in set(theirs) & {"positive_wins", "noise", "redundancy", "covariance"}:  # logged in float32
+        for term in set(theirs) & {"positive_wins", "noise", "redundancy", "covariance", "usage_entropy"}:  # float32
             assert ours[term] == pytest.approx(theirs[term], rel=1e-5, abs=1e-7)
         assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
 

@@ -36,7 +36,10 @@ def views(c):
 @pytest.mark.parametrize(("recipe", "method"), RECIPES)
 def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
     smaller = {"moco": ["--bn-groups", 2], "cpc": ["--window", 3200]}.get(method, [])
-    smaller += ["--image-size", 72] if recipe in ("photos", "imagenet") else []
+    smaller += ["--image-size", 80] if recipe in ("photos", "imagenet") else []
+    smaller += ["--image-size", 32] if recipe == "adapt" else []
+    if RECIPES[recipe, method]["arch"].startswith("timm:"):
+        pytest.importorskip("timm")
     smaller += (
         ["--hidden-dim", 64, "--embedding-dim", 64] if RECIPES[recipe, method].get("hidden_dim", 0) > 4096 else []
     )

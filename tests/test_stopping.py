@@ -96,14 +96,14 @@ def test_a_dead_worker_saves_and_stops(photos, tmp_path):
 
 
 def test_the_save_comes_before_the_check_and_a_lost_check_is_made_up(images, tmp_path, monkeypatch):
-    check = monitor.KnnCheck.__call__
+    check = monitor.KnnCheck.accuracies
 
     def dying(self, *arguments):
         if (tmp_path / "checkpoint.pt").exists():
             raise RuntimeError("DataLoader worker (pid 1) is killed")
         return check(self, *arguments)
 
-    monkeypatch.setattr(monitor.KnnCheck, "__call__", dying)
+    monkeypatch.setattr(monitor.KnnCheck, "accuracies", dying)
     assert "a worker died" in refusal(train.main, flags("simclr", images, tmp_path, "--eval-every", 1))
     assert saved_step(tmp_path) == 3
     monkeypatch.undo()

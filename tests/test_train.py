@@ -58,8 +58,11 @@ def knn_after_training(method, lr):
     train_step = train.make_step(model, optimizer, scaler, "fp32", c.loss_weight)
     sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0))]
     for step, (views, _) in enumerate(TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0)):
+        model.begin_step(0, step, 10 * step / steps)
         train_step(views, optim.learning_rate(step, steps, lr, 6), step / steps)
-    return monitor.KnnCheck(sample[1000:3000], sample[:1000], 10, c)(model.encoder.backbone, 0, "fp32")
+    return monitor.KnnCheck(sample[1000:3000], sample[:1000], 10, c)(
+        model.get_submodule(model.evaluated_backbone), 0, "fp32"
+    )
 
 
 @pytest.mark.parametrize("method", IMAGE_METHODS)

@@ -24,6 +24,7 @@ def test_the_wheel_keeps_to_one_name_and_its_commands_run_from_anywhere(tmp_path
 
     command("twoview-train", "--max-steps", "1", "--eval-every", "0", "--out", "run")
     assert json.loads(command("twoview-eval", "run/checkpoint.pt", "--label-fraction", "0.02", "--json"))["top1"] > 40
+    assert b"| simclr | 0 |" in command("twoview-compare", "run")
     command("twoview-export", "run/checkpoint.pt", "--weights", "backbone.pt")
     assert json.loads((tmp_path / "backbone.json").read_text())["arch"] == "quick"
 
