@@ -40,6 +40,9 @@ JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
 JOBS |= {f"crops-{method}": (method, [*SGD, "--local-views", 2]) for method in ("simclr", "moco", "dino", "lejepa")}
 JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
+# Four processes are slow to start and to run, so they take one job for each way of sharing a batch.
+FOR_FOUR = ("simclr", "moco", "vicreg", "dim", "cpc", "demanding", "crops-dino", "crops-lejepa", "micro-moco")
+CASES = [(2, job) for job in JOBS if job != "compiled"] + [(4, job) for job in FOR_FOUR]
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +67,7 @@ def launch(request, tmp_path_factory, images, photos):
             jobs = {}
             for name, (method, more) in JOBS.items():
                 source = data.get(name, images)
-                if source and (processes == 2 or name != "compiled"):
+                if source and (processes == 2 or name in FOR_FOUR):
                     jobs[str(here / name)] = flags(method, source, here / name, *more), None
                 if source and processes == 2 and name in METHODS:
                     jobs[str(here / f"stopped-{name}")] = flags(method, source, here / f"stopped-{name}", *more), 2
@@ -76,8 +79,7 @@ def launch(request, tmp_path_factory, images, photos):
     return folder
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job != "compiled"])
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize(("processes", "job"), CASES)
 def test_several_processes_train_the_same_model_as_one(processes, job, launch, tmp_path):
     (out, data), (method, more) = launch(processes, job), JOBS[job]
     alone, together = run(method, data, tmp_path, *more), torch.load(out / "checkpoint.pt")

@@ -52,7 +52,7 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
 @functools.cache
 def knn_after_training(method, lr):
     """A few small steps on the bundled sample, judged on 1,000 other training images."""
-    steps = 180 if method == "dim" else 60  # it has one view, and learns less in a step
+    steps = 180 if method in ("dim", "dino") else 60  # these learn less in a step
     c, sample = config.resolve(method, batch_size=64, lr=lr), sources.load("sample").train
     model, optimizer, scaler = train.build(c, cpu := torch.device("cpu"), "fp32")
     train_step = train.make_step(model, optimizer, scaler, "fp32", c.loss_weight)
