@@ -58,8 +58,9 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=8.0, variance_weight=25.0,
         covariance_weight=2.0),
     ("quick", "dino"): dict(
-        _QUICK | _SMALL_DINO, momentum=0.9, rising_momentum=True, center_momentum=0.9, min_crop=0.25),
-    ("quick", "lejepa"): dict(_QUICK, embedding_dim=32, sigreg_weight=0.02, directions=128),
+        _QUICK | _SMALL_DINO, batch_size=128, lr=1.4e-2, head_layers=1, embedding_dim=64, prototypes=256, min_crop=0.3,
+        frozen_prototype_epochs=0.0, teacher_temperature=0.06, momentum=0.9, rising_momentum=True, center_momentum=0.0),
+    ("quick", "lejepa"): dict(_QUICK, embedding_dim=64, embedding_norm=True, sigreg_weight=0.035, directions=256),
     ("quick", "dim"): dict(_QUICK, bound="infonce", local_layer=2, hidden_dim=128, embedding_dim=32, min_crop=0.5),
     ("quick", "cpc"): dict(
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
