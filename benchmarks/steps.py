@@ -1,4 +1,4 @@
-"""The time of each method's `quick` step against SimCLR's, and of SimCLR's against the first release's.
+"""Each method's `quick` step at a batch of 256, timed against SimCLR's, and SimCLR's against the first release's.
 
 python -m benchmarks.steps
 
@@ -19,7 +19,7 @@ _RELEASE = ROOT / "tests" / "released" / "8a66019.zip"
 _CONTESTANT = """
 import sys, time, torch, cli, config, data, sources, train
 
-c, cpu = config.resolve(sys.argv[1]), torch.device("cpu")
+c, cpu = config.resolve(sys.argv[1], batch_size=256), torch.device("cpu")
 precision = cli.pick_precision("auto", cpu)
 model, optimizer, scaler = train.build(c, cpu, precision)
 train_step = train.make_step(model, optimizer, scaler, precision, c.loss_weight)

@@ -59,7 +59,7 @@ def test_the_teacher_is_judged_and_exported(images, tmp_path):
     weight = twoview.load(tmp_path, device="cpu").backbone.layer1[0].weight
     assert_identical(weight, saved["teacher.backbone.layer1.0.weight"])
     assert not torch.equal(weight, saved["encoder.backbone.layer1.0.weight"])
-    assert all(0 < line["teacher_entropy"] <= line["usage_entropy"] < math.log(1024) for line in metrics(tmp_path))
+    assert all(0 < line["teacher_entropy"] <= line["usage_entropy"] < math.log(256) for line in metrics(tmp_path))
 
 
 def test_the_prototypes_sit_out_their_epochs_and_the_decay_follows_its_cosine(images, tmp_path):

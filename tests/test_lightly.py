@@ -162,7 +162,7 @@ class DINO(Reference):
     settings = dict(head_layers=3, head_norm=False, embedding_norm=False, prototypes=20, local_views=2, local_size=8)
     settings |= dict(momentum=0.8, frozen_prototype_epochs=1, clip_norm=0.5, final_weight_decay=0.0)
     settings |= dict(first_teacher_temperature=0.04, teacher_temperature=0.07, teacher_warmup_epochs=1.5)
-    settings |= dict(head_init_std=0.3)
+    settings |= dict(head_init_std=0.3, center_momentum=0.9)
 
     def __init__(self, backbone):
         super().__init__(backbone, heads.DINOProjectionHead(WIDTH, HIDDEN, DIM, 20, freeze_last_layer=1))
@@ -192,7 +192,7 @@ class DINO(Reference):
 class LeJEPA(Reference):
     """It gets our directions. lightly rounds SIGReg's constants to float32, so they are worked out again."""
 
-    settings = dict(head_layers=3, local_views=2, local_size=8, sigreg_weight=0.05, directions=7)
+    settings = dict(head_layers=3, embedding_norm=False, local_views=2, local_size=8, sigreg_weight=0.05, directions=7)
 
     def __init__(self, backbone):
         super().__init__(backbone, heads.LeJEPAProjectionHead(WIDTH, HIDDEN, DIM))
