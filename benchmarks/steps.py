@@ -27,14 +27,16 @@ images = sources.Split(torch.zeros(4096), torch.randint(256, (4096, 3, 32, 32), 
 batches = enumerate(data.TrainingBatches(images, c)(range(10**6), cpu, 0))
 online = "probe" in sys.argv and __import__("probe").OnlineProbe(model, torch.arange(4096) % 10, 10)
 for line in sys.stdin:
-    start = time.perf_counter()
+    start, probing = time.perf_counter(), 0.0
     for _, (step, (views, items)) in zip(range(int(line)), batches):
         if hasattr(model, "begin_step"):
             model.begin_step(0, step, 0.0)
         train_step(views, 1e-3, 0.0)
         if online:
+            probing -= time.perf_counter()
             online.step(items, 1.0)
-    print(time.perf_counter() - start, flush=True)
+            probing += time.perf_counter()
+    print(probing if online else time.perf_counter() - start, flush=True)
 """
 
 
@@ -51,7 +53,7 @@ if __name__ == "__main__":
     results = Results(args.out, "steps")
     entries = {method: (method, ROOT) for method in ("simclr", *args.methods)}
     entries["simclr at 8a66019"] = ("simclr", _RELEASE)
-    entries["simclr with the online probe"] = ("simclr probe", ROOT)
+    entries["the online probe alone"] = ("simclr probe", ROOT)
     with ExitStack() as stack:
         jobs = {}
         for name, (method, code) in entries.items():
