@@ -57,6 +57,7 @@ def write_sounds(folder, per_class, seed=0):
 def flags(method, data, out, *more):
     """A run of a few small steps. Later flags override earlier ones."""
     own = {"moco": ["--bn-groups", 4, "--queue-size", 40], "cpc": ["--window", 1600, "--steps-ahead", 2]}
+    own["dino"] = ["--head-layers", 2, "--center-momentum", 0.9, "--frozen-prototype-epochs", 0.25]  # `quick` has none
     common = ["--recipe", "quick", "--batch-size", 16, "--max-steps", 3, "--eval-every", 0, "--workers", 0]
     hardware = ["--device", "cpu", "--precision", "fp32"]
     words = ["--method", method, "--data", data, "--out", out, *common, *hardware, *own.get(method, []), *more]
