@@ -42,8 +42,7 @@ class _CustomBatchNorm(_BatchNorm):
 
     def _with_own_statistics(self, x: Tensor) -> Tensor:
         output, mean, var = self.normalize(x)
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_var.lerp_(var.detach(), self.momentum)
+        torch._foreach_lerp_([self.running_mean, self.running_var], [mean.detach(), var.detach()], self.momentum)
         self.num_batches_tracked += 1
         return output
 
@@ -79,13 +78,17 @@ class _GroupedBatchNorm(_CustomBatchNorm):
     def __init__(self, plain: _BatchNorm, group_size: int) -> None:
         super().__init__(plain)
         self.group_size = group_size
+        self.fold = False
 
     def is_special(self, x: Tensor) -> bool:
         """A process or a micro-batch with only one group needs plain batch norm, and none of the copies below."""
         return len(x) >= 2 * self.group_size
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        groups = _split_evenly(x, len(x) // self.group_size)
+        n_groups = len(x) // self.group_size
+        if self.fold and len(x) % n_groups == 0:
+            return self._folded(x, n_groups)
+        groups = _split_evenly(x, n_groups)
         # With momentum 1, batch_norm leaves each group's own statistics in these.
         means, variances = ([torch.zeros_like(self.running_mean) for _ in groups] for _ in range(2))
         outputs = [
@@ -93,6 +96,15 @@ class _GroupedBatchNorm(_CustomBatchNorm):
             for group, mean, var in zip(groups, means, variances, strict=True)
         ]
         return torch.cat(outputs), torch.stack(means).mean(dim=0), torch.stack(variances).mean(dim=0)
+
+    def _folded(self, x: Tensor, n_groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The same in one call: G groups of n images lie side by side, as n images with G C channels."""
+        folded = torch.cat(x.chunk(n_groups), dim=1)
+        weight, bias = (self.weight.repeat(n_groups), self.bias.repeat(n_groups)) if self.affine else (None, None)
+        statistics = self.running_mean.new_zeros(2, n_groups * self.num_features)
+        output = F.batch_norm(folded, statistics[0], statistics[1], weight, bias, True, momentum=1.0, eps=self.eps)
+        mean, var = statistics.unflatten(1, (n_groups, -1)).mean(dim=1)
+        return torch.cat(output.chunk(n_groups, dim=1)), mean, var
 
 
 def _split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
@@ -110,6 +122,13 @@ def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
     """Make the model normalise each run of `group_size` images separately. These layers are never made global."""
     _replace_batch_norm(model, lambda layer: _GroupedBatchNorm(layer, group_size))
     return model
+
+
+def fold_groups(model: nn.Module) -> None:
+    """Make grouped batch norm take one call for all groups. Only the rounding changes."""
+    for layer in model.modules():
+        if isinstance(layer, _GroupedBatchNorm):
+            layer.fold = True
 
 
 def global_batch_norm(model: nn.Module, device: torch.device) -> None:

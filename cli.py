@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = ("auto", *DTYPES)
+CACHE_GB = 10.0
 
 
 class UserError(SystemExit, ValueError):
@@ -46,6 +47,13 @@ class Parser(argparse.ArgumentParser):
             metavar="N",
             default=min(8, max(1, usable_cores() // _local_processes())),
             help="processes that decode streamed files; no result depends on it (default: %(default)s)",
+        )
+        self.hardware.add_argument(
+            "--cache-gb",
+            type=number(float, 0),
+            metavar="GB",
+            default=CACHE_GB,
+            help="disk space for decoded photos; 0 for none; no result depends on it (default: %(default)g)",
         )
 
     def error(self, message: str) -> NoReturn:

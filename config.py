@@ -73,6 +73,10 @@ def _multi_crop(method: str, setting: str) -> bool:
     return _own(method, "views")
 
 
+def _grouped(method: str, setting: str) -> bool:
+    return _own(method, "bn_groups")
+
+
 def _setting(topic: str, default: Any, accepts: Any, help: str, readers: _Readers = _all) -> Any:
     """A field with a flag. `accepts` is a parser of one value, the tuple of choices, or None for no flag."""
     return field(default=default, metadata={"topic": topic, "accepts": accepts, "help": help, "readers": readers})
@@ -88,6 +92,7 @@ _files = partial(_setting, "reading images", readers=_images)
 _adapting = partial(_setting, "adapting pretrained weights", readers=_images)
 _FILE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")
 _MAX_WEIGHTS = 2**31
+_TODAY: dict[str, Any] = {"data_rules": 2, "fold_groups": True}  # what every new run gets, and no old one
 
 
 # fmt: off
@@ -216,6 +221,8 @@ class Config:
     final_weight_decay: float | None = _method(None, _NOT_NEGATIVE, "--weight-decay goes to this along a cosine")
     sigreg_weight: float = _method(0.05, _SHARE, "the weight of SIGReg (lambda); invariance has the rest")
     directions: int = _method(1024, cli.number(int, 1, 2**14), "the random directions that SIGReg tests at each step")
+
+    fold_groups: bool = _method(False, None, "normalise all of shuffling BN's groups in one call", readers=_grouped)
 # fmt: on
 
     @property
@@ -349,7 +356,7 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
         known = " or ".join(name for name, other in RECIPES if other == method)
         fix = f"use --recipe {known}" if known else "add a row for it to recipes.py"
         raise UserError(f"{method} has no recipe {recipe}: {fix}")
-    return _overridden(Config(method=method, recipe=recipe, data_rules=2, **RECIPES[recipe, method]), given)
+    return _overridden(Config(method=method, recipe=recipe, **_TODAY, **RECIPES[recipe, method]), given)
 
 
 def resolve_like(other: Config, **given: Any) -> Config:
@@ -357,7 +364,7 @@ def resolve_like(other: Config, **given: Any) -> Config:
     for name in "method", "recipe":
         if given.get(name, getattr(other, name)) != getattr(other, name):
             raise UserError(f"--like takes that run's {flag(name)}, which is {getattr(other, name)}: leave one out")
-    base = replace(other, data_rules=2)
+    base = replace(other, **_TODAY)
     if "epochs" in given:
         base = replace(base, max_steps=None)
     if given.get("data", other.data) != other.data:

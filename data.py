@@ -7,8 +7,10 @@ step has a say in it, which is why a run survives any change to those.
 import math
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import islice
 from threading import current_thread, main_thread
 from typing import Any
 
@@ -30,6 +32,7 @@ from sources import Split, report_unreadable
 Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and which item of the split each row came from
 _ORDER, _VIEWS = 0, 1  # the random streams
 _MAX_UNREADABLE = 0.1  # the share of the files past which training stops, unless they are only three
+_PREFETCH_BYTES = 2**29  # the most that one process's workers read ahead
 _WINDOWS_AT_ONCE = 32  # a longer recording is read in blocks
 
 
@@ -58,7 +61,7 @@ class TrainingBatches:
                 yield [augment.make_view(images, policy, choices) for policy, choices in views], items
             return
         skipped: set[str] = set()
-        for step, (batch, items) in zip(steps, _stream(self.read, steps, device, workers, skipped), strict=True):
+        for step, (batch, items) in zip(steps, self._streamed(steps, device, workers, skipped), strict=True):
             if not batch or len(skipped) > max(3, _MAX_UNREADABLE * len(self.split)):
                 raise UserError(
                     f"{len(skipped):,} of the {len(self.split):,} training files in {self.split.root} cannot be read, "
@@ -67,6 +70,25 @@ class TrainingBatches:
             if not self.config.audio:
                 batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
+
+    def _streamed(self, steps: range, device: torch.device, workers: int, skipped: set[str]) -> Iterator[Batch]:
+        """Each worker reads two jobs ahead. So that those fit in the budget, a large batch is several jobs."""
+        c, n_rows = self.config, len(range(self.config.batch_size)[self.rows])
+        row_bytes = 4 * c.window if c.audio else sum(3 * policy.size**2 for policy in self.policies())
+        job_rows = max(1, _PREFETCH_BYTES // (2 * max(1, workers) * row_bytes))
+        n_parts = math.ceil(n_rows / job_rows)
+        jobs = range(len(steps) * n_parts)
+        with closing(_stream(partial(self._read_job, steps, n_parts), jobs, device, workers, skipped)) as results:
+            for _ in steps:
+                tensors, items = zip(*islice(results, n_parts), strict=True)
+                columns = zip(*tensors, strict=False)  # none, if a part could read nothing
+                yield [torch.cat(parts) if n_parts > 1 else parts[0] for parts in columns], np.concatenate(items)
+
+    def _read_job(self, steps: range, n_parts: int, job: int) -> tuple[list[Tensor], list[int], list[str]]:
+        index, part = divmod(job, n_parts)
+        mine = range(self.config.batch_size)[self.rows]
+        rows = mine[len(mine) * part // n_parts : len(mine) * (part + 1) // n_parts]
+        return replace(self, rows=slice(rows.start, rows.stop, rows.step)).read(steps[index])
 
     def policies(self) -> list[augment.Policy]:
         return list(self.view_policies or self.config.view_policies(self.n_views))
@@ -82,11 +104,12 @@ class TrainingBatches:
 
     def read(self, step: int) -> tuple[list[Tensor], list[int], list[str]]:
         """A worker's part: decode and crop. A broken file gives way to another, so that every batch stays full."""
-        choices, samples, items, problems = self.choices(step), [], [], []
+        policies, choices = self.policies(), self.choices(step)
+        samples, items, problems = [], [], []
         for position, item in enumerate(self.items(step).tolist()):
             for candidate in self._with_stand_ins(item, step):
                 try:
-                    samples.append(self._sample(self.split.path(candidate), choices, position))
+                    samples.append(self._sample(candidate, policies, choices, position))
                     items.append(candidate)
                     break
                 except media.UnreadableError as error:
@@ -100,14 +123,15 @@ class TrainingBatches:
         rng = np.random.default_rng([self.config.seed, step, _VIEWS, item + 1])
         yield from rng.choice(len(self.split), min(len(self.split), 1000), replace=False).tolist()
 
-    def _sample(self, path: str, choices: list[augment.Choices], position: int) -> Sequence[Any]:
+    def _sample(
+        self, item: int, policies: list[augment.Policy], choices: list[augment.Choices], position: int
+    ) -> Sequence[Any]:
         c = self.config
         if c.audio:
             start = choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
-            return _padded(media.read_audio(path, c.sample_rate, c.window, start), c.window)
-        policies = self.policies()
+            return _padded(media.read_audio(self.split.path(item), c.sample_rate, c.window, start), c.window)
         enough_for_any_crop = max(policy.size / math.sqrt(0.75 * policy.min_crop) for policy in policies)
-        pixels = TF.pil_to_tensor(media.read_image(path, enough_for_any_crop, self.split.reading))
+        pixels = torch.from_numpy(self.split.read_pixels(item, enough_for_any_crop)).permute(2, 0, 1)
         return [_crop(pixels, policy, view, position) for policy, view in zip(policies, choices, strict=True)]
 
 
@@ -147,7 +171,11 @@ def plain_batches(split: Split, config: Config, device: torch.device, workers: i
 
 def read_plain_image(path: str, config: Config, reading: media.Reading) -> Image.Image:
     """A picture with enough pixels for evaluation."""
-    return media.read_image(path, 4 * config.eval_resize, reading)
+    return media.read_image(path, _enough_to_evaluate(config), reading)
+
+
+def _enough_to_evaluate(c: Config) -> int:
+    return 4 * c.eval_resize
 
 
 def plain_images(images: Iterable[Image.Image], config: Config, device: torch.device) -> Tensor:
@@ -160,7 +188,8 @@ def _read_plain_images(split: Split, c: Config, chunk: range) -> tuple[list[Tens
     samples, items, problems = [], [], []
     for item in chunk:
         try:
-            samples.append([_pixels(_central_square(read_plain_image(split.path(item), c, split.reading), c))])
+            image = Image.fromarray(split.read_pixels(item, _enough_to_evaluate(c)))
+            samples.append([_pixels(_central_square(image, c))])
             items.append(item)
         except media.UnreadableError as error:
             problems.append(str(error))
@@ -242,7 +271,7 @@ def _stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
 
 def _stream(
     read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int, skipped: set[str] | None = None
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """`read` each job in worker processes, in order. Moves the tensors to the device, and names broken files."""
     loader = DataLoader(
         jobs,

@@ -10,6 +10,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -79,6 +80,27 @@ def some(names: Iterable[object], most: int = 5) -> str:
 
 # Folders
 
+_remembered: list[dict[str, list[tuple[str, bool]]]] = []
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Within this, the disk is asked for a folder's names only once."""
+    _remembered.append({})
+    try:
+        yield
+    finally:
+        _remembered.pop()
+
+
+def _entries(folder: str) -> list[tuple[str, bool]]:
+    """Each name in the folder, and whether it is a folder too."""
+    known = _remembered[0] if _remembered else {}
+    if folder not in known:
+        with os.scandir(folder) as listing:
+            known[folder] = sorted((entry.name, entry.is_dir()) for entry in listing)
+    return known[folder]
+
 
 def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
     """Relative paths in a fixed order. Links are followed, except in circles. Hidden names and runs are left out."""
@@ -86,8 +108,7 @@ def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[s
     if folder in above:
         return
     try:
-        with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+        entries = _entries(folder)
     except OSError as error:
         return cli.warn(f"skipping {folder}: {error.strerror}")
     if inside and any(name in ("metrics.jsonl", RUN_LOCK) for name, _ in entries):

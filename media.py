@@ -57,10 +57,23 @@ def _reading(path: str) -> Iterator[None]:
 
 
 _warned: set[str] = set()
+_recordings: list[list[str]] = []
 
 
-def _warn_once(path: str, problem: str) -> None:
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """Collects the problems that `warn_once` hears of, so that a cached picture can warn as its file does."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def warn_once(path: str, problem: str) -> None:
     """Name the first file of each kind that a process meets."""
+    for recording in _recordings:
+        recording.append(problem)
     if problem not in _warned:
         _warned.add(problem)
         tqdm.write(f"warning: {path} {problem}. Other files like it are not named", file=sys.stderr)
@@ -83,9 +96,10 @@ def read_image(path: str, least_side: float = math.inf, reading: Reading = _PLAI
         return ImageOps.invert(image) if white_is_zero else image
 
 
-def image_size(path: str) -> tuple[int, int]:
-    """The two sides, from the file's header."""
+def image_size(path: str, least_side: float = math.inf) -> tuple[int, int]:
+    """The two sides that `read_image` decodes, from the file's header."""
     with _reading(path), Image.open(path) as file:
+        _reduce(file, least_side)
         return file.size
 
 
@@ -103,7 +117,7 @@ def as_rgb(image: Image.Image, reading: Reading = _PLAIN, name: str = "a picture
         image = image.convert("RGBA")
         _, *partly_transparent, opaque = image.getchannel("A").histogram()
         if sum(partly_transparent) > opaque:
-            _warn_once(name, "has a fourth band that is taken for transparency: if it is data, add --ignore-alpha")
+            warn_once(name, "has a fourth band that is taken for transparency: if it is data, add --ignore-alpha")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert("RGB")
 
@@ -123,9 +137,9 @@ def _opened(path: str) -> Iterator[Any]:
                 raise ValueError(f"it has {file.n_frames} pages: save each picture as a file of its own")
             file.seek(0)
         elif file.format in ("GIF", "PNG", "WEBP", "AVIF") and file.is_animated:
-            _warn_once(path, "is an animation, of which only the first frame is read")
+            warn_once(path, "is an animation, of which only the first frame is read")
         if _tags(file).get(Tag.SamplesPerPixel, 1) > len(file.getbands()):
-            _warn_once(path, "has an extra band, such as a fourth band for infrared, which is not read")
+            warn_once(path, "has an extra band, such as a fourth band for infrared, which is not read")
         yield file
 
 
@@ -147,11 +161,15 @@ def _tags(file: Any) -> Any:
     return getattr(file, "tag_v2", {})
 
 
+def _reduce(file: Any, least_side: float) -> None:
+    if least_side < min(file.size):
+        file.draft(None, (math.ceil(least_side),) * 2)
+
+
 def _decoded(file: Any, least_side: float = math.inf) -> Image.Image:
     if file.width * file.height > MAX_PIXELS:
         raise ValueError(f"{file.width} x {file.height} is past the limit of {MAX_PIXELS:,} pixels")
-    if least_side < min(file.size):
-        file.draft(None, (math.ceil(least_side),) * 2)
+    _reduce(file, least_side)
     file.load()
     ImageOps.exif_transpose(file, in_place=True)
     return file
@@ -206,9 +224,9 @@ def _to_8_bits(values: np.ndarray, reading: Reading, name: str) -> Image.Image:
     levels = np.atleast_3d((values.astype(np.float64) - low) * (255 / (high - low)))
     colours = levels[:, :, :3]
     if not reading.pixel_range:
-        _warn_once(name, f"is not 8-bit, and is read from {low} to {high}: give --pixel-range if that is not its range")
+        warn_once(name, f"is not 8-bit, and is read from {low} to {high}: give --pixel-range if that is not its range")
     elif ((colours < -1) | (colours > 256)).mean() > 0.5:
-        _warn_once(name, f"lies mostly outside the pixel range of {low:g} to {high:g}: give another --pixel-range")
+        warn_once(name, f"lies mostly outside the pixel range of {low:g} to {high:g}: give another --pixel-range")
     if levels.shape[2] == 4:
         levels[:, :, 3] = values[:, :, 3] / 257  # alpha has its own scale
     return Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8).reshape(values.shape))

@@ -181,7 +181,7 @@ def _by_name(name: str, groups: Any, lr: float, weight_decay: float, lr_in_momen
     if name == "muon":
         return Muon(groups, lr, weight_decay)
     if name == "sgd":
-        return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay)
+        return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay, foreach=True)
     adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
     return adam(groups, lr, weight_decay=weight_decay, fused=True)
 

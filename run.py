@@ -26,11 +26,19 @@ import utils
 from cli import UserError
 from config import Config
 from folders import new_folder  # noqa: F401 (programs import it from here too)
-from layouts import some
+from layouts import listing_once, some
 from models import Method
 from networks import unwrapped
 from recipes import RECIPES
 from splits import Seen
+
+
+def prepare(args: argparse.Namespace) -> tuple[Config, "Data", dict[str, Any] | None]:
+    """The run's settings, its data, and the checkpoint if it resumes from one."""
+    with listing_once():  # the default recipe and the splits both need the files
+        config, checkpoint = settle(args)
+        config, data = load_data(config, args.eval_data, checkpoint, getattr(args, "cache_gb", cli.CACHE_GB))
+    return config, data, checkpoint
 
 
 def settle(args: argparse.Namespace) -> tuple[Config, dict[str, Any] | None]:
@@ -105,7 +113,7 @@ def _new_config(given: dict[str, Any]) -> Config:
 def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, Any]) -> None:
     """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
     path, theirs, ours = config.init, earlier.in_use(), config.in_use()
-    unasked = [name for name in theirs if name in ours and name not in (*given, "data_rules")]
+    unasked = [name for name in theirs if name in ours and name not in (*given, "data_rules", "fold_groups")]
     if differing := [f"{settings.flag(n)} {ours[n]} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
         cli.warn(f"--init takes only weights, so this run has {some(differing)}. For its settings, add --like {path}")
 
@@ -134,14 +142,18 @@ class Data:
     seen: Seen | None  # the model's history with this run in it; a format-1 run keeps none
 
 
-def load_data(config: Config, eval_data: str | None, checkpoint: dict[str, Any] | None) -> tuple[Config, Data]:
+def load_data(
+    config: Config, eval_data: str | None, checkpoint: dict[str, Any] | None, cache_gb: float = cli.CACHE_GB
+) -> tuple[Config, Data]:
     """The run's data, and its settings with any pixel range that was found."""
     seen = Seen()
     if checkpoint and "seen" in checkpoint:
         seen = Seen.from_saved(checkpoint["seen"])
     elif config.init and not checkpoint and not pretrained.is_named(config.init):
         seen = checkpoints.seen_by(utils.load(Path(config.init)), Path(config.init), config.data)
-    load = partial(sources.load, audio=config.audio, prefer_val=True, find_range=config.data_rules > 1)
+    load = partial(
+        sources.load, audio=config.audio, prefer_val=True, find_range=config.data_rules > 1, cache_gb=cache_gb
+    )
 
     keep_out = seen.held_out if checkpoint else frozenset[int]()
     if eval_data and not checkpoint:  # the monitor's test files may lie among the training data too

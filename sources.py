@@ -21,6 +21,7 @@ import layouts
 import media
 import splits
 import utils
+from cache import PictureCache
 from cli import UserError
 from layouts import Files, Layout
 from media import Reading
@@ -43,6 +44,7 @@ class Split:
     files: np.ndarray | None = None  # (N,) paths below `root`, as bytes: workers would copy a list of strings
     root: str = ""
     reading: Reading = field(default_factory=Reading)
+    cache: PictureCache = field(default_factory=PictureCache)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,6 +67,10 @@ class Split:
 
     def read_image(self, row: int, least_side: float = float("inf")) -> Any:
         return media.read_image(self.path(row), least_side, self.reading)
+
+    def read_pixels(self, row: int, least_side: float) -> np.ndarray:
+        """The same picture as an array (H, W, 3), through the cache."""
+        return self.cache.read(self.path(row), least_side, self.reading)
 
     def fingerprint(self) -> str:
         """Changes with the pixels, or for streamed files with their names, and not with the place of the folder."""
@@ -129,12 +135,14 @@ def load(
     find_range: bool = True,
     seen: Seen | None = None,
     keep_out: frozenset[int] = frozenset(),
+    cache_gb: float = cli.CACHE_GB,
 ) -> Dataset:
     """Read the data, and say how it was understood.
 
     holdout: the share to test on, for labelled data with no split. prefer_val: for data with both val and test.
     find_range: if `reading` has no pixel range and there are deep files, find one. The splits then carry it.
     seen: the history of the model that will be tested. keep_out: contents that training must not get.
+    cache_gb: the disk space for the decoded pictures of streamed files.
     """
     reading = reading or Reading()
     if name in NAMED:
@@ -155,7 +163,15 @@ def load(
     if audio:
         media.check_audio_extra()
         return dataset
-    return replace(dataset, train=hold_if_small(dataset.train), test=hold_if_small(dataset.test))
+    train, test = (_cached(hold_if_small(split), cache_gb) for split in (dataset.train, dataset.test))
+    return replace(dataset, train=train, test=test)
+
+
+def _cached(split: Split, gigabytes: float) -> Split:
+    cache = PictureCache(gigabytes)
+    if len(split) and split.images is None and os.environ.get("LOCAL_RANK", "0") == "0":  # once on each node
+        cache.make_room()
+    return replace(split, cache=cache)
 
 
 def held_out_of(name: str, audio: bool, seen: Seen) -> frozenset[int]:
@@ -206,7 +222,9 @@ def _dataset(root: str, train: Files, test: Files, reading: Reading) -> Dataset:
     return Dataset(_streamed(root, train, classes, reading), _streamed(root, test, classes, reading), classes)
 
 
-def everything_in(name: str, audio: bool, reading: Reading | None = None, find_range: bool = True) -> Split:
+def everything_in(
+    name: str, audio: bool, reading: Reading | None = None, find_range: bool = True, cache_gb: float = cli.CACHE_GB
+) -> Split:
     """Every file of a folder or a table, whatever its layout, without labels."""
     if name in NAMED:
         raise UserError(f"{name} has no files to name: give --data a folder")
@@ -216,7 +234,7 @@ def everything_in(name: str, audio: bool, reading: Reading | None = None, find_r
     if audio:
         media.check_audio_extra()
         return dataset.train
-    return replace(dataset.train, reading=_settled(dataset.train, find_range))
+    return _cached(replace(dataset.train, reading=_settled(dataset.train, find_range)), cache_gb)
 
 
 def _listed(name: str, audio: bool, holdout: float, prefer_val: bool, seen: Seen, keep_out: frozenset[int]) -> Dataset:
@@ -374,7 +392,7 @@ def hold_if_small(split: Split) -> Split:
     kept: list[int] = []
     for row in cli.progress(range(len(split)), desc="reading", unit=" files"):
         try:
-            pixels = np.asarray(split.read_image(row)).transpose(2, 0, 1)
+            pixels = np.asarray(split.read_image(row, _MAX_HELD_SIDE + 1)).transpose(2, 0, 1)
         except media.UnreadableError as error:
             report_unreadable(str(error))
             continue

@@ -30,9 +30,8 @@ from supervisor import Plan, Supervisor
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     # Set-up: the settings, the data, the model, and where to start.
-    config, checkpoint = run.settle(args)  # from the recipe and the flags, or from the run that resumes
     precision = cli.pick_precision(args.precision, device)
-    config, data = run.load_data(config, args.eval_data, checkpoint)
+    config, data, checkpoint = run.prepare(args)  # from the recipe and the flags, or from the run that resumes
     split = data.dataset.train
     plan = Plan.of(config, len(split))
 
@@ -100,6 +99,8 @@ def build(
     model = build_method(config)
     if not config.micro_batch_size:  # a micro-batch is normalised by its own statistics
         batching.global_batch_norm(model, device)
+    if config.fold_groups:
+        batching.fold_groups(model)
     features.place(model, device)
     for network in model.find_networks():  # the loss and its gathers stay in plain Python, on the whole batch
         if compiled:

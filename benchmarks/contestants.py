@@ -1,24 +1,25 @@
-"""SimCLR by twoview, by lightly, and with nothing but the network. Each trains one step for each item it yields."""
+"""SimCLR by twoview, by lightly, by lightly with kornia, and the bare network. Each item they yield is one step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product, repeat
+from itertools import product
 from typing import Any
 
+import kornia.augmentation as K
 import torch
 from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import cli
 import features
 import optim
 import run
 import train
-from benchmarks.common import CORES, rate
+from benchmarks.common import CORES, CPU, rate
 from config import Config
 from data import TrainingBatches
 from networks import build_backbone
@@ -109,14 +110,23 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     """
     c = c if tuned else replace(_usual(c), image_size=32)
     torch.manual_seed(c.seed)
-    return _lightly(build_backbone(c.arch, c.small_stem), c, split, device, tuned, workers, _schedule(c, split, total))
+    views = _lightly_views(c, split, device, workers)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, _schedule(c, split, total))
+
+
+def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS) -> Training:
+    """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
+    torch.manual_seed(c.seed)
+    views = _kornia_views(c, split, device)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, _schedule(c, split, total))
 
 
 def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
     """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
     c = _usual(c)
     torch.manual_seed(c.seed)
-    return _lightly(backbone.train(), c, split, torch.device("cpu"), True, 0, _schedule(c, split, ENDLESS, clock))
+    views = _lightly_views(c, split, CPU, workers=0)
+    return _lightly(backbone.train(), c, views, CPU, True, _schedule(c, split, ENDLESS, clock))
 
 
 def _usual(c: Config) -> Config:
@@ -124,13 +134,35 @@ def _usual(c: Config) -> Config:
     return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
 
 
+def _lightly_views(c: Config, split: Split, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
+    """The epochs follow each other in one pass of the loader, so that its workers never run dry between them."""
+    pairs = LightlyPairs(split, c.image_size, c.min_crop)
+    order = RandomSampler(pairs, num_samples=ENDLESS)
+    return DataLoader(pairs, c.batch_size, sampler=order, num_workers=workers, pin_memory=device.type == "cuda")
+
+
+def _kornia_views(c: Config, split: Split, device: torch.device) -> Iterator[Sequence[Tensor]]:
+    """The images stay on the device, and both views take one call. The default crop would loop over the images."""
+    assert split.images is not None
+    images = split.images.to(device)
+    transform = nn.Sequential(
+        K.RandomResizedCrop((c.image_size, c.image_size), (c.min_crop, 1.0), cropping_mode="resample"),
+        K.RandomHorizontalFlip(p=c.flip_prob),
+        K.ColorJitter(*c.jitter, p=c.jitter_prob),
+        K.RandomGrayscale(p=c.gray_prob),
+        K.Normalize(c.mean, c.std),
+    )
+    while True:
+        for rows in torch.randperm(len(images), device=device).split(c.batch_size)[: len(images) // c.batch_size]:
+            yield transform(images[rows.repeat(2)] / 255).chunk(2)
+
+
 def _lightly(
     backbone: Any,
     c: Config,
-    split: Split,
+    batches: Iterable[Sequence[Tensor]],
     device: torch.device,
     fast: bool,
-    workers: int,
     schedule: Iterator[tuple[float, float]],
 ) -> Training:
     precision = cli.pick_precision("auto", device) if fast else "fp32"
@@ -140,18 +172,9 @@ def _lightly(
     model.to(device, memory_format=layout)
     optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
     criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
-    loader = DataLoader(
-        LightlyPairs(split, c.image_size, c.min_crop),
-        c.batch_size,
-        shuffle=True,
-        drop_last=True,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=device.type == "cuda",
-    )
 
     def steps() -> Iterator[None]:
-        for (lr, _), views in zip(schedule, chain.from_iterable(repeat(loader)), strict=False):
+        for (lr, _), views in zip(schedule, batches, strict=False):
             with cli.autocast(device, precision):
                 loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
             scaler.scale(loss * c.loss_weight).backward()
@@ -172,6 +195,6 @@ def best_for_lightly(c: Config, split: Split, device: torch.device, tuned: bool,
         return rate(lightly(c, split, device, tuned, counts[0]).steps, steps, c.batch_size, device)
 
     some = sorted({max(1, CORES // 2), CORES})
-    best = max(product(some, [1]) if device.type == "cuda" else [(0, CORES), *product(some, some)], key=speed)
+    best = max([(0, CORES), *product(some, some)], key=speed)
     torch.set_num_threads(CORES)
     return best

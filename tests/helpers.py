@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,8 @@ IMAGE_METHODS = [*VIEW_METHODS, "dim"]
 METHODS = [*IMAGE_METHODS, "cpc"]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 PITCHES = {"high": 1500, "low": 200}
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["TWOVIEW_CACHE"] = _CACHE.name  # the tests leave the real cache alone
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -1,19 +1,42 @@
 """What only a GPU can show. These skip without one."""
 
+import json
 import os
+from itertools import repeat
 
+import numpy as np
 import pytest
 import torch
 
+import cli
 import config
+import export
+import linear_eval
+import sources
 import train
 from data import TrainingBatches
+from models import build_method
+from networks import build_backbone
+from recipes import RECIPES
 from sources import Split
 
-from helpers import IMAGE_METHODS, METHODS, ROOT, flags, metrics, relative_error, run, stop_at, torchrun
+from helpers import (
+    IMAGE_METHODS,
+    METHODS,
+    ROOT,
+    call,
+    flags,
+    in_float64,
+    metrics,
+    relative_error,
+    run,
+    stop_at,
+    torchrun,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-CUDA = torch.device("cuda")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+ROWS = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "adapt")]
 
 
 def noise():
@@ -22,26 +45,90 @@ def noise():
 
 def test_views_are_the_cpus():
     c, split = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5)), noise()
-    on_cpu, on_gpu = (next(TrainingBatches(split.to(d), c)(range(1), d, 0))[0] for d in (torch.device("cpu"), CUDA))
+    on_cpu, on_gpu = (next(TrainingBatches(split.to(d), c)(range(1), d, 0))[0] for d in (CPU, CUDA))
     torch.testing.assert_close([view.cpu() for view in on_gpu], on_cpu, atol=2e-3, rtol=0)
+
+
+def update(saved):
+    """How far a run has moved the backbone's weights, as one vector."""
+    c = config.Config(**saved["config"])
+    start = torch.load(c.init) if c.init else build_method(c).encoder.backbone.state_dict()
+    names = [name for name in start if name.endswith(("weight", "bias"))]
+    return torch.cat([(saved["model"][f"encoder.backbone.{name}"] - start[name]).flatten() for name in names])
+
+
+def error(ours, theirs):
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize(("recipe", "method"), ROWS)
+def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, tmp_path):
+    words = ["--recipe", recipe, "--eval-every", 1]
+    with in_float64():
+        if recipe == "adapt":
+            torch.save(build_backbone("resnet18").state_dict(), tmp_path / "start.pt")
+            words += ["--init", tmp_path / "start.pt", "--image-size", 32]
+        on_cpu = run(method, data, tmp_path / "cpu", *words)
+        with stop_at(1), pytest.raises(SystemExit):
+            run(method, data, tmp_path / "gpu", *words, "--device", "cuda")
+        on_gpu = run(method, data, tmp_path / "gpu", *words, "--device", "cuda", "--resume")
+        assert error(update(on_gpu), update(on_cpu)) < 1e-6
+    assert relative_error(on_gpu["model"], on_cpu["model"]) < 1e-6
+
+
+def gradient(c, batch, device, precision, dtype=torch.float32, compiled=False):
+    model = train.build(c, device, precision, compiled)[0].to(dtype)
+    model.begin_step(0, 0, 0.0)
+    with cli.autocast(device, precision):
+        loss = model([x.to(device, dtype if x.is_floating_point() else x.dtype) for x in batch])
+    loss.backward()
+    return torch.cat([p.grad.flatten().cpu().double() for p in model.parameters() if p.requires_grad])
+
+
+def small(method, **more):
+    """Settings, and a batch of views that have something in common."""
+    if method == "cpc":
+        return config.resolve(method, steps_ahead=2, **more), [torch.randn(16, 1600) / 20, torch.full((16,), 1600)]
+    c = config.resolve(method, batch_size=32, **more)
+    return c, next(TrainingBatches(sources.load("sample").train, c)(range(1), CPU, 0))[0]
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
-def test_the_first_loss_is_the_cpus_and_the_run_resumes(method, precision, data, tmp_path):
-    run(method, data, tmp_path / "cpu", "--micro-batch-size", 8)
-    words = ["--micro-batch-size", 8, "--device", "cuda", "--precision", precision, "--eval-every", 1, "--resume"]
-    with stop_at(1), pytest.raises(SystemExit):
-        run(method, data, tmp_path / "gpu", *words)
-    assert run(method, data, tmp_path / "gpu", *words)["step"] == 3
-    assert metrics(tmp_path / "gpu")[1]["loss"] == pytest.approx(metrics(tmp_path / "cpu")[0]["loss"], rel=0.05)
+def test_the_gradient_is_as_near_float64s_as_its_precision_allows(method, precision):
+    """The CPU shows what each precision costs. A GPU's float32 convolutions are TF32, which has fp16's digits."""
+    (c, batch), precision = small(method, micro_batch_size=16), cli.pick_precision(precision, CUDA)
+    exact = gradient(c, batch, CPU, "fp32", torch.float64)
+    allowed = 2 * error(gradient(c, batch, CPU, "fp16" if precision == "fp32" else precision), exact) + 0.01
+    assert error(gradient(c, batch, CUDA, precision), exact) < min(allowed, 0.5)
 
 
-@pytest.mark.parametrize("method", IMAGE_METHODS)
-def test_a_step_never_waits_for_the_gpu(method):
-    c = config.resolve(method, "cifar", batch_size=16)
-    step = train.make_step(*train.build(c, CUDA, "fp32"), "fp32", 1.0)
-    batches = TrainingBatches(noise().to(CUDA), c)(range(2), CUDA, 0)
+@pytest.mark.parametrize("method", ["simclr", "moco"])
+def test_compiling_keeps_the_gradient(method):
+    c, batch = small(method)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert error(gradient(c, batch, CUDA, "fp32", compiled=True), gradient(c, batch, CPU, "fp32")) < 0.01
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_mixed_precision_trains_from_streamed_files(method, precision, request, tmp_path):
+    """fp16 skips its first steps, while it looks for a scale."""
+    data = request.getfixturevalue("sounds" if method == "cpc" else "photos")
+    words = ["--device", "cuda", "--precision", precision, "--max-steps", 24, "--eval-every", 8, "--workers", 2]
+    assert update(run(method, data, tmp_path, *words)).norm() > 0.1
+    assert metrics(tmp_path)[-1]["knn_top1"] > 50
+
+
+@pytest.mark.parametrize(("recipe", "method"), [*ROWS, *(("cifar", method) for method in IMAGE_METHODS)])
+def test_a_step_never_waits_for_the_gpu(recipe, method):
+    c = config.resolve(method, recipe, batch_size=16)
+    precision = "bf16" if cli.pick_precision("auto", CUDA) == "bf16" else "fp32"
+    step = train.make_step(*train.build(c, CUDA, precision), precision, 1.0)
+    if c.audio:
+        batches = repeat(([x.to(CUDA) for x in small(method)[1]], None))
+    else:
+        batches = TrainingBatches(noise().to(CUDA), c)(range(2), CUDA, 0)
     step(next(batches)[0], 0.01, 0.0)  # cuDNN's search does wait
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -51,6 +138,19 @@ def test_a_step_never_waits_for_the_gpu(method):
     assert loss.isfinite()
 
 
+@pytest.mark.parametrize("mode", ["linear", "knn", "sgd", "finetune"])
+def test_evaluation_runs_on_the_gpu(mode, checkpoint, photos, capsys):
+    call(linear_eval, checkpoint, "--data", photos, "--mode", mode, "--device", "cuda", "--workers", 0, "--json")
+    assert json.loads(capsys.readouterr().out)["top1"] > 80
+
+
+def test_exported_embeddings_are_the_cpus(checkpoint, photos, tmp_path):
+    for device in "cpu", "cuda":
+        call(export, checkpoint, "--data", photos, "--embeddings", tmp_path / f"{device}.npz", "--device", device)
+    on_cpu, on_gpu = (torch.from_numpy(np.load(tmp_path / f"{name}.npz")["embeddings"]) for name in ("cpu", "cuda"))
+    assert error(on_gpu, on_cpu) < 5e-3
+
+
 @pytest.mark.parametrize(("processes", "job"), [(1, "simclr"), (2, "simclr"), (2, "simclr --compile"), (2, "moco")])
 def test_nccl_trains_the_same_model_as_one_process(processes, job, images, tmp_path):
     if torch.cuda.device_count() < processes:
@@ -58,5 +158,5 @@ def test_nccl_trains_the_same_model_as_one_process(processes, job, images, tmp_p
     method, *more = job.split()
     words = ["--device", "cuda", "--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1, *more]
     torchrun(processes, ROOT / "train.py", *flags(method, images, tmp_path / "nccl", *words), environment=os.environ)
-    alone = run(method, images, tmp_path / "alone", *words)["model"]
-    assert relative_error(torch.load(tmp_path / "nccl" / "checkpoint.pt")["model"], alone) < 2e-2  # TF32 again
+    alone = run(method, images, tmp_path / "alone", *words)
+    assert error(update(torch.load(tmp_path / "nccl" / "checkpoint.pt")), update(alone)) < 0.1  # TF32 again

@@ -51,17 +51,24 @@ def test_the_shuffle_changes_keys_only_through_batch_norm_and_is_undone():
     assert ((grouped.shuffled_keys(x) - grouped.key_encoder(x)).norm(dim=1) > 1e-3).all()
 
 
-@pytest.mark.parametrize("shape", [(12, 5), (12, 5, 3, 2)])
-def test_grouped_batch_norm_is_one_batch_norm_for_each_group(shape):
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.parametrize("shape", [(12, 5), (12, 5, 3, 2), (14, 5, 3, 2)])
+def test_grouped_batch_norm_is_one_batch_norm_for_each_group(shape, fold):
     layer = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(5)
     nn.init.normal_(layer.weight)
     nn.init.normal_(layer.bias)
     ours, copies = nn.Sequential(copy.deepcopy(layer)), [copy.deepcopy(layer) for _ in range(3)]
     batching.group_batch_norm(ours, group_size=4)
+    if fold:
+        batching.fold_groups(ours)
     x, weights = torch.randn(shape, requires_grad=True), torch.randn(shape)
-    outputs = ours(x), torch.cat([norm(part) for norm, part in zip(copies, x.chunk(3), strict=True)])
+    groups = x.split([4, 4, 4] if len(x) == 12 else [4, 5, 5])
+    outputs = ours(x), torch.cat([norm(part) for norm, part in zip(copies, groups, strict=True)])
     torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad((output * weights).sum(), x) for output in outputs))
+    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), x, retain_graph=True) for y in outputs))
+    (sum(outputs) * weights).sum().backward()
+    for name in "weight", "bias":
+        torch.testing.assert_close(getattr(ours[0], name).grad, sum(getattr(norm, name).grad for norm in copies))
     for name in "running_mean", "running_var":
         torch.testing.assert_close(getattr(ours[0], name), sum(getattr(norm, name) for norm in copies) / 3)
 

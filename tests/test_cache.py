@@ -1,0 +1,179 @@
+"""The cache of decoded pictures saves work, and changes nothing else."""
+
+import errno
+import os
+import shutil
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cache
+import export
+import linear_eval
+import media
+import train
+from cache import PictureCache
+from media import Reading
+
+from helpers import assert_identical, call, picture, run, write_images
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path_factory, monkeypatch):
+    """An empty cache, which takes files that have only just been written."""
+    monkeypatch.setenv("TWOVIEW_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(cache, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(cache, "_SPARE_BYTES", 0)
+    return PictureCache().folder
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """How often this process decodes each file."""
+    counts, read_image = Counter(), media.read_image
+
+    def counting(path, *how):
+        counts[path] += 1
+        return read_image(path, *how)
+
+    monkeypatch.setattr(media, "read_image", counting)
+    return counts
+
+
+def photo(path, seed=0, size=(400, 300), **options):
+    picture(np.random.default_rng(seed), size=size).save(path, **options)
+    return str(path)
+
+
+def read(path, least_side=1000, gigabytes=1, **reading):
+    return PictureCache(gigabytes).read(path, least_side, Reading(**reading))
+
+
+def kept(folder):
+    return list(folder.glob("*.pixels"))
+
+
+def test_each_reduction_of_a_turned_jpeg_is_decoded_once(tmp_path, decoded):
+    (exif := Image.Exif())[274] = 6
+    path, sides = photo(tmp_path / "a.jpg", exif=exif), [20, 37, 37.5, 75, 76, 150, 151, 300, 1000]
+    expected = [np.asarray(media.read_image(path, side)) for side in sides]
+    decoded.clear()
+    for side, pixels in 2 * list(zip(sides, expected, strict=True)):
+        np.testing.assert_array_equal(read(path, side), pixels)
+    assert decoded[path] == len({pixels.shape for pixels in expected}) == 4
+
+
+def test_another_reading_gets_other_pixels(tmp_path):
+    Image.fromarray(np.full((8, 8), 1000, np.uint16)).save(path := str(tmp_path / "a.png"))
+    assert [read(path, pixel_range=(0, high)).max() for high in (1000, 5000, 1000)] == [255, 51, 255]
+
+
+def test_a_changed_file_is_read_anew_though_its_size_and_date_are_kept(tmp_path):
+    before, size = read(path := photo(tmp_path / "a.bmp")), os.stat(tmp_path / "a.bmp")
+    while os.stat(path).st_ctime_ns == size.st_ctime_ns:  # until the clock has ticked, which settling waits for
+        photo(path, seed=1)
+        os.utime(path, ns=(size.st_atime_ns, size.st_mtime_ns))
+    assert os.stat(path).st_size == size.st_size and not np.array_equal(read(path), before)
+    os.remove(path)
+    with pytest.raises(media.UnreadableError, match="No such file"):
+        read(path)
+
+
+def test_a_file_that_may_still_change_unnoticed_is_not_kept(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLING_SECONDS", 3600)
+    read(photo(tmp_path / "a.png"))
+    assert not kept(folder)
+
+
+def test_a_kept_picture_warns_as_its_file_does(tmp_path, decoded, capsys):
+    Image.new("RGBA", (8, 8), (10, 20, 30, 99)).save(path := str(tmp_path / "a.png"))
+    for _ in range(2):
+        media._warned.clear()
+        read(path)
+        assert f"{path} has a fourth band" in capsys.readouterr().err
+    assert decoded[path] == 1
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: bytes(len(b)), lambda b: b[:-9] + b[:9]])
+def test_a_damaged_entry_is_made_again(damage, tmp_path, folder, decoded):
+    expected = read(path := photo(tmp_path / "a.png"))
+    (entry,) = kept(folder)
+    entry.write_bytes(damage(entry.read_bytes()))
+    np.testing.assert_array_equal([read(path), read(path)], [expected, expected])
+    assert decoded[path] == 2
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "full")),  # this leaves what a kill would
+        mock.patch("pathlib.Path.mkdir", side_effect=PermissionError()),
+        mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=1000)),
+    ],
+)
+def test_with_no_room_on_the_disk_a_picture_streams(trouble, tmp_path, decoded):
+    expected = np.asarray(Image.open(path := photo(tmp_path / "a.png")))
+    with trouble:
+        np.testing.assert_array_equal([read(path), read(path)], [expected, expected])
+    np.testing.assert_array_equal([read(path), read(path)], [expected, expected])
+    assert decoded[path] == 3
+
+
+def test_processes_share_one_budget(tmp_path, folder):
+    paths = [photo(tmp_path / f"{i}.bmp", i) for i in range(24)]  # of 360 kB
+    with ProcessPoolExecutor(3) as pool:
+        list(pool.map(partial(read, gigabytes=0.004), paths))
+    for path in paths:  # in case the processes were spawned, and waited for the files to settle
+        read(path, gigabytes=0.004)
+    assert len(kept(folder)) == 11 and sum(entry.stat().st_size for entry in kept(folder)) <= 4e6
+
+
+def test_a_new_command_frees_half_of_the_budget_and_keeps_what_was_used_last(tmp_path, folder, decoded):
+    paths = [photo(tmp_path / f"{i}.bmp", i) for i in range(17)]
+    for path in paths[:11]:
+        read(path, gigabytes=0.004)
+    for entry in kept(folder):
+        os.utime(entry, (0, 0))
+    for path in paths[:5]:
+        read(path, gigabytes=0.004)
+    PictureCache(0.004).make_room()
+    assert len(kept(folder)) == 5
+    for path in 2 * [*paths[:5], *paths[11:]]:
+        read(path, gigabytes=0.004)
+    assert set(decoded.values()) == {1}
+
+
+def test_a_run_is_the_same_with_the_cache_off_small_cold_or_warm(photos, tmp_path, folder):
+    def weights(name, *more):
+        return run("simclr", photos, tmp_path / name, "--max-steps", 7, *more)["model"]
+
+    files, expected = sorted(photos.rglob("*")), weights("off", "--cache-gb", 0)
+    assert not folder.exists()
+    assert_identical(weights("small", "--cache-gb", 1e-4), expected)
+    assert 0 < len(kept(folder)) < 20
+    shutil.rmtree(folder)
+    assert_identical(weights("cold", "--workers", 2), expected)
+    assert_identical(weights("warm"), expected)
+    assert sorted(photos.rglob("*")) == files
+
+
+def test_training_the_monitor_and_evaluation_decode_a_file_once_between_them(photos, tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr("sources.hold_if_small", lambda split: split)  # which looks at the first files
+    run("simclr", photos, tmp_path, "--max-steps", 7, "--eval-every", 1)
+    call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
+    call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")
+    assert len(decoded) == 63 and set(decoded.values()) == {1}
+
+
+def test_a_run_lists_each_folder_once(tmp_path, monkeypatch):
+    data, listed, scandir = write_images(tmp_path / "data", 6), Counter(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.update([str(path)]) or scandir(path))
+    words = ["--data", data, "--eval-data", data, "--arch", "quick", "--batch-size", 4, "--max-steps", 1]
+    call(train, *words, "--device", "cpu", "--out", tmp_path / "run")
+    assert [count for path, count in listed.items() if path.startswith(str(data.resolve()))] == [1] * 4
