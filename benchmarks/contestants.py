@@ -114,11 +114,11 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, _schedule(c, split, total))
 
 
-def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS) -> Training:
+def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False) -> Training:
     """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
     torch.manual_seed(c.seed)
-    views = _kornia_views(c, split, device)
-    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, _schedule(c, split, total))
+    views = kornia_views(c, split, device)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, _schedule(c, split, total), compiled)
 
 
 def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
@@ -141,7 +141,7 @@ def _lightly_views(c: Config, split: Split, device: torch.device, workers: int) 
     return DataLoader(pairs, c.batch_size, sampler=order, num_workers=workers, pin_memory=device.type == "cuda")
 
 
-def _kornia_views(c: Config, split: Split, device: torch.device) -> Iterator[Sequence[Tensor]]:
+def kornia_views(c: Config, split: Split, device: torch.device) -> Iterator[Sequence[Tensor]]:
     """The images stay on the device, and both views take one call. The default crop would loop over the images."""
     assert split.images is not None
     images = split.images.to(device)
@@ -164,12 +164,15 @@ def _lightly(
     device: torch.device,
     fast: bool,
     schedule: Iterator[tuple[float, float]],
+    compiled: bool = False,
 ) -> Training:
     precision = cli.pick_precision("auto", device) if fast else "fp32"
     layout = torch.channels_last if fast else torch.contiguous_format
     head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
     model: Any = nn.Sequential(backbone, head)
     model.to(device, memory_format=layout)
+    if compiled:
+        model.compile()
     optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
     criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 

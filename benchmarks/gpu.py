@@ -1,15 +1,16 @@
-"""The GPU tests, then SimCLR's cifar recipe (ResNet-18, batch 512) on one GPU. It needs no network.
+"""The GPU tests, then the speed, memory and accuracy of the cifar recipe on one GPU. It needs no network.
 
-python -m benchmarks.gpu [--data CIFAR10_FOLDER]
+python -m benchmarks.gpu [--data CIFAR10_FOLDER] [--parts PART ...]
 python -m benchmarks.gpu --tiny     # the same code on the CPU, at sizes that measure nothing
 
-The slow compiled runs come last, and each result is saved at once, so a time limit costs the least.
+Each result is saved at once, so a time limit costs the least.
 """
 
+import gc
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,63 +18,124 @@ import torch
 import cli
 import config
 import sources
+import train
 from benchmarks import contestants
 from benchmarks.common import CORES, ROOT, Results, command, logged, parser, rate, run, seconds, summary, top1
+from config import Config
+from recipes import RECIPES
 
-_TRAINING_SECONDS = 90
+_PARTS = ("tests", "peers", "methods", "memory", "training", "compiled")
+_EPOCHS = 200
 
 
-def measure(data: str, tiny: bool, device: torch.device, results: Results) -> None:
-    small: dict[str, Any] = {"arch": "quick", "batch_size": 4, "image_size": 8} if tiny else {}
-    c, split, steps = config.resolve("simclr", "cifar", **small), sources.load(data).train, 1 if tiny else 40
-    best = cli.pick_precision("auto", device)
-    precisions = [name for name in ("fp32", "bf16", "fp16") if tiny or name != "bf16" or best == "bf16"]
+@dataclass(frozen=True)
+class Benchmark:
+    data: str
+    split: sources.Split
+    tiny: bool
+    device: torch.device
+    results: Results
 
-    def speed(work: Iterator[Any]) -> dict[str, float]:
-        return summary([rate(work, steps, c.batch_size, device) for _ in range(3)])
+    @property
+    def _precision(self) -> str:
+        return cli.pick_precision("auto", self.device)
 
-    def speeds(precision: str, compiled: bool) -> dict[str, Any]:
-        torch.compiler.reset()
-        return {
-            "twoview": speed(contestants.ours(c, split, device, precision, compiled=compiled).steps),
-            "bare network": speed(contestants.bare(c, device, precision, compiled)),
+    def _smaller(self, method: str = "simclr") -> dict[str, Any]:
+        if not self.tiny:
+            return {}
+        if method == "cpc":
+            return {"arch": "quick-audio", "window": 2400}
+        return {"arch": "quick", "batch_size": 16, "image_size": 8}
+
+    def _settings(self, method: str = "simclr", recipe: str = "cifar") -> Config:
+        with cli.quiet():  # adapt warns that its weights are random, which costs no time
+            return config.resolve(method, recipe, **self._smaller(method))
+
+    def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Iterator[Any]:
+        return contestants.ours(c, self.split, self.device, precision or self._precision, compiled=compiled).steps
+
+    def _speed(self, work: Iterator[Any], c: Config, steps: int = 30, queued: int = 0) -> dict[str, float]:
+        """Three rounds, after cuDNN's search, and after the batches that workers `queued` meanwhile."""
+        seconds(work, 1 + queued, self.device)
+        return summary([rate(work, 1 if self.tiny else steps, c.batch_size, self.device) for _ in range(3)])
+
+    def tests(self) -> None:
+        done = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], cwd=ROOT)
+        self.results["GPU tests"] = "failed" if done.returncode else "skipped" if self.tiny else "passed"
+
+    def peers(self) -> None:
+        """SimCLR's images a second. lightly gets a worker for each core but one."""
+        c, workers = self._settings(), 0 if self.tiny else max(1, CORES - 1)
+        for precision in dict.fromkeys([self._precision, "fp16", "fp32"]):
+            self.results[f"twoview, {precision}"] = self._speed(self._ours(c, precision), c)
+        self.results["bare network"] = self._speed(contestants.bare(c, self.device, self._precision), c)
+        self.results["lightly with kornia"] = self._speed(contestants.kornia(c, self.split, self.device).steps, c)
+        for form, tuned in ("tuned", True), ("usual", False):
+            work = contestants.lightly(c, self.split, self.device, tuned, workers).steps
+            self.results[f"{form} lightly"] = self._speed(work, c, steps=2 * workers, queued=2 * workers)
+            del work  # ends its workers
+
+    def methods(self) -> None:
+        """Images or clips a second, at each row's own batch size."""
+        rows = [row for row in RECIPES if row[0] in ("cifar", "librispeech") or row == ("adapt", "simclr")]
+        for recipe, method in rows:
+            c = self._settings(method, recipe)
+            work = self._on_noise(c) if c.audio else self._ours(c)
+            self.results[f"{method}, {recipe}, batch {c.batch_size}"] = self._speed(work, c, steps=16)
+
+    def _on_noise(self, c: Config) -> Iterator[Any]:
+        train_step = train.make_step(*train.build(c, self.device, self._precision), self._precision, c.loss_weight)
+        clips = [torch.randn(c.batch_size, c.window) / 20, torch.full((c.batch_size,), c.window)]
+        clips = [x.to(self.device) for x in clips]
+        while True:
+            yield train_step(clips, c.lr, 0.0)
+
+    def memory(self) -> None:
+        """The peak of a step's tensors, and the speed, with and without micro-batches."""
+        for method in "simclr", "moco", "byol":
+            for size in None, 4 if self.tiny else 64:
+                work = self._ours(c := replace(self._settings(method), micro_batch_size=size))
+                speed = self._speed(work, c, steps=4)  # first, so that cuDNN's search is not in the peak
+                self.results[f"{method}, micro-batch size {size}"] = speed | {"peak MB": self._peak_mb(work)}
+
+    def _peak_mb(self, work: Iterator[Any]) -> float:
+        if self.tiny:
+            return 0
+        gc.collect()  # earlier models
+        torch.cuda.reset_peak_memory_stats()
+        seconds(work, 1, self.device)
+        return round(torch.cuda.max_memory_allocated() / 1e6)
+
+    def training(self) -> None:
+        """A whole command as a user gives it, with its reading, compiling, monitor and saves."""
+        out = self.results.out / "run"
+        words = [word for name, value in self._smaller().items() for word in (config.flag(name), value)]
+        words += ["--max-steps", 2] if self.tiny else ["--epochs", _EPOCHS, "--compile"]
+        done = run(
+            command("train.py", "--recipe", "cifar", "--data", self.data, "--device", self.device, *words, "--out", out)
+        )
+        self.results["training"] = {
+            "seconds": done.seconds,
+            "images a second": summary(logged(out, "images_per_second")),
         }
+        self.results["the monitor's kNN"] = logged(out, "knn_top1")
+        self.results["accuracy"] = {mode: top1(out / "checkpoint.pt", "--mode", mode) for mode in ("knn", "linear")}
 
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], cwd=ROOT)
-    results["GPU tests"] = "failed" if tests.returncode else "passed" if torch.cuda.is_available() else "skipped"
-    eager = {}
-    for precision in precisions:
-        results[f"images a second, {precision}, eager"] = eager[precision] = speeds(precision, compiled=False)
-    for form, tuned in ("usual", False), ("tuned", True):
-        workers, threads = (0, CORES) if tiny else contestants.best_for_lightly(c, split, device, tuned, steps)
-        torch.set_num_threads(threads)
-        results[f"images a second, {form} lightly"] = speed(contestants.lightly(c, split, device, tuned, workers).steps)
-        torch.set_num_threads(CORES)
-
-    for size in None, max(2, c.batch_size // 8):
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        seconds(contestants.ours(replace(c, micro_batch_size=size), split, device, best).steps, 2, device)
-        peak = round(torch.cuda.max_memory_allocated() / 1e6) if device.type == "cuda" else None
-        results[f"peak MB, micro-batch size {size}"] = peak
-
-    per_second, out = eager[best]["twoview"]["median"], results.out / "run"
-    results["minutes for 200 epochs of 50,000 images, at the eager speed"] = round(200 * 50_000 / per_second / 60, 1)
-    length = 2 if tiny else round(_TRAINING_SECONDS * per_second / c.batch_size)
-    words = [word for name, value in small.items() for word in (config.flag(name), value)]
-    words += ["--recipe", "cifar", "--data", data, "--device", device, "--max-steps", length, "--out", out]
-    results["training"] = {"steps": length, "seconds": run(command("train.py", *words)).seconds}
-    results["the monitor's kNN"] = logged(out, "knn_top1")
-    results["accuracy"] = {mode: top1(out / "checkpoint.pt", "--mode", mode) for mode in ("knn", "linear")}
-
-    for precision in sorted(precisions, key=lambda name: name != best):
-        results[f"images a second, {precision}, compiled"] = speeds(precision, compiled=True)
+    def compiled(self) -> None:
+        c = self._settings()
+        self.results["twoview, compiled"] = self._speed(self._ours(c, compiled=True), c)
+        self.results["bare network, compiled"] = self._speed(contestants.bare(c, self.device, self._precision, True), c)
+        work = contestants.kornia(c, self.split, self.device, compiled=True).steps
+        self.results["lightly with kornia, compiled"] = self._speed(work, c)
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
+    flags.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args()
     device = cli.pick_device("cpu" if args.tiny else "cuda")
+    benchmark = Benchmark(args.data, sources.load(args.data).train, args.tiny, device, Results(args.out, "gpu", device))
     with torch.compiler.set_stance("force_eager" if args.tiny else "default"):  # compiling for a CPU takes minutes
-        measure(args.data, args.tiny, device, Results(args.out, "gpu", device))
+        for part in args.parts:
+            getattr(benchmark, part)()

@@ -1,8 +1,9 @@
-"""Streaming photos: the speed beside ImageFolder, and the memory and start-up as the files multiply.
+"""Streaming photos: the speed beside ImageFolder, a run on large photos, and the cost of many files.
 
 python -m benchmarks.loading --data FOLDER_OF_PHOTOS
 """
 
+import os
 import shutil
 import tempfile
 import time
@@ -11,15 +12,18 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import augment
 import config
 import sources
-from benchmarks.common import CORES, CPU, Results, command, parser, rate, run, summary
+from benchmarks.common import CORES, CPU, ROOT, Results, command, parser, rate, run, summary
+from cache import PictureCache
 from config import Config
 from data import TrainingBatches
 
@@ -52,29 +56,64 @@ def _image_folder(folder: str, c: Config, workers: int) -> Iterator[Any]:
     return iter(DataLoader(files, c.batch_size, shuffle=True, num_workers=workers))
 
 
-def _speeds(folder: str, results: Results) -> None:
+def speed(photos: list[Path], scratch: Path, results: Results) -> None:
+    """Pairs of views a second. Each round has an empty cache for one epoch, and then a full one."""
+    folder = _multiply(photos, 20 * 128, scratch / "speed")
+    time.sleep(2)  # the cache takes no file that is newer
     c, split = config.resolve("simclr", "photos"), sources.load(folder).train
-    rates: dict[str, list[float]] = {"twoview": [], "ImageFolder": []}
+    rates: dict[str, list[float]] = {"cold": [], "warm": [], "ImageFolder": []}
     for _ in range(3):
-        rates["twoview"].append(rate(TrainingBatches(split, c)(range(99), CPU, CORES), _TIMED_STEPS, c.batch_size))
+        shutil.rmtree(split.cache.folder, ignore_errors=True)
+        for name, epoch in ("cold", range(20)), ("warm", range(20, 40)):
+            rates[name].append(rate(TrainingBatches(split, c)(epoch, CPU, CORES), _TIMED_STEPS, c.batch_size))
         rates["ImageFolder"].append(rate(_image_folder(folder, c, CORES), _TIMED_STEPS, c.batch_size))
-    results[f"pairs a second at {c.image_size} px"] = {name: summary(values) for name, values in rates.items()}
+    for name, values in rates.items():
+        ratios = [ours / theirs for ours, theirs in zip(values, rates["ImageFolder"], strict=True)]
+        results[f"pairs a second, {name}"] = summary(values) | {"against ImageFolder": summary(ratios)}
 
 
-def _growth(folder: str, out: Path) -> dict[str, float]:
-    start = time.perf_counter()
-    sources.load(folder).train.fingerprint()
-    listing = time.perf_counter() - start
-    done = run(command("train.py", "--data", folder, "--recipe", "quick", "--max-steps", 20, "--out", out))
-    return {"seconds to list": round(listing, 3), "seconds for 20 steps": done.seconds, "peak_mb": done.peak_mb}
+def large(photos: list[Path], scratch: Path, results: Results) -> None:
+    """Whole commands on 200 JPEGs of 12 megapixels, each with an empty cache, beside the first release's."""
+    (folder := scratch / "large").mkdir()
+    for i, photo in zip(range(200), cycle(photos)):
+        _like_a_cameras(photo, i).save(folder / f"{i}.jpg", quality=90)
+    results["MB in a large photo"] = summary([file.stat().st_size / 1e6 for file in folder.iterdir()])
+    shutil.unpack_archive(ROOT / "tests" / "released" / "8a66019.zip", scratch / "release")
+    words = ["--data", folder, "--recipe", "quick", "--epochs", 20, "--batch-size", 64, "--device", "cpu"]
+    times: dict[Path, list[float]] = {scratch / "release": [], ROOT: []}
+    for i, code in enumerate(3 * list(times)):
+        shutil.rmtree(PictureCache().folder, ignore_errors=True)
+        times[code].append(run(command(str(code / "train.py"), *words, "--out", scratch / f"run-{i}")).seconds)
+    results["seconds at 8a66019"], results["seconds"] = map(summary, times.values())
+    results["share of its time"] = summary([ours / theirs for theirs, ours in zip(*times.values(), strict=True)])
+
+
+def _like_a_cameras(photo: Path, seed: int) -> Image.Image:
+    """Enlarged, with grain. A smooth enlargement would be far smaller, and quicker to decode, than a real photo."""
+    pixels = np.asarray(Image.open(photo).convert("RGB").resize((4000, 3000), Image.Resampling.BILINEAR))
+    grain = np.random.default_rng(seed).integers(20, size=(3000, 4000, 1), dtype=np.uint8)
+    return Image.fromarray(np.minimum(pixels, 235) + grain)
+
+
+def growth(photos: list[Path], scratch: Path, results: Results) -> None:
+    """The start-up and the memory as the files multiply."""
+    for count in 5_000, 50_000:
+        folder, out = _multiply(photos, count, scratch / str(count)), scratch / f"run-of-{count}"
+        start = time.perf_counter()
+        sources.load(folder).train.fingerprint()
+        listing = round(time.perf_counter() - start, 2)
+        done = run(command("train.py", "--data", folder, "--recipe", "quick", "--max-steps", 20, "--out", out))
+        results[f"{count} files"] = {"seconds to list": listing, "for 20 steps": done.seconds, "peak_mb": done.peak_mb}
 
 
 if __name__ == "__main__":
-    args = parser(__doc__, data=None).parse_args()
-    results, originals = Results(args.out, "loading"), sources.everything_in(args.data, audio=False)
+    parts = {"speed": speed, "large": large, "growth": growth}
+    flags = parser(__doc__, data=None)
+    flags.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TWOVIEW_CACHE"] = scratch
+        results, originals = Results(args.out, "loading"), sources.everything_in(args.data, audio=False)
         photos = [Path(shutil.copy(originals.path(row), scratch)) for row in range(min(len(originals), 1000))]
-        folders = {count: _multiply(photos, count, Path(scratch, str(count))) for count in (5_000, 50_000)}
-        _speeds(folders[5_000], results)
-        for count, folder in folders.items():
-            results[f"{count} files"] = _growth(folder, results.out / str(count))
+        for part in args.parts:
+            parts[part](photos, Path(scratch), results)

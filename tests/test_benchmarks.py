@@ -16,7 +16,7 @@ from benchmarks import few_labels
 from benchmarks.common import Results
 from recipes import RECIPES
 
-from helpers import ENVIRONMENT, ROOT
+from helpers import ENVIRONMENT, METHODS, ROOT
 
 
 def saved(out):
@@ -26,8 +26,8 @@ def saved(out):
 @pytest.fixture
 def peers():
     """The development extras."""
-    if not (find_spec("lightly") and find_spec("matplotlib")):
-        pytest.skip("needs lightly and matplotlib")
+    if not (find_spec("lightly") and find_spec("kornia") and find_spec("matplotlib")):
+        pytest.skip("needs lightly, kornia and matplotlib")
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -38,16 +38,25 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
     subprocess.run([sys.executable, *words], cwd=ROOT, env=ENVIRONMENT, check=True)
     results = saved(tmp_path)
     assert results["GPU tests"] == "skipped" and results["accuracy"]["linear"] > 50
-    assert sum(name.startswith("images a second") for name in results) == 3 * 2 + 2
+    assert {name.split(",")[0] for name in results} > {*METHODS, "lightly with kornia", "tuned lightly"}
 
 
 def test_the_comparison_with_lightly(peers, images, tmp_path):
     from benchmarks import versus_lightly
 
-    c = config.resolve(batch_size=8, max_steps=4)
-    versus_lightly.compare(c, sources.load(str(images)), 2, Results(tmp_path, "test"))
-    assert [len(points) for points in saved(tmp_path)["seconds and kNN"].values()] == [4, 4, 4]
-    assert (tmp_path / "knn_against_time.png").exists()
+    split, results = sources.load(str(images)).train, Results(tmp_path, "test")
+    versus_lightly.views(split, 8, 1, results)
+    versus_lightly.training(config.resolve(batch_size=8), split, 1, results)
+    assert saved(tmp_path)["images a second, quick, batch 8"]["lightly with kornia"]["median"] > 0
+
+
+def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
+    from benchmarks import fast
+
+    for recipe in "quick", "fast":
+        monkeypatch.setitem(RECIPES[recipe, "simclr"], "batch_size", 24)
+    fast.compare(sources.load(str(images)), argparse.Namespace(steps=[3, 6], seeds=[0]), Results(tmp_path, "test"))
+    assert saved(tmp_path)["against quick, 10 epochs"]["fast's kNN"] > 80
 
 
 def test_the_byol_variants_start_alike_and_then_differ(peers, images, tmp_path):

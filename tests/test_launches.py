@@ -1,4 +1,4 @@
-"""What would leave a GPU idle, counted on the CPU: tensor operations, compilations, and the bytes that are read ahead."""
+"""What would leave a GPU idle, counted on the CPU: tensor operations, compilations, and bytes read ahead."""
 
 from functools import partial
 

@@ -1,0 +1,66 @@
+"""The time that --recipe fast takes to the kNN accuracy of SimCLR's quick recipe, and of lightly with kornia.
+
+python -m benchmarks.fast --data CIFAR10_FOLDER
+
+The runs of a seed take turns, a fiftieth of each at a time, so that a slow spell of the machine hits them all.
+"""
+
+import argparse
+from statistics import median
+
+import cli
+import config
+import sources
+from benchmarks import contestants
+from benchmarks.common import CPU, Results, parser, seconds, summary
+from monitor import KnnCheck
+
+_TURNS = 50
+
+
+def _race(dataset: sources.Dataset, lengths: dict[str, int], seed: int) -> dict[str, dict[str, float]]:
+    """Each run's seconds of training, and its kNN accuracy at the end."""
+    split, precision, runs = dataset.train, cli.pick_precision("auto", CPU), {}
+    for name, total in lengths.items():
+        c = config.resolve("simclr", "fast" if name.startswith("fast") else "quick", seed=seed)
+        if name.startswith("kornia"):
+            runs[name] = c, contestants.kornia(c, split, CPU, total)
+        else:
+            runs[name] = c, contestants.ours(c, split, CPU, precision, total)
+    elapsed = dict.fromkeys(runs, 0.0)
+    for turn in range(_TURNS):
+        for name, (_, training) in runs.items():
+            elapsed[name] += seconds(training.steps, len(range(turn, lengths[name], _TURNS)))
+    outcome = {}
+    for name, (c, training) in runs.items():
+        knn = KnnCheck(split.labelled(), dataset.test, len(dataset.classes), c)
+        outcome[name] = {"seconds": round(elapsed[name], 2), "kNN": knn(training.backbone, 0, "fp32")}
+    return outcome
+
+
+def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
+    epoch = len(dataset.train) // config.resolve("simclr", "quick").batch_size
+    lengths = {"quick, 2 epochs": 2 * epoch, "kornia, 2 epochs": 2 * epoch, "fast, short": args.steps[0]}
+    lengths |= {"quick, 10 epochs": 10 * epoch, "fast, long": args.steps[1]}
+    results["steps"], races = lengths, []
+    for seed in args.seeds:
+        races.append(_race(dataset, lengths, seed))
+        results[f"seed {seed}"] = races[-1]
+    for rival, ours in [
+        ("quick, 2 epochs", "fast, short"),
+        ("kornia, 2 epochs", "fast, short"),
+        ("quick, 10 epochs", "fast, long"),
+    ]:
+        results[f"against {rival}"] = {
+            "share of its time": summary([race[ours]["seconds"] / race[rival]["seconds"] for race in races]),
+            "its kNN": median(race[rival]["kNN"] for race in races),
+            "fast's kNN": median(race[ours]["kNN"] for race in races),
+        }
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--steps", type=int, nargs=2, default=[400, 2000], help="of fast's short and long run")
+    args = flags.parse_args()
+    compare(sources.load(args.data), args, Results(args.out, "fast"))
