@@ -70,6 +70,10 @@ class Choices:
     def blur_sigma(self) -> np.ndarray:
         return _Colour(*self.colour.T).blur_sigma
 
+    def __getitem__(self, rows: slice) -> "Choices":
+        extras = tuple(each[rows] for each in self.extras)
+        return Choices(self.crop[rows], self.flip[rows], self.colour[rows], self.order, extras)
+
 
 def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
     """Choose for all n images of the global batch and keep `rows`, so that no view depends on who makes it.
@@ -93,8 +97,8 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
     crop = rng.random((n, 2 * _CROP_TRIES + 2))  # an area and an aspect ratio for each try, then a position
     flip = happens(policy.flip_prob)
     order = rng.permutation(4).tolist()
-    extras = tuple(rng.random((n, _NUMBERS_PER_EXTRA), dtype=np.float32)[rows] for _ in policy.extras)
-    return Choices(crop[rows], flip[rows], colour[rows], order, extras)
+    extras = tuple(rng.random((n, _NUMBERS_PER_EXTRA), dtype=np.float32) for _ in policy.extras)
+    return Choices(crop, flip, colour, order, extras)[rows]
 
 
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
@@ -157,7 +161,7 @@ def crop_boxes(
     Each image takes the first of ten tries that fits, or else the largest box of an allowed shape. In a long picture no
     try fits, and with `central_fallback`, as in torchvision, no view would ever show its ends.
     """
-    for_area, for_aspect, for_position = np.split(uniform, [_CROP_TRIES, 2 * _CROP_TRIES], axis=1)
+    for_area, for_aspect, for_position = uniform[:, :_CROP_TRIES], uniform[:, _CROP_TRIES:-2], uniform[:, -2:]
     area = height * width * (min_crop + (max_crop - min_crop) * for_area)
     aspect = _MAX_ASPECT ** (2 * for_aspect - 1)  # log-uniform from 3/4 to 4/3
     tries = np.stack([np.sqrt(area / aspect), np.sqrt(area * aspect)], axis=2).round()  # (N, tries, 2)

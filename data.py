@@ -68,7 +68,7 @@ class TrainingBatches:
                     f"which is over {_MAX_UNREADABLE:.0%}: restore the files named above, or start anew without them"
                 )
             if not self.config.audio:
-                batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
+                batch = list(map(_finished, batch, policies, self.choices(step)))
             yield batch, items
 
     def _streamed(self, steps: range, device: torch.device, workers: int, skipped: set[str]) -> Iterator[Batch]:
@@ -147,6 +147,15 @@ def _crop(pixels: Tensor, policy: augment.Policy, choices: augment.Choices, posi
     crop = pixels[None, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
     crop = F.interpolate(crop, policy.size, mode=policy.interpolation, antialias=True)[0].contiguous()
     return (crop.flip(2) if choices.flip[position] else crop).numpy()
+
+
+def _finished(crops: Tensor, policy: augment.Policy, choices: augment.Choices) -> Tensor:
+    """uint8 crops -> views. A CPU is quicker with a few at a time, which stay in its cache through all the steps."""
+    size = max(16, 2**18 // policy.size**2)
+    if crops.is_cuda or len(crops) <= size:
+        return augment.finish_view_(_floats(crops), policy, choices)
+    parts = (slice(start, start + size) for start in range(0, len(crops), size))
+    return torch.cat([augment.finish_view_(_floats(crops[rows]), policy, choices[rows]) for rows in parts])
 
 
 def plain_batches(split: Split, config: Config, device: torch.device, workers: int) -> Iterator[Batch]:

@@ -66,3 +66,11 @@ def test_fine_stripes_become_gray_and_not_moire(suffix, tmp_path):
     c = config.resolve(recipe="photos", batch_size=2, jitter_prob=0.0, blur_prob=(0.0, 0.0))
     for views, _ in batches(sources.load(str(tmp_path)).train, range(3), c=c):
         assert (torch.cat(views)[:, 0] * augment.STD[0] + augment.MEAN[0] - 0.5).abs().max() < 0.06
+
+
+def test_large_streamed_views_made_a_few_at_a_time_are_those_of_the_whole_batch(photos):
+    c = config.resolve("byol", "photos", batch_size=40, turn_prob=1.0)
+    batches = TrainingBatches(sources.load(str(photos)).train, c)
+    crops = [(x / 255).contiguous() for x in batches.read(0)[0]]
+    expected = list(map(augment.finish_view_, crops, batches.policies(), batches.choices(0)))
+    torch.testing.assert_close(next(batches(range(1), torch.device("cpu"), 0))[0], expected, rtol=0, atol=0)
