@@ -30,7 +30,7 @@ def _recipe_names() -> tuple[str, ...]:
 
 METHODS = method_names()
 IMAGE_METHODS = tuple(method for method in METHODS if method != "cpc")
-IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan")
+IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan", "fast")
 AUDIO_ARCHS = ("quick-audio", "audio")
 
 
@@ -223,6 +223,7 @@ class Config:
     directions: int = _method(1024, cli.number(int, 1, 2**14), "the random directions that SIGReg tests at each step")
 
     fold_groups: bool = _method(False, None, "normalise all of shuffling BN's groups in one call", readers=_grouped)
+    lr_decay: str = _training("cosine", ("cosine", "linear"), "how the learning rate falls to 0 after its warm-up")
 # fmt: on
 
     @property

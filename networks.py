@@ -1,7 +1,7 @@
 """Backbones, which turn an input into the features that you keep, and the heads that are used in training only."""
 
 from collections import OrderedDict
-from itertools import pairwise, takewhile
+from itertools import pairwise, product, takewhile
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,37 @@ def _quick() -> ImageBackbone:
         layer4=_conv(96, 256),
         pool=_MeanPool(),
     )
+
+
+def _fast() -> ImageBackbone:
+    """Three convolutions that learn, after a fixed one that whitens the picture."""
+    return ImageBackbone(
+        [32, 64, 128, 256],
+        layer1=_whitening(16),
+        layer2=_conv(32, 64, stride=2),
+        layer3=_conv(64, 128, pool=True),
+        layer4=_conv(128, 256),
+        pool=_MeanPool(),
+    )
+
+
+def _whitening(count: int) -> nn.Sequential:
+    """The `count` strongest components of each 4 x 4 patch, all at one size, and each with both signs for the ReLU.
+
+    In photos, a patch's principal components are close to the cosine waves of JPEG's transform, in brightness and two
+    opponent colours. So the filters need no data and no gradient, and batch norm evens out their sizes.
+    """
+    waves = torch.cos(torch.pi * torch.arange(4)[:, None] * (torch.arange(4) + 0.5) / 4)  # (frequency, position)
+    colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])
+    waves, colours = F.normalize(waves, dim=1), F.normalize(colours, dim=1)
+    # Power falls with the square of the frequency, and colour has less of it than brightness.
+    weakness = {(c, u, v): (1, 6, 12)[c] * (1 + u**2 + v**2) for c, u, v in product(range(3), range(4), range(4))}
+    strongest = sorted(weakness, key=weakness.__getitem__)[:count]
+    filters = torch.stack([colours[c, :, None, None] * waves[u].outer(waves[v]) for c, u, v in strongest])
+
+    conv = nn.Conv2d(3, 2 * count, 4, stride=2, padding=1, bias=False).requires_grad_(False)
+    conv.weight.copy_(torch.cat([filters, -filters]))
+    return nn.Sequential(conv, nn.BatchNorm2d(2 * count, affine=False), nn.ReLU(inplace=True))
 
 
 def _dcgan() -> ImageBackbone:
@@ -121,6 +152,8 @@ def build_backbone(
         return AudioBackbone([64, 128, 128, 128, 128], kernels=[32, 4, 4, 4, 4], strides=[10, 2, 2, 2, 2])
     if arch == "quick":
         return _quick()
+    if arch == "fast":
+        return _fast()
     return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem, zero_init_residual)
 
 

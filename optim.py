@@ -195,11 +195,13 @@ def _clip_each_gradient(optimizer: torch.optim.Optimizer, max_norm: float) -> No
     torch._foreach_mul_(grads, (max_norm / (norms + 1e-6)).clamp(max=1).unbind())
 
 
-def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int) -> float:
-    """The rate of a step (counted from 0): a linear rise to the peak, then a cosine down to 0."""
+def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int, decay: str = "cosine") -> float:
+    """The rate of a step (counted from 0): a linear rise to the peak, then a cosine or a line down to 0."""
     warmup_steps = min(warmup_steps, total_steps // 4)  # so that a shortened run is not all warm-up
     if step < warmup_steps:
         return peak * (step + 1) / warmup_steps
+    if decay == "linear":
+        return peak * (total_steps - step) / (total_steps - warmup_steps)
     return peak * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
 
 

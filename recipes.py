@@ -66,6 +66,11 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
         optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5),
 
+    # Ours: the most accuracy for a second on a CPU, chosen on held-out training data.
+    ("fast", "simclr"): dict(
+        _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,
+        temperature=0.07, head_layers=1, embedding_norm=True),
+
     # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
     ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
     ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),

@@ -49,7 +49,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     with Supervisor(args, state, plan, start, data, precision) as supervisor, closing(batches):
         for step, (views, items) in enumerate(supervisor.ahead(batches), start):
             model.begin_step(config.seed, step, epochs_done=step / plan.steps_per_epoch)
-            lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps)
+            lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps, config.lr_decay)
             loss = train_step(views, lr, step / plan.total_steps)
 
             supervisor.count_step(loss, lr, items)

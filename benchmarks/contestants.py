@@ -41,9 +41,11 @@ def _schedule(
     """Each step's learning rate and progress: for `total` steps, or as a `clock` gives the share of the time."""
     if clock:  # so short a run has the longest warm-up that there is, if it has any
         warmup = ENDLESS if c.warmup_epochs else 0
-        return ((optim.learning_rate(int(share * ENDLESS), ENDLESS, c.lr, warmup), share) for share in clock)
+        return (
+            (optim.learning_rate(int(share * ENDLESS), ENDLESS, c.lr, warmup, c.lr_decay), share) for share in clock
+        )
     warmup = Plan.of(c, len(split)).warmup_steps
-    return ((optim.learning_rate(step, total, c.lr, warmup), step / total) for step in range(total))
+    return ((optim.learning_rate(step, total, c.lr, warmup, c.lr_decay), step / total) for step in range(total))
 
 
 def ours(

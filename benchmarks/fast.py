@@ -61,6 +61,6 @@ def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--steps", type=int, nargs=2, default=[400, 2000], help="of fast's short and long run")
+    flags.add_argument("--steps", type=int, nargs=2, default=[190, 1300], help="of fast's short and long run")
     args = flags.parse_args()
     compare(sources.load(args.data), args, Results(args.out, "fast"))

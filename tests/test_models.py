@@ -151,3 +151,20 @@ def test_the_published_recipes_follow_their_sources():
     assert models.build_method(config.resolve("byol", "cifar")).final_momentum == 0.99
     assert config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
     assert config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"
+
+
+def test_the_fast_networks_first_layer_whitens_patches_and_loses_no_sign():
+    """Gray noise whose power falls with the square of the frequency, as a photo's does."""
+    frequency = torch.fft.fftfreq(64)[:, None].hypot(torch.fft.fftfreq(64)).clamp(min=1 / 16)
+    pictures = torch.fft.ifft2(torch.fft.fft2(torch.randn(64, 1, 64, 64)) / frequency).real
+    layer = build_backbone("fast").layer1
+    positive, negative = layer(pictures.expand(-1, 3, -1, -1))[:, :, 1:-1, 1:-1].chunk(2, dim=1)
+    components = (positive - negative).movedim(1, 0).flatten(1)
+    components = components[components.std(dim=1) > 0.5]  # gray has no colour
+
+    def condition(rows):
+        return torch.linalg.cond(rows.cov())
+
+    patches = F.unfold(pictures, 4, stride=2).movedim(1, 0).flatten(1)
+    assert len(components) > 10 and condition(components) < 2 and condition(patches) > 30
+    assert not any(parameter.requires_grad for parameter in layer.parameters())

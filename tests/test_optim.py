@@ -9,6 +9,8 @@ import config
 import optim
 from models import build_method
 
+from helpers import metrics, run
+
 
 def test_lars_follows_its_formula():
     w, velocity = np.array([[3.0, -4.0]]), 0
@@ -99,3 +101,14 @@ def test_lamb_moves_in_adams_direction_by_a_share_of_the_weights_norm():
         adam.step()
         direction = nn.functional.normalize(theirs - their_start)
         torch.testing.assert_close(ours - our_start, 0.01 * our_start.norm() * direction)
+
+
+def test_a_linear_decay_is_torchs_and_reaches_the_step(images, tmp_path):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 2.0)
+    line = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=100)
+    for step in range(10, 110):
+        assert optim.learning_rate(step, 110, 2.0, 10, "linear") == pytest.approx(line.get_last_lr()[0])
+        optimizer.step()
+        line.step()
+    run("simclr", images, tmp_path, "--recipe", "fast", "--lr", 0.03)
+    assert metrics(tmp_path)[-1]["lr"] == pytest.approx(0.01)  # of the last of three steps
