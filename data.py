@@ -67,28 +67,36 @@ class TrainingBatches:
                     f"{len(skipped):,} of the {len(self.split):,} training files in {self.split.root} cannot be read, "
                     f"which is over {_MAX_UNREADABLE:.0%}: restore the files named above, or start anew without them"
                 )
-            if not self.config.audio:
-                batch = list(map(_finished, batch, policies, self.choices(step)))
+            if not self.config.audio and device.type != "cpu":  # for a CPU, the workers have done this too
+                batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
 
     def _streamed(self, steps: range, device: torch.device, workers: int, skipped: set[str]) -> Iterator[Batch]:
         """Each worker reads two jobs ahead. So that those fit in the budget, a large batch is several jobs."""
         c, n_rows = self.config, len(range(self.config.batch_size)[self.rows])
-        row_bytes = 4 * c.window if c.audio else sum(3 * policy.size**2 for policy in self.policies())
+        finish = device.type == "cpu" and not c.audio
+        row_values = c.window if c.audio else sum(3 * policy.size**2 for policy in self.policies())
+        row_bytes = row_values * (4 if finish or c.audio else 1)
         job_rows = max(1, _PREFETCH_BYTES // (2 * max(1, workers) * row_bytes))
         n_parts = math.ceil(n_rows / job_rows)
-        jobs = range(len(steps) * n_parts)
-        with closing(_stream(partial(self._read_job, steps, n_parts), jobs, device, workers, skipped)) as results:
+        read, jobs = partial(self._read_job, steps, n_parts, finish), range(len(steps) * n_parts)
+        with closing(_stream(read, jobs, device, workers, skipped)) as results:
             for _ in steps:
                 tensors, items = zip(*islice(results, n_parts), strict=True)
                 columns = zip(*tensors, strict=False)  # none, if a part could read nothing
                 yield [torch.cat(parts) if n_parts > 1 else parts[0] for parts in columns], np.concatenate(items)
 
-    def _read_job(self, steps: range, n_parts: int, job: int) -> tuple[list[Tensor], list[int], list[str]]:
+    def _read_job(
+        self, steps: range, n_parts: int, finish: bool, job: int
+    ) -> tuple[list[Tensor], list[int], list[str]]:
         index, part = divmod(job, n_parts)
         mine = range(self.config.batch_size)[self.rows]
         rows = mine[len(mine) * part // n_parts : len(mine) * (part + 1) // n_parts]
-        return replace(self, rows=slice(rows.start, rows.stop, rows.step)).read(steps[index])
+        reader = replace(self, rows=slice(rows.start, rows.stop, rows.step))
+        tensors, items, problems = reader.read(steps[index])
+        if finish:
+            tensors = list(map(_finished_on_cpu, tensors, self.policies(), reader.choices(steps[index])))
+        return tensors, items, problems
 
     def policies(self) -> list[augment.Policy]:
         return list(self.view_policies or self.config.view_policies(self.n_views))
@@ -131,31 +139,33 @@ class TrainingBatches:
             start = choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
             return _padded(media.read_audio(self.split.path(item), c.sample_rate, c.window, start), c.window)
         enough_for_any_crop = max(policy.size / math.sqrt(0.75 * policy.min_crop) for policy in policies)
-        pixels = torch.from_numpy(self.split.read_pixels(item, enough_for_any_crop)).permute(2, 0, 1)
+        pixels = self.split.read_pixels(item, enough_for_any_crop)
         return [_crop(pixels, policy, view, position) for policy, view in zip(policies, choices, strict=True)]
 
 
-def _crop(pixels: Tensor, policy: augment.Policy, choices: augment.Choices, position: int) -> np.ndarray:
-    """The crop and the flip of one view of one (3, H, W) uint8 image."""
+def _crop(pixels: np.ndarray, policy: augment.Policy, choices: augment.Choices, position: int) -> np.ndarray:
+    """The crop and the flip of one view of one (H, W, 3) uint8 image, as (3, size, size)."""
     uniform = choices.crop[position, None]
-    _, image_height, image_width = pixels.shape
+    image_height, image_width, _ = pixels.shape
     boxes = augment.crop_boxes(
         uniform, image_height, image_width, policy.min_crop, policy.max_crop, policy.central_fallback
     )
     top, left, height, width = boxes[0].tolist()
     # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
-    crop = pixels[None, :, top : top + height, left : left + width].contiguous(memory_format=torch.channels_last)
+    crop = torch.from_numpy(pixels[None, top : top + height, left : left + width].copy()).permute(0, 3, 1, 2)
     crop = F.interpolate(crop, policy.size, mode=policy.interpolation, antialias=True)[0].contiguous()
     return (crop.flip(2) if choices.flip[position] else crop).numpy()
 
 
-def _finished(crops: Tensor, policy: augment.Policy, choices: augment.Choices) -> Tensor:
-    """uint8 crops -> views. A CPU is quicker with a few at a time, which stay in its cache through all the steps."""
-    size = max(16, 2**18 // policy.size**2)
-    if crops.is_cuda or len(crops) <= size:
-        return augment.finish_view_(_floats(crops), policy, choices)
-    parts = (slice(start, start + size) for start in range(0, len(crops), size))
-    return torch.cat([augment.finish_view_(_floats(crops[rows]), policy, choices[rows]) for rows in parts])
+def _finished_on_cpu(crops: Tensor, policy: augment.Policy, choices: augment.Choices) -> Tensor:
+    """uint8 crops -> views, a few at a time, which then stay in the processor's cache through all the steps."""
+    size, threads = max(16, 2**18 // policy.size**2), torch.get_num_threads()
+    parts = [slice(start, start + size) for start in range(0, len(crops), size)]
+    torch.set_num_threads(1)  # as in a worker, so that it rounds alike with --workers 0
+    try:
+        return torch.cat([augment.finish_view_(_floats(crops[rows]), policy, choices[rows]) for rows in parts])
+    finally:
+        torch.set_num_threads(threads)
 
 
 def plain_batches(split: Split, config: Config, device: torch.device, workers: int) -> Iterator[Batch]:
