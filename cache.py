@@ -6,6 +6,7 @@ runs share the folder without a lock, and it may be deleted at any time.
 """
 
 import hashlib
+import inspect
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL
+from PIL import ImageFile
 
 import media
 from cli import CACHE_GB
@@ -26,7 +28,7 @@ from cli import CACHE_GB
 _BLOCK = 4096  # bytes. The file `ledger` has one byte for each block in use, as appending is atomic and adding is not.
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
 _SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer file could still change unnoticed
-_DECODER = (PIL.__version__, zlib.crc32(Path(media.__file__).read_bytes()))
+_DECODER = (PIL.__version__, zlib.crc32(inspect.getsource(media).encode()))
 
 
 def _default_folder() -> Path:
@@ -51,14 +53,15 @@ class PictureCache:
         return pixels
 
     def _entry_for(self, path: str, least_side: float, reading: media.Reading) -> tuple[Path | None, bool]:
-        if not self.gigabytes:
+        if not self.gigabytes or self.folder.parts[0] == "~":  # a user with no home folder
             return None, False
         try:
             file, size = os.stat(path), media.image_size(path, least_side)
         except (OSError, media.UnreadableError):  # `read_image` will say why
             return None, False
         version = (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino)  # no tool can set ctime back
-        name = hashlib.blake2b(repr((path, version, size, reading, _DECODER)).encode(), digest_size=16).hexdigest()
+        decoding = (size, reading, _DECODER, ImageFile.LOAD_TRUNCATED_IMAGES)
+        name = hashlib.blake2b(repr((path, version, decoding)).encode(), digest_size=16).hexdigest()
         has_settled = all(abs(time.time() - then) >= _SETTLING_SECONDS for then in (file.st_mtime, file.st_ctime))
         return self.folder / f"{name}.pixels", has_settled
 

@@ -45,8 +45,8 @@ def export(args: argparse.Namespace) -> None:
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
     config = settings.with_file_flags(config, args)
-    find_range = config.data_rules > 1
-    files: Any = args.data and sources.everything_in(args.data, config.audio, config.reading, find_range, args.cache_gb)
+    find_range, cache_gb = config.data_rules > 1, getattr(args, "cache_gb", cli.CACHE_GB)
+    files: Any = args.data and sources.everything_in(args.data, config.audio, config.reading, find_range, cache_gb)
     if files and not (config.audio or config.eval_whole):
         sources.warn_of_cut_edges(files)
 

@@ -169,8 +169,9 @@ def _load_labelled(args: argparse.Namespace, config: Config, saved: dict[str, An
         raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
     seen = checkpoints.seen_by(saved, args.checkpoint, sources.locate(name))
     holdout, find_range = config.holdout or Config.holdout, config.data_rules > 1
+    cache_gb = getattr(args, "cache_gb", cli.CACHE_GB)
     dataset = sources.load(
-        name, config.audio, holdout, reading=config.reading, find_range=find_range, seen=seen, cache_gb=args.cache_gb
+        name, config.audio, holdout, reading=config.reading, find_range=find_range, seen=seen, cache_gb=cache_gb
     )
     sources.check_labelled(dataset, f"--data {name}")
     if not (config.audio or config.eval_whole):

@@ -8,7 +8,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,11 @@ class KnnCheck:
             return None
         rng = np.random.default_rng(0)
         return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(dataset.classes), config)
+
+    def sparing_the_cache(self) -> "KnnCheck":
+        """For the check before training, whose large pictures could leave no room for those that every epoch needs."""
+        cache = replace(self.bank.cache, gigabytes=self.bank.cache.gigabytes / 4)
+        return replace(self, bank=replace(self.bank, cache=cache), queries=replace(self.queries, cache=cache))
 
     def fingerprint(self) -> str:
         return f"bank of {self.bank.labelled_fingerprint()}; queries of {self.queries.labelled_fingerprint()}"

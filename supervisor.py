@@ -169,7 +169,8 @@ class Supervisor:
         stopping = self._stop_signal and not self._finished()
         if self._knn and self._check_due() and not stopping:
             probe = self._probe if self._step and self._labelled.classes == self._dataset.classes else None
-            self._metrics |= self._knn.accuracies(self._backbone, self._args.workers, self._precision, probe)
+            knn = self._knn if self._step else self._knn.sparing_the_cache()
+            self._metrics |= knn.accuracies(self._backbone, self._args.workers, self._precision, probe)
         if self._metrics:
             self._monitor.write(self._step, self._metrics)
         if self._knn and "knn_top1" in self._metrics and self._state.config.init:

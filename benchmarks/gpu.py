@@ -25,13 +25,13 @@ from config import Config
 from recipes import RECIPES
 
 _PARTS = ("tests", "peers", "methods", "memory", "training", "compiled")
-_EPOCHS = 200
 
 
 @dataclass(frozen=True)
 class Benchmark:
     data: str
     split: sources.Split
+    epochs: int
     tiny: bool
     device: torch.device
     results: Results
@@ -110,7 +110,7 @@ class Benchmark:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves."""
         out = self.results.out / "run"
         words = [word for name, value in self._smaller().items() for word in (config.flag(name), value)]
-        words += ["--max-steps", 2] if self.tiny else ["--epochs", _EPOCHS, "--compile"]
+        words += ["--max-steps", 2] if self.tiny else ["--epochs", self.epochs, "--compile"]
         done = run(
             command("train.py", "--recipe", "cifar", "--data", self.data, "--device", self.device, *words, "--out", out)
         )
@@ -132,10 +132,13 @@ class Benchmark:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    flags.add_argument("--epochs", type=int, default=200, help="of the training part")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args()
     device = cli.pick_device("cpu" if args.tiny else "cuda")
-    benchmark = Benchmark(args.data, sources.load(args.data).train, args.tiny, device, Results(args.out, "gpu", device))
+    benchmark = Benchmark(
+        args.data, sources.load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
+    )
     with torch.compiler.set_stance("force_eager" if args.tiny else "default"):  # compiling for a CPU takes minutes
         for part in args.parts:
             getattr(benchmark, part)()

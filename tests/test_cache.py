@@ -171,6 +171,22 @@ def test_training_the_monitor_and_evaluation_decode_a_file_once_between_them(pho
     assert len(decoded) == 63 and set(decoded.values()) == {1}
 
 
+def test_the_check_before_training_leaves_room_for_the_training_pictures(tmp_path, folder):
+    for i in range(40):
+        (tmp_path / "data" / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))  # 16 kB for training, 52 kB for the monitor
+    run("simclr", tmp_path / "data", tmp_path / "run", "--eval-every", 2, "--cache-gb", 0.0015)
+    assert sum(entry.stat().st_size < 20_000 for entry in kept(folder)) == 32
+
+
+def test_a_picture_that_another_program_let_through_truncated_is_not_served(tmp_path):
+    os.truncate(path := photo(tmp_path / "a.jpg"), 3000)
+    with mock.patch("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True):
+        read(path)
+    with pytest.raises(media.UnreadableError, match="truncated"):
+        read(path)
+
+
 def test_a_run_lists_each_folder_once(tmp_path, monkeypatch):
     data, listed, scandir = write_images(tmp_path / "data", 6), Counter(), os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.update([str(path)]) or scandir(path))

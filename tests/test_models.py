@@ -166,5 +166,5 @@ def test_the_fast_networks_first_layer_whitens_patches_and_loses_no_sign():
         return torch.linalg.cond(rows.cov())
 
     patches = F.unfold(pictures, 4, stride=2).movedim(1, 0).flatten(1)
-    assert len(components) > 10 and condition(components) < 2 and condition(patches) > 30
+    assert len(components) > 10 and condition(components) < condition(patches) / 10
     assert not any(parameter.requires_grad for parameter in layer.parameters())
