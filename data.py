@@ -5,6 +5,7 @@ step has a say in it, which is why a run survives any change to those.
 """
 
 import math
+import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -298,7 +299,7 @@ def _stream(
         collate_fn=read,
         num_workers=min(workers, len(jobs) - 1) if jobs else 0,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=partial(_start_worker, device),
     )
     results: Any = iter(loader)
     _remove_worker_alarm()
@@ -326,7 +327,9 @@ def _remove_worker_alarm() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def _ignore_stop_signals(worker: int) -> None:
-    """A signal to the whole job must leave the workers alive until the training process has saved and ends them."""
+def _start_worker(device: torch.device, worker: int) -> None:
+    if device.type == "cpu" and hasattr(os, "nice"):
+        os.nice(10)  # a training thread that loses its core to a worker keeps all the others waiting
+    # A signal to the whole job must leave the workers alive until the training process has saved and ends them.
     for number in utils.stop_signals():
         signal.signal(number, signal.SIG_IGN)
