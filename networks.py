@@ -123,7 +123,7 @@ class AudioBackbone(nn.Module):
         for padding, conv, norm in zip(self.paddings, self.convs, self.norms, strict=True):
             x = F.relu(norm(conv(F.pad(x.mT, (padding, 0))).mT))
         with torch.amp.autocast("cuda", enabled=False):  # cuDNN may pick fp16 under bf16, where nothing scales the loss
-            return x, self.gru(x.to(self.gru.weight_ih_l0.dtype) if x.is_cuda else x)[0]
+            return x, self.gru(x.to(waveforms.dtype) if x.is_cuda else x)[0]
 
     def valid_frames(self, lengths: Tensor, count: int) -> Tensor:
         """(N,) lengths in samples -> (N, count), true for frames that hold no padding. Every clip has a first."""

@@ -40,17 +40,17 @@ def _race(dataset: sources.Dataset, lengths: dict[str, int], seed: int) -> dict[
 
 def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
     epoch = len(dataset.train) // config.resolve("simclr", "quick").batch_size
-    lengths = {"quick, 2 epochs": 2 * epoch, "kornia, 2 epochs": 2 * epoch, "fast, short": args.steps[0]}
-    lengths |= {"quick, 10 epochs": 10 * epoch, "fast, long": args.steps[1]}
+    lengths: dict[str, int] = {}
+    if "short" in args.parts:
+        lengths |= {"quick, 2 epochs": 2 * epoch, "kornia, 2 epochs": 2 * epoch, "fast, short": args.steps[0]}
+    if "long" in args.parts:
+        lengths |= {"quick, 10 epochs": 10 * epoch, "fast, long": args.steps[1]}
     results["steps"], races = lengths, []
     for seed in args.seeds:
         races.append(_race(dataset, lengths, seed))
         results[f"seed {seed}"] = races[-1]
-    for rival, ours in [
-        ("quick, 2 epochs", "fast, short"),
-        ("kornia, 2 epochs", "fast, short"),
-        ("quick, 10 epochs", "fast, long"),
-    ]:
+    for rival in (name for name in lengths if not name.startswith("fast")):
+        ours = "fast, short" if rival.endswith("2 epochs") else "fast, long"
         results[f"against {rival}"] = {
             "share of its time": summary([race[ours]["seconds"] / race[rival]["seconds"] for race in races]),
             "its kNN": median(race[rival]["kNN"] for race in races),
@@ -60,6 +60,7 @@ def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results
 
 if __name__ == "__main__":
     flags = parser(__doc__)
+    flags.add_argument("--parts", nargs="+", choices=("short", "long"), default=("short", "long"))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--steps", type=int, nargs=2, default=[190, 1300], help="of fast's short and long run")
     args = flags.parse_args()

@@ -55,7 +55,8 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
 
     for recipe in "quick", "fast":
         monkeypatch.setitem(RECIPES[recipe, "simclr"], "batch_size", 24)
-    fast.compare(sources.load(str(images)), argparse.Namespace(steps=[3, 6], seeds=[0]), Results(tmp_path, "test"))
+    args = argparse.Namespace(parts=["short", "long"], steps=[3, 6], seeds=[0])
+    fast.compare(sources.load(str(images)), args, Results(tmp_path, "test"))
     assert saved(tmp_path)["against quick, 10 epochs"]["fast's kNN"] > 80
 
 
