@@ -23,7 +23,7 @@ import PIL
 from PIL import ImageFile
 
 import media
-from cli import CACHE_GB
+from cli import CACHE_GB, say, warn
 
 _BLOCK = 4096  # bytes. The file `ledger` has one byte for each block in use, as appending is atomic and adding is not.
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
@@ -40,6 +40,21 @@ class PictureCache:
     gigabytes: float = CACHE_GB  # 0 turns it off
     folder: Path = field(default_factory=_default_folder)
 
+    def announce(self) -> None:
+        """Say where the pictures go, or why they cannot."""
+        if not self.gigabytes or not self._has_a_home():
+            return
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / "ledger").touch()
+        except OSError as error:
+            warn(f"no more pictures can be cached in {self.folder} ({error.strerror}): set TWOVIEW_CACHE elsewhere")
+        else:
+            say(f"Decoded pictures are kept in {self.folder}, up to --cache-gb {self.gigabytes:g}")
+
+    def _has_a_home(self) -> bool:
+        return self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
+
     def read(self, path: str, least_side: float, reading: media.Reading) -> np.ndarray:
         """The pixels of `media.read_image`, (H, W, 3), with its warnings and its errors."""
         entry, has_settled = self._entry_for(path, least_side, reading)
@@ -53,7 +68,7 @@ class PictureCache:
         return pixels
 
     def _entry_for(self, path: str, least_side: float, reading: media.Reading) -> tuple[Path | None, bool]:
-        if not self.gigabytes or self.folder.parts[0] == "~":  # a user with no home folder
+        if not self.gigabytes or not self._has_a_home():
             return None, False
         try:
             file, size = os.stat(path), media.image_size(path, least_side)
@@ -106,9 +121,10 @@ def _load(entry: Path, path: str) -> np.ndarray | None:
     try:
         with open(entry, "rb") as file:
             checksum, header, pixels = file.read(4), file.readline(), np.fromfile(file, np.uint8)
-        os.utime(entry)  # for `make_room`
     except OSError:
         return None
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(entry)  # for `make_room`
     if not pixels.size or int.from_bytes(checksum) != zlib.crc32(pixels.data, zlib.crc32(header)):
         return None  # a power cut can leave a name without its content
     facts = json.loads(header)

@@ -53,7 +53,8 @@ class Parser(argparse.ArgumentParser):
             type=number(float, 0),
             metavar="GB",
             default=CACHE_GB,
-            help="disk space for decoded photos; 0 for none; no result depends on it (default: %(default)g)",
+            help="disk space for decoded photos, in $TWOVIEW_CACHE or ~/.cache/twoview; 0 for none; no result depends "
+            "on it (default: %(default)g)",
         )
 
     def error(self, message: str) -> NoReturn:
@@ -76,7 +77,9 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
     def parse(text: str) -> Any:
         value = kind(text)
-        if not (low <= value <= high and abs(value) < math.inf) or (above and value == low):
+        if not abs(value) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be a finite number, not {text}")
+        if not low <= value <= high or (above and value == low):
             bounds = f"above {low}" if above else f"at least {low}"
             if high < math.inf:
                 bounds += f" and at most {high:,}"

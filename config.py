@@ -356,6 +356,8 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Conf
     if (recipe, method) not in RECIPES:
         known = " or ".join(name for name, other in RECIPES if other == method)
         fix = f"use --recipe {known}" if known else "add a row for it to recipes.py"
+        if owners := " or ".join(other for name, other in RECIPES if name == recipe):
+            fix += f", or --method {owners}"
         raise UserError(f"{method} has no recipe {recipe}: {fix}")
     return _overridden(Config(method=method, recipe=recipe, **_TODAY, **RECIPES[recipe, method]), given)
 

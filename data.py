@@ -53,39 +53,39 @@ class TrainingBatches:
     view_policies: Sequence[augment.Policy] | None = None  # by default, those of the settings
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Generator[Batch, None, None]:
-        policies = self.policies()
         if self.split.images is not None:
             for step in steps:
                 items = self.items(step)
                 images = self.split.images[augment.to_device(items, self.split.images.device)].to(device)
-                views = zip(policies, self.choices(step), strict=True)
+                views = zip(self.policies(), self.choices(step), strict=True)
                 yield [augment.make_view(images, policy, choices) for policy, choices in views], items
             return
         skipped: set[str] = set()
-        for step, (batch, items) in zip(steps, self._streamed(steps, device, workers, skipped), strict=True):
+        for batch, items in self._streamed(steps, device, workers, skipped):
             if not batch or len(skipped) > max(3, _MAX_UNREADABLE * len(self.split)):
                 raise UserError(
                     f"{len(skipped):,} of the {len(self.split):,} training files in {self.split.root} cannot be read, "
                     f"which is over {_MAX_UNREADABLE:.0%}: restore the files named above, or start anew without them"
                 )
-            if not self.config.audio and device.type != "cpu":  # for a CPU, the workers have done this too
-                batch = list(map(augment.finish_view_, map(_floats, batch), policies, self.choices(step)))
             yield batch, items
 
     def _streamed(self, steps: range, device: torch.device, workers: int, skipped: set[str]) -> Iterator[Batch]:
         """Each worker reads two jobs ahead. So that those fit in the budget, a large batch is several jobs."""
         c, n_rows = self.config, len(range(self.config.batch_size)[self.rows])
-        finish = device.type == "cpu" and not c.audio
+        finish = device.type == "cpu" and not c.audio  # whether the workers do the colours too, or only the crops
         row_values = c.window if c.audio else sum(3 * policy.size**2 for policy in self.policies())
         row_bytes = row_values * (4 if finish or c.audio else 1)
         job_rows = max(1, _PREFETCH_BYTES // (2 * max(1, workers) * row_bytes))
         n_parts = math.ceil(n_rows / job_rows)
         read, jobs = partial(self._read_job, steps, n_parts, finish), range(len(steps) * n_parts)
         with closing(_stream(read, jobs, device, workers, skipped)) as results:
-            for _ in steps:
+            for step in steps:
                 tensors, items = zip(*islice(results, n_parts), strict=True)
                 columns = zip(*tensors, strict=False)  # none, if a part could read nothing
-                yield [torch.cat(parts) if n_parts > 1 else parts[0] for parts in columns], np.concatenate(items)
+                batch = [torch.cat(parts) if n_parts > 1 else parts[0] for parts in columns]
+                if not (finish or c.audio):
+                    batch = list(map(augment.finish_view_, map(_floats, batch), self.policies(), self.choices(step)))
+                yield batch, np.concatenate(items)
 
     def _read_job(
         self, steps: range, n_parts: int, finish: bool, job: int

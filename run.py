@@ -113,7 +113,7 @@ def _new_config(given: dict[str, Any]) -> Config:
 def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, Any]) -> None:
     """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
     path, theirs, ours = config.init, earlier.in_use(), config.in_use()
-    unasked = [name for name in theirs if name in ours and name not in (*given, "data_rules", "fold_groups")]
+    unasked = [name for name in theirs if name in ours and name not in (*given, *settings._TODAY)]
     if differing := [f"{settings.flag(n)} {ours[n]} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
         cli.warn(f"--init takes only weights, so this run has {some(differing)}. For its settings, add --like {path}")
 

@@ -213,6 +213,8 @@ class Supervisor:
         held = "streamed" if train.images is None else "in memory"
         hardware = f"{utils.world_size()} x {device.type} in {self._precision}"
         cli.say(f"{len(train):,} training items, {held}; {self._plan.total_steps:,} steps on {hardware}")
+        if train.images is None and not self._state.config.audio:
+            train.cache.announce()
         if self._step:
             cli.say(f"Resuming after step {self._step:,}")
         if self._knn:

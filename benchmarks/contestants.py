@@ -192,12 +192,12 @@ def _lightly(
     return Training(backbone, steps())
 
 
-def best_for_lightly(c: Config, split: Split, device: torch.device, tuned: bool, steps: int) -> tuple[int, int]:
-    """The counts of workers and of threads that it is fastest with."""
+def best_for_lightly(c: Config, split: Split, device: torch.device, steps: int) -> tuple[int, int]:
+    """The counts of workers and of threads that tuned lightly is fastest with."""
 
     def speed(counts: tuple[int, int]) -> float:
         torch.set_num_threads(counts[1])
-        return rate(lightly(c, split, device, tuned, counts[0]).steps, steps, c.batch_size, device)
+        return rate(lightly(c, split, device, True, counts[0]).steps, steps, c.batch_size, device)
 
     some = sorted({max(1, CORES // 2), CORES})
     best = max([(0, CORES), *product(some, some)], key=speed)

@@ -40,7 +40,7 @@ def views(split: sources.Split, batch: int, steps: int, results: Results) -> Non
 
 def training(c: Config, split: sources.Split, steps: int, results: Results) -> None:
     precision, name = cli.pick_precision("auto", CPU), f"{c.arch}, batch {c.batch_size}"
-    workers, threads = contestants.best_for_lightly(c, split, CPU, True, max(1, steps // 3))
+    workers, threads = contestants.best_for_lightly(c, split, CPU, max(1, steps // 3))
     results[f"lightly's workers and threads, {name}"] = workers, threads
     entries: dict[str, Any] = {
         "twoview": (CORES, lambda: contestants.ours(c, split, CPU, precision).steps),

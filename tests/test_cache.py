@@ -193,3 +193,20 @@ def test_a_run_lists_each_folder_once(tmp_path, monkeypatch):
     words = ["--data", data, "--eval-data", data, "--arch", "quick", "--batch-size", 4, "--max-steps", 1]
     call(train, *words, "--device", "cpu", "--out", tmp_path / "run")
     assert [count for path, count in listed.items() if path.startswith(str(data.resolve()))] == [1] * 4
+
+
+def test_a_read_only_cache_still_serves(tmp_path, decoded):
+    first = read(path := photo(tmp_path / "a.jpg"))
+    with mock.patch("os.utime", side_effect=OSError(errno.EROFS, "Read-only file system")):
+        np.testing.assert_array_equal(read(path), first)
+    assert decoded[path] == 1
+
+
+def test_a_run_says_where_the_pictures_go_or_why_they_cannot(photos, folder, tmp_path, monkeypatch, capsys):
+    cached = run("simclr", photos, tmp_path / "cached", "--cache-gb", 2)
+    assert f"kept in {folder}, up to --cache-gb 2\n" in capsys.readouterr().out
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TWOVIEW_CACHE", str(tmp_path / "file"))
+    assert_identical(run("simclr", photos, tmp_path / "streamed")["model"], cached["model"])
+    said = capsys.readouterr()
+    assert "Not a directory): set TWOVIEW_CACHE" in said.err and "are kept in" not in said.out

@@ -26,6 +26,7 @@ import train
 import twoview
 import utils
 import verdict
+from monitor import KnnCheck
 from supervisor import Plan
 
 from helpers import IMAGE_METHODS, assert_identical, call, flags, refusal, stop_at
@@ -323,7 +324,9 @@ def garments(tmp_path_factory):
     ],
     ids=str,
 )
-def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys):
+def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys, monkeypatch):
+    sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
+    monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))
     words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
     if more[1] == 1e30:
         assert "not finite" in refusal(adapt, "simclr", garments / "data", tmp_path, *words)
