@@ -3,10 +3,14 @@
 python -m benchmarks.fast --data CIFAR10_FOLDER
 
 The runs of a seed take turns, a fiftieth of each at a time, so that a slow spell of the machine hits them all.
+To choose settings, add `--held-out`, which trains on four fifths of the training split and judges on the rest.
 """
 
 import argparse
+from dataclasses import replace
 from statistics import median
+
+import numpy as np
 
 import cli
 import config
@@ -38,6 +42,12 @@ def _race(dataset: sources.Dataset, lengths: dict[str, int], seed: int) -> dict[
     return outcome
 
 
+def _held_out(dataset: sources.Dataset) -> sources.Dataset:
+    rows = np.random.default_rng(0).permutation(len(dataset.train))
+    tested, trained = np.split(rows, [len(rows) // 5])
+    return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
+
+
 def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
     epoch = len(dataset.train) // config.resolve("simclr", "quick").batch_size
     lengths: dict[str, int] = {}
@@ -63,5 +73,7 @@ if __name__ == "__main__":
     flags.add_argument("--parts", nargs="+", choices=("short", "long"), default=("short", "long"))
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument("--steps", type=int, nargs=2, default=[190, 1300], help="of fast's short and long run")
+    flags.add_argument("--held-out", action="store_true")
     args = flags.parse_args()
-    compare(sources.load(args.data), args, Results(args.out, "fast"))
+    dataset = sources.load(args.data)
+    compare(_held_out(dataset) if args.held_out else dataset, args, Results(args.out, "fast"))

@@ -60,6 +60,17 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
     assert saved(tmp_path)["against quick, 10 epochs"]["fast's kNN"] > 80
 
 
+def test_the_race_holds_out_training_images_alone(peers, images):
+    from benchmarks import fast
+
+    whole = sources.load(str(images))
+    held_out = fast._held_out(whole)
+    everything, trained, tested = (
+        {image.numpy().tobytes() for image in split.images} for split in (whole.train, held_out.train, held_out.test)
+    )
+    assert len(tested) == 9 and not trained & tested and trained | tested == everything
+
+
 def test_the_byol_variants_start_alike_and_then_differ(peers, images, tmp_path):
     from benchmarks import byol_ablation
 
