@@ -23,7 +23,7 @@ class OnlineProbe:
     def __init__(self, model: Any, labels: Tensor, n_classes: int) -> None:
         backbone = getattr(model.encoder, "backbone", None) or model.get_submodule(model.evaluated_backbone)
         width, device = backbone.width, next(model.parameters()).device
-        self._labels = labels.numpy()
+        self._labels = labels.numpy().copy()  # sending the tensor to a spawned worker frees the memory of a mere view
         self._weight = torch.zeros(n_classes, width, device=device, requires_grad=True)
         self._bias = torch.zeros(n_classes, device=device, requires_grad=True)
         self._mean, self._variance = torch.zeros(width, device=device), torch.ones(width, device=device)
