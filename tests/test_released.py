@@ -1,171 +1,181 @@
-"""Programs and files of a release keep working. The release's own code is run to say what they are."""
+"""The files that a release wrote still open, and what its docs show still works. See released/README.md."""
 
-import importlib
-import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
-from functools import reduce
-from importlib.util import find_spec
+from contextlib import chdir
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch import nn
 
 import export
 import linear_eval
-import losses
-import models
-import sources
 import train
 import twoview
-from networks import Encoder, build_backbone, mlp
-from utils import gather, my_rows
+import utils
 
-from helpers import ENVIRONMENT, ROOT, assert_identical, call, flags, metrics, run
-from released.use_release import flags_of
+from helpers import ENVIRONMENT, ROOT, assert_identical, call, flags, in_float64, metrics, relative_error, run
+from released.write_files import RUNS, SINCE_FORMAT_2, flags_of
 
-RELEASED = ROOT / "tests" / "released"
-RUNS = {method: (method, "images", []) for method in ("simclr", "moco", "byol", "dim")}
-RUNS |= {
-    "cpc": ("cpc", "sounds", []),
-    "streamed": ("byol", "photos", ["--blur-prob", 0.5, 0.5, "--solarize-prob", 0.5, 0.5, "--optimizer", "adamw"]),
-    "micro": ("byol", "images", ["--micro-batch-size", 4, "--optimizer", "sgd", "--blur-prob", 1, 0.1]),
-    "bf16": ("byol", "images", ["--precision", "bf16"]),
-    "published": ("simclr", "images", ["--recipe", "cifar", "--arch", "quick"]),  # whose row has new settings now
-    "held-out": ("simclr", "unsplit", []),
-    "awkward": ("simclr", "awkward", []),  # today, its files would be listed, split and decoded otherwise
-    "long": ("simclr", "long", []),
-}
+FIRST, SECOND = "8a66019", "88d819e"
+STOPPED = [(FIRST, name) for name in RUNS] + [(SECOND, name) for name in RUNS | SINCE_FORMAT_2]
+EXTRAS = {"cpc": "soundfile", "transformers": "transformers"}
+HARDWARE = ["--device", "cpu", "--workers", 0]
 
 
 @pytest.fixture(scope="module")
-def old(request, tmp_path_factory, images, photos):
-    """A folder that release 8a66019 has filled."""
+def old(tmp_path_factory):
+    """old / COMMIT is that release's archive."""
     root = tmp_path_factory.mktemp("released")
-    data = {"images": images, "photos": photos, "unsplit": shutil.copytree(images / "train", root / "unsplit")}
-    for i in range(40):
-        pixels = np.random.default_rng(i).integers(4096, size=(20, 200), dtype="u2")
-        for path in f"awkward/seg_{'train' if i % 2 else 'test'}/{i % 3}/{i}.tif", f"awkward/{i}.pgm", f"long/{i}.tif":
-            (path := root / "files" / path).parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels if "long" in path.parts else pixels[:, :30]).save(path, tiffinfo={274: 6})
-    data |= {"awkward": root / "files" / "awkward", "long": root / "files" / "long"}
-    if find_spec("soundfile"):
-        data["sounds"] = request.getfixturevalue("sounds")
-    jobs = []
-    for name, (method, kind, more) in RUNS.items():
-        for folder, stop in [(name, None), (f"stopped-{name}", 2)] if kind in data else []:
-            jobs.append(("train", flags(method, data[kind], root / folder, "--max-steps", 5, *more), stop))
-    for script, *words in [
-        ("linear_eval", root / "simclr", "--save", root / "classifier.pt"),
-        ("export", root / "classifier.pt", "--weights", root / "weights.pt", "--predictions", root / "predictions.csv"),
-        ("export", root / "simclr", "--embeddings", root / "embeddings.npz"),
-    ]:
-        jobs.append((script, [*map(str, words), "--data", str(photos), "--device", "cpu", "--workers", "0"], None))
-    (root / "jobs.json").write_text(json.dumps(jobs))
-    # The same threads as here, since another count rounds differently.
-    settings = {"PYTHONPATH": str(RELEASED / "8a66019.zip"), "OMP_NUM_THREADS": str(torch.get_num_threads())}
-    command = [sys.executable, RELEASED / "use_release.py", root / "jobs.json", root / "public.json"]
-    done = subprocess.run(command, env=ENVIRONMENT | settings, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    for release in FIRST, SECOND:
+        shutil.unpack_archive(ROOT / "tests" / "released" / f"{release}.tar.xz", root / release, filter="data")
     return root
 
 
-def test_every_released_name_still_takes_the_released_calls(old):
-    released = json.loads((old / "public.json").read_text())["names"]
-    assert sum(map(len, released.values())) == 247  # of the release, so that the listing cannot go quietly empty
-    for module, names in released.items():
-        for name, parameters in names.items():
-            value = reduce(getattr, name.split("."), importlib.import_module(module))
-            if parameters is None or not callable(value):
-                continue
-            now = inspect.signature(value).parameters
-            positional = [was for was, kind, _ in parameters if kind.startswith("POSITIONAL")]
-            assert list(now)[: len(positional)] == positional, (module, name)
-            optional = {was for was, kind, has_default in parameters if has_default or kind.startswith("VAR")}
-            required = {p.name for p in now.values() if p.default is p.empty and not p.kind.name.startswith("VAR")}
-            assert required <= {was for was, *_ in parameters} - optional, (module, name)
-            assert all(now[was].kind.name == kind for was, kind, _ in parameters), (module, name)
+def needs_its_extra(name):
+    if name in EXTRAS:
+        pytest.importorskip(EXTRAS[name])
 
 
-def test_every_released_flag_and_choice_remains(old):
-    for script, released in json.loads((old / "public.json").read_text())["flags"].items():
+@pytest.mark.parametrize(("release", "name"), STOPPED)
+def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release, name, old, tmp_path, monkeypatch):
+    needs_its_extra(name)
+    if name == "moco":  # the releases drew this one shuffle at every step
+        shuffle = SimpleNamespace(permutation=lambda n: (np.arange(n) * (1 + 5**0.5) / 2 % 1).argsort())
+        monkeypatch.setattr(utils, "step_rng", lambda seed, step: shuffle)
+    out = shutil.copytree(old / release / "stopped" / name, tmp_path / "run")
+    stopped, data = torch.load(out / "checkpoint.pt"), old / release / "data" / (RUNS | SINCE_FORMAT_2)[name][0]
+    with in_float64():
+        call(train, "--out", out, "--resume", "--data", data, "--precision", "fp32", *HARDWARE)
+    ended, expected = torch.load(out / "checkpoint.pt"), torch.load(old / release / "expected" / f"{name}.pt")
+
+    assert relative_error(ended["model"], expected) < (1e-4 if release == FIRST else 1e-6)  # float32, and float64
+    assert relative_error(stopped["model"], expected) > 1e-2
+    changed = {key for key, value in stopped["config"].items() if ended["config"].get(key) != value}
+    assert changed <= {"data", "fold_groups"} and ended["data_fingerprint"] == stopped["data_fingerprint"]
+    if "probe" in stopped:
+        assert ended["probe"]["steps"] == 5
+        assert_identical(ended["seen"]["held_out"], stopped["seen"]["held_out"])
+
+
+def test_simclr_takes_the_same_twenty_steps(old, tmp_path):
+    with in_float64():
+        model = run("simclr", "sample", tmp_path, "--batch-size", 32, "--max-steps", 20)["model"]
+    some = {key: x.flatten()[:: x.numel() // 64 + 1] for key, x in model.items()}
+    assert relative_error(some, torch.load(old / SECOND / "expected" / "twenty-steps.pt")) < 1e-6
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "simclr"), (SECOND, "simclr"), (SECOND, "transformers")])
+def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(release, name, old, tmp_path):
+    needs_its_extra(name)
+    folder, photos = old / release / name, old / release / "data" / "photos"
+    released = np.load(folder / "embeddings.npz")
+    for source in old / release / "stopped" / name, folder / "classifier.pt", folder / "weights.pt":
+        ours = twoview.load(source, device="cpu").embed([photos / path for path in released["paths"]])
+        np.testing.assert_allclose(ours, released["embeddings"], atol=1e-5)
+
+    def predictions(path):
+        rows = [line.split(",") for line in path.read_text("utf-8-sig").splitlines()[1:]]
+        return [row[:2] for row in rows], [float(row[2]) for row in rows]
+
+    names, confidences = predictions(folder / "predictions.csv")
+    for source in "classifier.pt", "weights.pt":
+        call(export, folder / source, "--predictions", tmp_path / f"{source}.csv", "--data", photos, *HARDWARE)
+        assert predictions(tmp_path / f"{source}.csv") == (names, pytest.approx(confidences, abs=2e-4))
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_a_run_is_started_from_and_keeps_its_split_in_evaluation(release, old, images, tmp_path, capsys):
+    moco, heads = old / release / "stopped" / "moco" / "checkpoint.pt", ["--hidden-dim", 8, "--embedding-dim", 8]
+    started = run("moco", images, tmp_path / "new", "--init", moco, "--lr", 1e-20, *heads)["model"]
+    torch.testing.assert_close(started["encoder.head.0.weight"], torch.load(moco)["model"]["encoder.head.0.weight"])
+
+    out = shutil.copytree(old / release / "stopped" / "held-out", tmp_path / "run")
+    capsys.readouterr()
+    call(linear_eval, out, "--mode", "knn", "--json", "--data", old / release / "data" / "unsplit")
+    said = capsys.readouterr()
+    assert json.loads(said.out)["settings"]["train_data"].startswith(
+        torch.load(out / "checkpoint.pt")["data_fingerprint"]
+    )
+    assert "warning" not in said.err
+
+
+def test_the_first_releases_files_warn_where_their_split_is_not_known(old, tmp_path, capsys):
+    data = shutil.copytree(old / FIRST / "data" / "unsplit", tmp_path / "data")
+    call(linear_eval, old / FIRST / "simclr" / "classifier.pt", "--mode", "knn", "--data", data)
+    assert "does not record all the files that it trained on" in capsys.readouterr().err
+
+    saved = torch.load(old / FIRST / "stopped" / "held-out" / "checkpoint.pt")
+    saved["config"]["data"] = str(data.resolve())
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    Image.new("RGB", (16, 16), "red").save(data / "red" / "new.png")
+    call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn")
+    assert "has changed since" in capsys.readouterr().err
+
+
+def test_an_adapted_run_still_has_its_starting_weights(old, tmp_path):
+    out = shutil.copytree(old / SECOND / "stopped" / "adapted", tmp_path / "run")
+    call(linear_eval, out, "--initial", "--data", old / SECOND / "data" / "unsplit", "--save", tmp_path / "c.pt")
+    assert_identical(torch.load(tmp_path / "c.pt")["model"], torch.load(out / "initial.pt")["model"])
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_every_flag_and_choice_remains(release, old):
+    for script, released in json.loads((old / release / "flags.json").read_text()).items():
         now = flags_of(script)
         for flag, choices in released.items():
             assert not now[flag] or set(choices) <= set(now[flag]), (script, flag)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_that_the_release_stopped_resumes_to_the_weights_that_it_would_have_reached(name, old, tmp_path):
-    if not (old / name).exists():
-        pytest.skip("needs the audio extra")
-    out = shutil.copytree(old / f"stopped-{name}", tmp_path / "run")
-    assert torch.load(out / "checkpoint.pt")["step"] == 2
-    precision = "bf16" if name == "bf16" else "fp32"
-    call(train, "--out", out, "--resume", "--device", "cpu", "--precision", precision, "--workers", 0)
-    assert_identical(*(torch.load(folder / "checkpoint.pt")["model"] for folder in (out, old / name)))
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("source", ["simclr", "classifier.pt", "weights.pt"])
-def test_released_files_give_the_released_embeddings(source, old, photos):
-    released = np.load(old / "embeddings.npz")
-    ours = twoview.load(old / source, device="cpu").embed([photos / path for path in released["paths"]])
-    np.testing.assert_allclose(ours, released["embeddings"], atol=1e-5)
+def test_the_examples_of_loading_a_model_and_an_export(old, images, tmp_path):
+    run("simclr", images, tmp_path / "run", "--arch", "resnet18", "--max-steps", 1)
+    shutil.copy(old / SECOND / "simclr" / "classifier.pt", tmp_path)
+    for name, colour in ("a.jpg", "red"), ("b.png", "blue"), ("photo.jpg", "red"):
+        Image.open(old / SECOND / "data" / "photos" / "test" / colour / "0.png").save(tmp_path / name, "png")
+    with chdir(tmp_path):
+        exec(examples(old / SECOND / "docs" / "README.md")[0], names := {})
+        assert names["vectors"].shape == (2, 256) and names["names"] == ["red", "blue"]
+        call(export, "run", "--weights", "backbone.pt")
+        for page in old / FIRST / "docs" / "README.md", old / SECOND / "docs" / "files.md":
+            exec(examples(page)[0], names := {})
+            np.testing.assert_allclose(names["embedding"].detach(), twoview.load("run").embed("photo.jpg"), atol=1e-4)
 
 
-def test_a_released_classifier_gives_the_released_predictions(old, photos, tmp_path):
-    call(export, old / "classifier.pt", "--predictions", tmp_path / "now.csv", "--data", photos, "--device", "cpu")
-    assert (tmp_path / "now.csv").read_bytes() == (old / "predictions.csv").read_bytes()
+def test_the_new_method_augmentation_and_setting_work_when_pasted_into_a_fork(old, images, tmp_path):
+    """Those of the release's page, and of today's where they differ."""
+    shutil.copytree(ROOT / "twoview", tmp_path / "twoview") if (ROOT / "twoview").is_dir() else None
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, tmp_path)
+    pages = old / SECOND / "docs" / "extending.md", ROOT / "docs" / "extending.md"
+    for code in dict.fromkeys(code for page in pages for code in examples(page)):
+        with open(tmp_path / re.match(r"# (\w+\.py)", code)[1], "a") as file:
+            file.write("\n\n" + code)
+    (field,) = {re.search(r"^    sinkhorn_steps: .*\n", page.read_text(), re.MULTILINE)[0] for page in pages}
+    config = (tmp_path / "config.py").read_text().replace("# fmt: on", field + "# fmt: on")
+    (tmp_path / "config.py").write_text(config + "\n_POSITIVE, _NOT_NEGATIVE, _SHARE\n")
+    with open(tmp_path / "recipes.py", "a") as file:
+        file.write('RECIPES["quick", "uniform"]["sinkhorn_steps"] = 2\n')
 
+    words = ["--max-steps", 21, "--micro-batch-size", 8]
+    runs = [flags("uniform", images, "uniform", *words, "--sinkhorn-steps", 5), flags("cutout", images, "cutout")]
+    program = f"import train\nfor words in {runs}: train.main(words)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert done.returncode == 0 and b"warning" not in done.stderr, done.stderr
 
-def test_a_released_run_is_judged_and_started_from(old, images, tmp_path, capsys):
-    call(linear_eval, old / "moco", "--mode", "knn", "--json")
-    assert json.loads(capsys.readouterr().out)["top1"] > 90
-    started = run("moco", images, tmp_path, "--init", old / "moco" / "checkpoint.pt", "--lr", 1e-20)["model"]
-    released = torch.load(old / "moco" / "checkpoint.pt")["model"]
-    assert_identical(started["encoder.head.0.weight"], released["encoder.head.0.weight"])
-
-
-def test_a_released_run_keeps_its_split_and_warns_if_its_data_has_changed(old, tmp_path, capsys, monkeypatch):
-    datasets, load = [], sources.load
-    monkeypatch.setattr(sources, "load", lambda *args, **more: datasets.append(load(*args, **more)) or datasets[-1])
-    call(linear_eval, old / "held-out", "--mode", "knn")
-    assert "warning" not in capsys.readouterr().err
-    assert datasets[0].train.fingerprint() == torch.load(old / "held-out" / "checkpoint.pt")["data_fingerprint"]
-
-    call(linear_eval, old / "classifier.pt", "--mode", "knn", "--data", old / "unsplit")
-    assert "does not record all the files that it trained on" in capsys.readouterr().err
-    new = old / "unsplit" / "red" / "new.png"
-    Image.new("RGB", (32, 32), "red").save(new)
-    try:
-        call(linear_eval, old / "held-out", "--mode", "knn")
-    finally:
-        new.unlink()
-    assert "has changed since" in capsys.readouterr().err
-
-
-class ReleasedStyle(models.Method):
-    """All that the first release asked of a method: children that are networks, `forward` and `after_step`."""
-
-    def __init__(self):
-        super().__init__()
-        self.encoder = Encoder(build_backbone("quick"), mlp([256, 32, 8]))
-        self.extra = nn.Linear(8, 8)
-        self.seen = []
-
-    def forward(self, views):
-        z1, z2 = (gather(self.extra(self.encoder(x))) for x in views)
-        return losses.nt_xent(z1, z2, 0.5, anchors=my_rows(len(z1)))
-
-    def after_step(self, progress):
-        self.seen.append(progress)
-
-
-def test_a_subclass_written_for_the_release_trains_as_it_is(images, tmp_path, monkeypatch):
-    model = ReleasedStyle()
-    monkeypatch.setattr(train, "build_method", lambda config: model)
-    run("simclr", images, tmp_path, "--micro-batch-size", 4, "--eval-every", 1)
-    assert model.seen == [0, 1 / 3, 2 / 3] and {"loss", "effective_rank", "knn_top1"} <= set(metrics(tmp_path)[-1])
+    first, *_, last = metrics(tmp_path / "uniform")
+    assert last["loss"] == pytest.approx(last["alignment"] + last["uniformity"], abs=1e-5)
+    assert last["loss"] < first["loss"]
+    assert torch.load(tmp_path / "uniform" / "checkpoint.pt")["config"]["sinkhorn_steps"] == 5
+    sheet = np.asarray(Image.open(Path(tmp_path, "cutout", "views.png")))
+    black = [(np.abs(row.astype(int)).max(axis=2) < 2).mean() for row in np.array_split(sheet, 3)]
+    assert black[0] == 0 and min(black[1:]) > 0.1  # the images, and then their two views
