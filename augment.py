@@ -27,7 +27,7 @@ class Policy:
     """The distribution of one view. The defaults give crops and flips alone."""
 
     size: int
-    min_crop: float  # the least share of the area that a crop keeps
+    min_crop: float  # the least fraction of the area that a crop keeps
     flip_prob: float = 0.5
     jitter: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)  # brightness, contrast, saturation, hue
     jitter_prob: float = 0.0
@@ -39,7 +39,6 @@ class Policy:
     blur_kernel: int | None = None  # by default, a tenth of the size
     # Further augmentations. Each maps the images, and (N, 8) uniform numbers that are its own, to new images.
     extras: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()
-    central_fallback: bool = True  # see `crop_boxes`
     mean: tuple[float, ...] = MEAN
     std: tuple[float, ...] = STD
 
@@ -75,11 +74,13 @@ class Choices:
         return Choices(self.crop[rows], self.flip[rows], self.colour[rows], self.order, extras)
 
 
-def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
-    """Choose for all n images of the global batch and keep `rows`, so that no view depends on who makes it.
+def random_views(images: Tensor, policies: list[Policy], rng: np.random.Generator) -> list[Tensor]:
+    """(N, 3, H, W) uint8 images -> one view of them for each policy."""
+    return [make_view(images, policy, draw(policy, rng, len(images))) for policy in policies]
 
-    A new draw goes last, and only where the policy asks for it. Any other change gives saved runs other views.
-    """
+
+def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
+    """Choose for all n images of the global batch and keep `rows`, so that no view depends on who makes it."""
 
     def happens(probability: float) -> np.ndarray:
         return rng.random(n) < probability
@@ -91,8 +92,8 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
     jitter = np.where(jittered[:, None], rng.uniform(lowest, highest, (n, 4)), no_jitter)
     blur_sigma = np.where(happens(policy.blur_prob), rng.uniform(0.1, 2.0, n), 0)
     gray = happens(policy.gray_prob)
-    solarize = happens(policy.solarize_prob)
-    colour = np.column_stack([jitter, gray, blur_sigma, solarize]).astype(np.float32)
+    solarized = happens(policy.solarize_prob)
+    colour = np.column_stack([jitter, gray, blur_sigma, solarized]).astype(np.float32)
 
     crop = rng.random((n, 2 * _CROP_TRIES + 2))  # an area and an aspect ratio for each try, then a position
     flip = happens(policy.flip_prob)
@@ -104,7 +105,7 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
     """uint8 images -> one normalised view of each."""
     height, width = images.shape[2:]
-    boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop, policy.central_fallback)
+    boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop)
     pixels = images.to(torch.get_default_dtype())
     boxes_and_flips = to_device(np.column_stack([boxes, choices.flip]), images.device).to(pixels.dtype)
     crops = resized_crop(pixels, boxes_and_flips[:, :4], boxes_and_flips[:, 4], policy.size, policy.interpolation)
@@ -135,7 +136,7 @@ def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
         kernel_size = policy.blur_kernel or _odd_kernel_size(policy.size)
         crops[blurred] = blur(crops[blurred], amount.blur_sigma[blurred], kernel_size)
     if policy.solarize_prob:
-        solarize_(crops, amount.solarize)
+        crops = solarize(crops, amount.solarize == 1)
     for extra, uniform in zip(policy.extras, choices.extras, strict=True):
         crops = extra(crops, to_device(uniform, crops.device))
     return normalize_(crops, policy.mean, policy.std)
@@ -153,13 +154,11 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def crop_boxes(
-    uniform: np.ndarray, height: int, width: int, min_crop: float, max_crop: float = 1.0, central_fallback: bool = True
-) -> np.ndarray:
+def crop_boxes(uniform: np.ndarray, height: int, width: int, min_crop: float, max_crop: float = 1.0) -> np.ndarray:
     """(N, 4) boxes (top, left, height, width), distributed like those of torchvision's RandomResizedCrop.
 
-    Each image takes the first of ten tries that fits, or else the largest box of an allowed shape. In a long picture no
-    try fits, and with `central_fallback`, as in torchvision, no view would ever show its ends.
+    Each image takes the first of ten tries that fits, or else the largest box of an allowed shape. torchvision centres
+    that box. Here it lies anywhere, or no view would show the ends of a long image, in which no try fits.
     """
     for_area, for_aspect, for_position = uniform[:, :_CROP_TRIES], uniform[:, _CROP_TRIES:-2], uniform[:, -2:]
     area = height * width * (min_crop + (max_crop - min_crop) * for_area)
@@ -174,8 +173,6 @@ def crop_boxes(
 
     slack = (height, width) - shape
     corner = np.floor(for_position * (slack + 1))
-    if central_fallback:
-        corner = np.where(found, corner, slack // 2)
     return np.hstack([corner, shape]).astype(np.int64)
 
 
@@ -278,10 +275,9 @@ def blur(images: Tensor, sigma: Tensor, kernel_size: int) -> Tensor:
     return _along_both_axes(images, rows, rows if width == height else matrix(width))
 
 
-def solarize_(images: Tensor, chosen: Tensor) -> Tensor:
-    """Invert the values above one half, in the images where `chosen` is 1."""
-    inverted = 2 - chosen - images  # 1 - x if chosen, and otherwise 2 - x, which is never the smaller
-    return torch.minimum(images, inverted, out=images)
+def solarize(images: Tensor, chosen: Tensor) -> Tensor:
+    """Invert the values above one half, in the chosen images."""
+    return torch.where(chosen & (images > 0.5), 1 - images, images)
 
 
 def normalize_(images: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, ...] = STD) -> Tensor:
@@ -290,7 +286,7 @@ def normalize_(images: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float,
     return images.contiguous(memory_format=torch.channels_last)
 
 
-# Extras, for images that have no up.
+# Extras, for rotation-invariant images such as cells and satellite tiles.
 
 
 def vertical_flip(images: Tensor, uniform: Tensor, probability: float) -> Tensor:

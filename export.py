@@ -8,7 +8,6 @@ python export.py classifier.pt --predictions predictions.csv --data FOLDER
 
 import argparse
 import io
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,89 +16,77 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-import checkpoints
-import cli
-import config as settings
-import features
-import formats
-import sources
-import tables
-import utils
-from cli import UserError
+from twoview import cli, console, flags, hardware, tables
+from twoview.data import sources
+from twoview.data.images import DecodeOptions
+from twoview.data.survey import warn_of_cut_edges
+from twoview.evaluation import features
+from twoview.evaluation.model import open_to_use
+from twoview.files import check_new_files, write_atomically
+from twoview.weights import exports
+from twoview.weights.description import description_path
+from twoview.weights.saved import load_backbone, load_head
+from utils import UserError
 
 
 def export(args: argparse.Namespace) -> None:
-    if not (args.weights or args.embeddings or args.predictions):
-        raise UserError("there is nothing to export: add --weights, --embeddings or --predictions")
-    if (args.embeddings or args.predictions) and not args.data:
-        raise UserError("--embeddings and --predictions need files to read: add --data FOLDER")
-    description = args.weights and checkpoints.description_path(args.weights)
-    shared = args.weights and description != args.weights and description.is_file()  # by an export in another format
-    cli.check_new_files(args.weights, None if shared else description, args.embeddings, args.predictions)
-    device = cli.use_device(args.device)
-    image_size = getattr(args, "image_size", None)
-    saved = checkpoints.open_source(args.checkpoint, image_size)
-    checkpoints.warn_if_worse(args.checkpoint)
-    backbone, config = checkpoints.load_backbone(saved, args.checkpoint, args.arch, image_size=image_size)
-    head, classes = checkpoints.load_classifier(saved, args.checkpoint, backbone.width)
+    check_flags(args)
+    device = hardware.use_device(args.device)
+    saved = open_to_use(args.checkpoint, args.arch, args.image_size)
+    backbone, config = load_backbone(saved), flags.with_image_flags(saved.config, args)
+    head = load_head(saved, backbone.width)
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
-    config = settings.with_file_flags(config, args)
-    find_range, cache_gb = config.data_rules > 1, getattr(args, "cache_gb", cli.CACHE_GB)
-    files: Any = args.data and sources.everything_in(args.data, config.audio, config.reading, find_range, cache_gb)
-    if files and not (config.audio or config.eval_whole):
-        sources.warn_of_cut_edges(files)
+    files: Any = None
+    if args.data:  # first, so that a mistake in it leaves nothing half written
+        options, find_range = DecodeOptions.of(config), config.data_rules > 1
+        files = sources.everything_in(args.data, config.audio, options, find_range, args.cache_gb)
+        warn_of_cut_edges(files, config)
 
     if args.weights:
-        facts = checkpoints.describe(config, backbone.width)
-        if head:
-            facts |= {"classes": classes, "head": formats.head_name(backbone)}
-        text = (json.dumps(facts, indent=2) + "\n").encode()
-        if shared and description.read_bytes() != text:
-            raise UserError(f"{description} exists already, and describes other weights: choose another name")
-        utils.write_atomically(args.weights, formats.encode(args.weights, backbone, head, config))
-        utils.write_atomically(description, text)
-        cli.say(f"Wrote the {config.arch} weights to {args.weights}, and their preprocessing to {description}")
+        exports.write_weights(args.weights, backbone, head, saved.classes, config)
     if not (args.embeddings or args.predictions):
         return
-    vectors, readable = features.embed(features.place(backbone, device), files, config, args.workers)
+    vectors, readable = features.embed(hardware.place(backbone, device), files, config, args.workers)
     if len(readable) == 0:
         raise UserError(f"no file in {args.data} can be read: see the warnings above")
     paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()
         np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
-        utils.write_atomically(args.embeddings, buffer.getbuffer())
-        cli.say(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
-    if args.predictions and head and classes:
-        utils.write_atomically(args.predictions, _predictions_csv(head, classes, paths, vectors))
-        cli.say(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
+        write_atomically(args.embeddings, buffer.getbuffer())
+        console.print0(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
+    if args.predictions and head and saved.classes:
+        write_atomically(args.predictions, predictions_csv(head, saved.classes, paths, vectors))
+        console.print0(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
 
 
-def _predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
-    best = (part for rows in vectors.split(2**15) for part in zip(*head(rows).softmax(dim=1).max(dim=1), strict=True))
-    rows = (
-        [tables.as_text(path), tables.as_text(classes[label]), f"{confidence:.4f}"]
-        for path, (confidence, label) in zip(paths, best, strict=True)
-    )
-    return tables.as_csv([["path", "class", "confidence"], *rows])
+def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
+    rows = [["path", "class", "confidence"]]
+    for path, vector in zip(paths, vectors, strict=True):
+        confidence, label = head(vector).softmax(dim=0).max(dim=0)
+        rows.append([tables.as_text(path), tables.as_text(classes[label]), f"{confidence:.4f}"])
+    return tables.as_csv(rows)
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    if not (args.weights or args.embeddings or args.predictions):
+        raise UserError("there is nothing to export: add --weights, --embeddings or --predictions")
+    if (args.embeddings or args.predictions) and not args.data:
+        raise UserError("--embeddings and --predictions need files to read: add --data FOLDER")
+    description = args.weights and description_path(args.weights)
+    shared = args.weights and description != args.weights and description.is_file()  # by an export in another format
+    check_new_files(args.weights, None if shared else description, args.embeddings, args.predictions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
-    add = parser.add_argument
-    add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")
-    add("--arch", type=settings.arch_name, help="the network of another tool's weights, if they are not a ResNet's")
-    add("--image-size", type=cli.number(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)")
+    flags.add_source(parser)
+    add = parser.add_argument_group("what to write").add_argument
     add("--weights", type=Path, metavar="OUT", help="the network as .safetensors, .onnx or .pt, with a .json beside it")
     add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
-    add(
-        "--data",
-        metavar="FOLDER",
-        help="the files to embed or classify, or a table of them; all are read, whatever the layout",
-    )
-    settings.add_file_flags(parser)
+    add("--data", metavar="FOLDER", help="the files to embed or classify, or a table of them, in any layout")
     with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
         export(parser.parse_args(argv))
 

@@ -151,8 +151,8 @@ def vicreg(
     for z in z1, z2:
         centred = z - z.mean(dim=0)
         C = centred.T @ centred / (N - 1)  # (D, D)
-        deviation = (C.diagonal() + 1e-4).sqrt()
-        variance = variance + F.relu(1 - deviation).mean() / 2
+        std = (C.diagonal() + 1e-4).sqrt()
+        variance = variance + F.relu(1 - std).mean() / 2
         covariance = covariance + _off_diagonal(C).square().sum() / D
     log(invariance=invariance, variance=variance, covariance=covariance)
     return invariance_weight * invariance + variance_weight * variance + covariance_weight * covariance

@@ -1,13 +1,16 @@
-"""The methods. Each `forward` takes this process's share of a batch and returns the loss.
+"""The methods: SimCLR, MoCo and BYOL first, and then their relatives.
 
-n is that share, N the global batch and D the size of an embedding. `gather` goes from n rows to N, and
-`my_rows` back; in a single process neither does anything. There are two views unless the user asks for multi-crop,
-and then `pairs` is just [(0, 1)], and `predictions` [(0, 1), (1, 0)]. docs/extending.md shows how to add a method.
+Each `forward` takes a list of views, and returns the loss. A view is a batch of augmented images, (n, 3, H, W), and
+row i of every view comes from image i. n is this process's shard of the global batch of N, and D the size of an
+embedding. `gather` goes from n rows to N, and `my_rows` back; in a single process neither does anything.
+
+The papers use two views. More are multi-crop, whose helpers end this file. docs/extending.md shows how to add a method.
 """
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -15,16 +18,12 @@ import torch
 from torch import Tensor, nn
 
 import losses
+import networks
 import utils
 from augment import Policy, to_device
-from batching import freeze_statistics, group_batch_norm
-from cli import UserError
 from config import Config
-from multicrop import average, forward_together, forward_views, pairs, predictions
-from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, mlp, networks_in, train_only_last_blocks
-from optim import cosine_schedule
-from pretrained import LibraryBackbone
-from utils import gather, mean_of_processes, my_rows
+from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, group_batch_norm, mlp
+from utils import UserError, all_reduce_mean, cosine_schedule, gather, my_rows
 
 _METHODS: dict[str, type["Method"]] = {}
 
@@ -32,11 +31,12 @@ _METHODS: dict[str, type["Method"]] = {}
 class Method(nn.Module):
     """All that the training loop knows of a method. `class New(Method, name="new")` makes it `--method new`.
 
-    A method needs an `encoder`, `from_config` and `forward`. The rest has defaults.
+    A method needs an `encoder`, `from_config` and `forward`. MoCo and BYOL add `after_step`, and only their relatives
+    need the hooks below that.
     """
 
     encoder: Any  # the trained network: a backbone and its projection head
-    evaluated_backbone = "encoder.backbone"  # the submodule that is judged and exported
+    evaluated_backbone = "encoder.backbone"  # the submodule that is evaluated and exported
     n_global = 2  # how many of the views are full-size; any others follow them
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
@@ -44,26 +44,29 @@ class Method(nn.Module):
         if name:
             _METHODS[name] = cls
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self) -> None:
+        super().__init__()
         self.step_rng = np.random.default_rng(0)  # for the method's own random numbers; see `begin_step`
         self.epochs_done = 0.0
         self.logged_terms: list[tuple[str, Tensor]] = []  # those of the latest forward pass
-        self.register_forward_pre_hook(_forget_terms)
+        self.register_forward_pre_hook(Method._forget_logged_terms)
 
     @classmethod
     def from_config(cls, config: Config, backbone: Any) -> Self:
         """The untrained method around an untrained backbone."""
         raise NotImplementedError
 
-    def before_step(self) -> None:
-        """Called between the backward pass and the optimiser step. In fp16 the gradients may still be scaled."""
+    def begin_step(self, seed: int, step: int, epochs_done: float) -> None:
+        """Called before `forward`. It makes all randomness a function of the step, so a resumed run draws the same."""
+        self.epochs_done = epochs_done
+        self.step_rng = utils.step_rng(seed, step)  # the same in every process
+        utils.seed_dropout(seed, step)  # another in each process
 
     def after_step(self, progress: float) -> None:
-        """Called after each optimiser step, with the share of the run that came before that step.
+        """Called after the optimiser step, with the fraction of the run that came before it. Autograd is on here."""
 
-        Autograd is on here, so mark an override that changes tensors with `@torch.no_grad()`.
-        """
+    def before_step(self) -> None:
+        """Called between the backward pass and the optimiser step. May change the gradients."""
 
     def view_policies(self, config: Config) -> list[Policy]:
         """The size and the augmentations of each view that `forward` gets."""
@@ -74,30 +77,23 @@ class Method(nn.Module):
         return {}
 
     def schedule_group(self, group: dict[str, Any], progress: float) -> None:
-        """Called before each optimiser step, for each of its groups. May change the group's "lr" or "weight_decay"."""
+        """Called in each step, for each of the optimiser's groups. May change the group's "lr" or "weight_decay"."""
 
     def find_networks(self) -> list[nn.Module]:
         """The modules that map a batch row by row, and so can be compiled and run in micro-batches."""
-        return networks_in(self)
+        return networks.networks_in(self)
+
+    def diagnose(self, terms: dict[str, float]) -> str | None:
+        """Called with the means of the logged terms at each report. Returns a warning for the user, if one is due."""
+        return None
 
     def log(self, **terms: Tensor | float) -> None:
         """Send the mean of each term to metrics.jsonl and TensorBoard. This does not wait for the device."""
         for name, value in terms.items():
             self.logged_terms.append((name, torch.as_tensor(value).detach().float().mean()))
 
-    def diagnose(self, terms: dict[str, float]) -> str | None:
-        """Called with the means of the logged terms at each report. Returns a warning for the user, if one is due."""
-        return None
-
-    def begin_step(self, seed: int, step: int, epochs_done: float) -> None:
-        """The loop calls this, to make all randomness a function of the step. A resumed run then draws the same."""
-        self.epochs_done = epochs_done
-        self.step_rng = utils.step_rng(seed, step)  # the same in every process
-        utils.seed_dropout(seed, step)  # another in each process
-
-
-def _forget_terms(method: Method, inputs: Any) -> None:
-    method.logged_terms = []
+    def _forget_logged_terms(self, inputs: Any) -> None:
+        self.logged_terms = []
 
 
 class SimCLR(Method, name="simclr"):
@@ -108,7 +104,7 @@ class SimCLR(Method, name="simclr"):
 
     def __init__(self, encoder: nn.Module, temperature: float) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder = encoder  # the paper's backbone f, followed by its projection head g
         self.temperature = temperature
 
     @classmethod
@@ -116,11 +112,16 @@ class SimCLR(Method, name="simclr"):
         return cls(build_encoder(config, backbone), config.temperature)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z = forward_together(self.encoder, views)  # (n, D) each; one pass, so batch norm sees both views
-        z = [gather(each) for each in z]  # (N, D): other processes' images are negatives too
-        mine = my_rows(len(z[0]))
+        if len(views) > 2:
+            return self.multi_crop(views)
+        z1, z2 = forward_together(self.encoder, views)  # (n, D) each; one pass, so batch norm sees both views
+        z1, z2 = gather(z1), gather(z2)  # (N, D) each: other processes' images are negatives too
+        return losses.nt_xent(z1, z2, self.temperature, anchors=my_rows(len(z1)), log=self.log)
+
+    def multi_crop(self, views: Sequence[Tensor]) -> Tensor:
+        z = [gather(each) for each in forward_together(self.encoder, views)]
         return average(
-            losses.nt_xent(z[i], z[j], self.temperature, anchors=mine, log=self.log)
+            losses.nt_xent(z[i], z[j], self.temperature, anchors=my_rows(len(z[i])), log=self.log)
             for i, j in pairs(len(views), self.n_global)
         )
 
@@ -131,15 +132,15 @@ class MoCo(Method, name="moco"):
     He et al. (2020), algorithm 1: https://arxiv.org/abs/1911.05722
     """
 
-    queue: Tensor  # (K, D) raw keys, oldest first; the loss normalises them
+    queue: Tensor  # (K, D) keys, oldest first; the loss normalises them
     new_keys: list[Tensor]  # this step's, which join the queue after it
 
     def __init__(
         self, encoder: nn.Module, dim: int, queue_size: int, momentum: float, temperature: float, symmetric: bool
     ) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)
+        self.encoder = encoder  # the paper's f_q
+        self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)  # f_k, which only the EMA changes
         self.register_buffer("queue", torch.randn(queue_size, dim))
         self.momentum = momentum
         self.temperature = temperature
@@ -147,50 +148,73 @@ class MoCo(Method, name="moco"):
 
     @classmethod
     def from_config(cls, config: Config, backbone: Any) -> Self:
-        # Each group has its own batch-norm statistics, as each of the paper's GPUs has.
+        # The batch is cut into groups with their own batch-norm statistics, which stand for the paper's GPUs.
         encoder = group_batch_norm(build_encoder(config, backbone), group_size=config.batch_size // config.bn_groups)
         return cls(
             encoder, config.embedding_dim, config.queue_size, config.momentum, config.temperature, config.symmetric
         )
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        query_views, key_views = list(range(len(views))), list(reversed(range(self.n_global)))
-        if not self.symmetric:  # the second view gives the keys, and no queries
-            key_views = [query_views.pop(1)]
-        queries = forward_views(self.encoder, [views[i] for i in query_views])  # (n, D) each
-        self.new_keys = [self.shuffled_keys(views[j]) for j in key_views]  # (N, D) each
-        return average(
-            losses.info_nce(query, key[my_rows(len(key))], self.queue, self.temperature, log=self.log)
-            for i, query in zip(query_views, queries, strict=True)
-            for j, key in zip(key_views, self.new_keys, strict=True)
-            if i != j
-        )
+        self.new_keys = []
+        if len(views) > 2:
+            return self.multi_crop(views)
+        x1, x2 = views
+        if self.symmetric:
+            return (self.contrast(x1, x2) + self.contrast(x2, x1)) / 2
+        return self.contrast(x1, x2)
+
+    def contrast(self, x_q: Tensor, x_k: Tensor) -> Tensor:
+        """Algorithm 1, up to its loss. `after_step` has the rest."""
+        q = self.encoder(x_q)  # (n, D)
+        k = self.shuffled_keys(x_k)  # (n, D), with no gradient
+        self.new_keys.append(k)
+        return losses.info_nce(q, k, self.queue, self.temperature, log=self.log)
 
     @torch.no_grad()
-    def shuffled_keys(self, x: Tensor) -> Tensor:
-        """Shuffling BN (He et al., section 3.3): a key is normalised with other images than its query."""
-        x = gather(x)
-        shuffle = _fixed_shuffle(len(x), x.device)
-        my_images = x[shuffle[my_rows(len(x))]]
-        keys = gather(self.key_encoder(my_images))
+    def shuffled_keys(self, x_k: Tensor) -> Tensor:
+        """`key_encoder(x_k)` with shuffling BN (section 3.3): a key is normalised among other images than its query.
+
+        Otherwise the two would share a trace of their group's statistics, which would give the right key away.
+        """
+        x_k = gather(x_k)  # (N, 3, H, W)
+        N = len(x_k)
+        shuffle = to_device(self.step_rng.permutation(N), x_k.device)  # the same in every process
         unshuffle = shuffle.argsort()
-        return keys[unshuffle]
+        k = self.key_encoder(x_k[shuffle[my_rows(N)]])  # this process's shard of the shuffled batch
+        return gather(k)[unshuffle[my_rows(N)]]  # the keys of its own images again
 
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
         ema_update(self.key_encoder, self.encoder, self.momentum)
-        queue_size = len(self.queue)
-        enqueued = torch.cat([self.queue, *self.new_keys])
-        self.queue = enqueued[-queue_size:].clone()  # dequeue the oldest
+        K = len(self.queue)
+        enqueued = torch.cat([self.queue] + [gather(k) for k in self.new_keys])
+        self.queue = enqueued[-K:].clone()  # dequeue the oldest
+
+    def multi_crop(self, views: Sequence[Tensor]) -> Tensor:
+        if self.symmetric:
+            key_views = list(reversed(range(self.n_global)))
+            query_views = list(range(len(views)))
+        else:
+            key_views = [1]
+            query_views = [i for i in range(len(views)) if i != 1]
+        queries = forward_views(self.encoder, [views[i] for i in query_views])
+        self.new_keys = [self.shuffled_keys(views[j]) for j in key_views]
+        return average(
+            losses.info_nce(q, k, self.queue, self.temperature, log=self.log)
+            for i, q in zip(query_views, queries, strict=True)
+            for j, k in zip(key_views, self.new_keys, strict=True)
+            if i != j
+        )
 
 
-def _fixed_shuffle(length: int, device: torch.device) -> Tensor:
-    """In place of `randperm`: every batch arrives in a new random order, so one permutation serves them all.
+@torch.no_grad()
+def ema_update(target: nn.Module, online: nn.Module, m: float) -> None:
+    """The exponential moving average: target = m * target + (1 - m) * online.
 
-    Multiples of the golden ratio, modulo 1, send neighbours as far apart as can be.
+    It moves the parameters alone. The target's batch norm keeps its own running statistics.
     """
-    golden_ratio = (1 + 5**0.5) / 2
-    return (torch.arange(length, device=device) * golden_ratio % 1).argsort(stable=True)
+    for target_weight, online_weight in zip(target.parameters(), online.parameters(), strict=True):
+        target_weight.mul_(m).add_(online_weight, alpha=1 - m)
 
 
 class BYOL(Method, name="byol"):
@@ -201,10 +225,10 @@ class BYOL(Method, name="byol"):
 
     def __init__(self, encoder: nn.Module, predictor: nn.Module, momentum: float, final_momentum: float = 1.0) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.predictor = predictor
-        self.target = copy.deepcopy(encoder).requires_grad_(False)
-        self.momentum = momentum
+        self.encoder = encoder  # the online network: the paper's backbone f and projector g
+        self.predictor = predictor  # q
+        self.target = copy.deepcopy(encoder).requires_grad_(False)  # only the EMA changes it
+        self.momentum = momentum  # the paper's tau, at the start
         self.final_momentum = final_momentum
 
     @classmethod
@@ -214,24 +238,28 @@ class BYOL(Method, name="byol"):
         return cls(encoder, predictor, config.momentum, 1.0 if config.rising_momentum else config.momentum)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        p = forward_views(lambda x: self.predictor(self.encoder(x)), views)  # (n, D) each
+        if len(views) > 2:
+            return self.multi_crop(views)
+        x1, x2 = views
+        p1 = self.predictor(self.encoder(x1))  # (n, D)
+        p2 = self.predictor(self.encoder(x2))
         with torch.no_grad():  # the stop-gradient
-            z = forward_views(self.target, views[: self.n_global])
-        return 2 * average(losses.byol(p[i], z[j]) for i, j in predictions(len(p), len(z)))  # the paper adds the two
+            z1, z2 = self.target(x1), self.target(x2)
+        return losses.byol(p1, z2) + losses.byol(p2, z1)
 
-    @torch.no_grad()
     def after_step(self, progress: float) -> None:
-        ema_update(self.target, self.encoder, cosine_schedule(self.momentum, self.final_momentum, progress))
+        momentum = cosine_schedule(self.momentum, self.final_momentum, progress)
+        ema_update(self.target, self.encoder, momentum)
 
-
-@torch.no_grad()
-def ema_update(target: nn.Module, online: nn.Module, momentum: float) -> None:
-    """The exponential moving average: target = momentum * target + (1 - momentum) * online, for every parameter."""
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), 1 - momentum)
+    def multi_crop(self, views: Sequence[Tensor]) -> Tensor:
+        p = forward_together(lambda x: self.predictor(self.encoder(x)), views)
+        with torch.no_grad():
+            z = forward_views(self.target, views[: self.n_global])
+        return 2 * average(losses.byol(p[i], z[j]) for i, j in predictions(len(p), len(z)))  # 2, as in the sum above
 
 
 class SimSiam(Method, name="simsiam"):
-    """BYOL without the momentum encoder. With more than two views, each predicts the mean of the others (FastSiam).
+    """BYOL without the momentum encoder.
 
     Chen and He (2021), algorithm 1: https://arxiv.org/abs/2011.10566
     """
@@ -250,10 +278,19 @@ class SimSiam(Method, name="simsiam"):
         return cls(encoder, predictor, config.lr if config.constant_predictor_lr else None)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
-        z = forward_views(self.encoder, views)  # (n, D) each
+        if len(views) > 2:
+            return self.multi_crop(views)
+        x1, x2 = views
+        z1, z2 = self.encoder(x1), self.encoder(x2)  # (n, D) each
+        p1, p2 = self.predictor(z1), self.predictor(z2)
+        return (losses.simsiam(p1, z2.detach()) + losses.simsiam(p2, z1.detach())) / 2  # detach is the stop-gradient
+
+    def multi_crop(self, views: Sequence[Tensor]) -> Tensor:
+        """Each view predicts the mean of the other global views (FastSiam)."""
+        z = forward_together(self.encoder, views)
         terms = []
         for i in range(len(views)):
-            target = average(z[j] for j in range(self.n_global) if j != i).detach()  # the stop-gradient
+            target = average(z[j] for j in range(self.n_global) if j != i).detach()
             terms.append(losses.simsiam(self.predictor(z[i]), target))
         return average(terms)
 
@@ -261,7 +298,7 @@ class SimSiam(Method, name="simsiam"):
         return {"predictor": self.predictor.parameters()}
 
     def schedule_group(self, group: dict[str, Any], progress: float) -> None:
-        if group["name"] == "predictor" and self.predictor_lr:  # section 4.2: a constant rate does better
+        if group["name"] == "predictor" and self.predictor_lr:  # section 4.2: a constant learning rate does better
             group["lr"] = self.predictor_lr
 
 
@@ -345,8 +382,8 @@ class DINO(Method, name="dino"):
             scores = losses.prototype_scores(z, self.teacher_prototypes.weight)
             # Centring keeps one prototype from taking all images, and sharpening keeps them from being all alike.
             targets = ((scores - self.center) / self.teacher_temperature()).softmax(dim=2)
-            self.batch_center = mean_of_processes(scores.mean(dim=(0, 1)))
-            usage = mean_of_processes(targets.mean(dim=(0, 1)))
+            self.batch_center = all_reduce_mean(scores.mean(dim=(0, 1)))
+            usage = all_reduce_mean(targets.mean(dim=(0, 1)))
             self.log(teacher_entropy=losses.entropy(targets), usage_entropy=losses.entropy(usage))
         return losses.dino(student_scores, targets, self.config.temperature)
 
@@ -372,7 +409,7 @@ class DINO(Method, name="dino"):
         momentum = cosine_schedule(c.momentum, 1.0 if c.rising_momentum else c.momentum, progress)
         ema_update(self.teacher, self.encoder, momentum)
         ema_update(self.teacher_prototypes, self.prototypes, momentum)
-        self.center.lerp_(self.batch_center, 1 - c.center_momentum)
+        self.center.mul_(c.center_momentum).add_(self.batch_center, alpha=1 - c.center_momentum)
 
     def diagnose(self, terms: dict[str, float]) -> str | None:
         """The two collapses of section 5.3. An untrained teacher is near the first, so it gets the warm-up's time."""
@@ -465,21 +502,51 @@ def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = n
     return Encoder(backbone, head)
 
 
-def build_method(c: Config) -> Method:
+def build_method(config: Config) -> Method:
     """The untrained model of a run. The same seed gives the same weights."""
-    if c.method not in _METHODS:
-        raise UserError(f'models.py has no method {c.method}: add `class NAME(Method, name="{c.method}")` to it')
-    torch.manual_seed(c.seed)
-    backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size)
-    if c.trained_blocks:
-        train_only_last_blocks(backbone, c.trained_blocks)
-    if c.freeze_statistics:
-        freeze_statistics(backbone)
-    if isinstance(backbone, LibraryBackbone):
-        for size in {policy.size for policy in c.view_policies()}:
-            backbone.check_size(size)
-        backbone.freeze_unused(c.image_size)
-    method = _METHODS[c.method].from_config(c, backbone)
-    if c.reads("views"):
-        method.n_global = c.views
+    if config.method not in _METHODS:
+        raise UserError(f'models.py has no method {config.method}: add `class NAME(Method, name="{config.method}")`')
+    torch.manual_seed(config.seed)
+    backbone = build_backbone(
+        config.arch, config.small_stem, config.zero_init_residual, config.arch_config, config.eval_size
+    )
+    if config.trained_blocks:
+        networks.train_only_last_blocks(backbone, config.trained_blocks)
+    if config.freeze_statistics:
+        networks.freeze_statistics(backbone)
+    method = _METHODS[config.method].from_config(config, backbone)
+    if config.reads("views"):
+        method.n_global = config.views
     return method
+
+
+# Multi-crop (Caron et al., 2020). The first `n_global` views are full-size, and any after them are small local crops.
+# Every view is compared with the global ones, and no two local ones with each other.
+
+
+def pairs(n_views: int, n_global: int) -> list[tuple[int, int]]:
+    """For a symmetric loss: (a global view, a later view). Two views give [(0, 1)]."""
+    return [(i, j) for i in range(n_global) for j in range(i + 1, n_views)]
+
+
+def predictions(n_views: int, n_global: int) -> list[tuple[int, int]]:
+    """For a loss with a target: (any view, another view that is global). Two views give [(0, 1), (1, 0)]."""
+    return [(i, j) for i in range(n_views) for j in range(n_global) if i != j]
+
+
+def forward_together(network: Callable[[Tensor], Tensor], views: Sequence[Tensor]) -> list[Tensor]:
+    """The output for each view. Views of one size are concatenated, and so share batch norm's statistics."""
+    outputs: list[Tensor] = []
+    for _, group in groupby(views, key=lambda view: view.shape):
+        same_size = list(group)
+        outputs += network(torch.cat(same_size)).chunk(len(same_size))
+    return outputs
+
+
+def forward_views(network: Callable[[Tensor], Tensor], views: Sequence[Tensor]) -> list[Tensor]:
+    """The output for each view. A plain pair takes two passes, as in most papers, and more take one for each size."""
+    return [network(view) for view in views] if len(views) <= 2 else forward_together(network, views)
+
+
+def average(terms: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(terms)).mean(dim=0)

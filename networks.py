@@ -1,14 +1,16 @@
-"""Backbones, which turn an input into the features that you keep, and the heads that are used in training only."""
+"""Backbones, which turn an input into the features that you keep; the heads that only training uses; and batch norm."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise, product, takewhile
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
-
-import pretrained
+from torch.nn.modules.batchnorm import _BatchNorm
 
 HOP = 160  # audio samples in a frame: the product of the strides
 
@@ -47,7 +49,7 @@ def _quick() -> ImageBackbone:
 
 
 def _fast() -> ImageBackbone:
-    """Three convolutions that learn, after a fixed one that whitens the picture."""
+    """Three convolutions that learn, after a fixed one that whitens the image."""
     return ImageBackbone(
         [32, 64, 128, 256],
         layer1=_whitening(16),
@@ -136,16 +138,23 @@ class AudioBackbone(nn.Module):
         return (contexts.float() * valid).sum(dim=1) / valid.sum(dim=1)
 
 
+def is_hub_name(source: object) -> bool:
+    """Whether this names a network of timm or transformers, and not one of ours or a file."""
+    return str(source).startswith(("timm:", "hf:"))
+
+
 def build_backbone(
     arch: str,
     small_stem: bool = False,
     zero_init_residual: bool = False,
     arch_config: str | None = None,
     image_size: int | None = None,
-) -> ImageBackbone | AudioBackbone | pretrained.LibraryBackbone:
-    """The last two arguments are for the networks of timm and transformers."""
-    if pretrained.is_named(arch):
-        return pretrained.build(arch, arch_config, image_size)
+) -> Any:
+    """A module that maps a batch to (N, `width`) features. The last two arguments are for a hub's networks."""
+    if is_hub_name(arch):
+        from twoview.weights import hubs
+
+        return hubs.build(arch, arch_config, image_size)
     if arch == "audio":
         return AudioBackbone([512] * 5, kernels=[10, 8, 4, 4, 4], strides=[5, 4, 2, 2, 2])
     if arch == "quick-audio":
@@ -157,14 +166,9 @@ def build_backbone(
     return _dcgan() if arch == "dcgan" else _resnet(arch, small_stem, zero_init_residual)
 
 
-def unwrapped(backbone: nn.Module) -> nn.Module:
-    """The network as its own library knows it, which is what files of weights fit."""
-    return backbone.model if isinstance(backbone, pretrained.LibraryBackbone) else backbone
-
-
 def train_only_last_blocks(backbone: nn.Module, count: int) -> None:
     """Freeze all that precedes the last `count` blocks. The backward pass then ends where they begin."""
-    blocks = _blocks(backbone) or [child for child in unwrapped(backbone).children() if list(child.parameters())]
+    blocks = _blocks(backbone) or _layers(backbone)
     first_trained = next(blocks[-min(count, len(blocks))].parameters())
     for parameter in takewhile(lambda parameter: parameter is not first_trained, backbone.parameters()):
         parameter.requires_grad_(False)
@@ -178,6 +182,12 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
         is_block = is_item and sum(parameter.ndim > 1 for parameter in child.parameters()) >= 2
         found += _blocks(child) or ([child] if is_block else [])
     return found
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """The children that have parameters, looking through any wrapper."""
+    layers = [child for child in module.children() if list(child.parameters())]
+    return (len(layers) == 1 and _layers(layers[0])) or layers
 
 
 def mlp(
@@ -287,3 +297,94 @@ def networks_in(model: nn.Module) -> list[nn.Module]:
         elif any(parameter.ndim > 1 for parameter in child.parameters()):
             found.append(child)
     return list(dict.fromkeys(found))  # two encoders may share a backbone
+
+
+class CustomBatchNorm(_BatchNorm):
+    """Takes a batch norm's place, with the same state-dict keys. A subclass decides what the batch is in training."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def __init__(self, plain: _BatchNorm) -> None:
+        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine)
+        self._parameters, self._buffers, self._modules = plain._parameters, plain._buffers, plain._modules
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and not self.is_plain(x):
+            x, mean, var = self.normalize(x)
+            torch._foreach_lerp_([self.running_mean, self.running_var], [mean.detach(), var.detach()], self.momentum)
+            self.num_batches_tracked += 1
+        else:
+            x = super().forward(x)
+        for layer in self.children():  # timm keeps the activation inside the norm layer
+            x = layer(x)
+        return x
+
+    def is_plain(self, x: Tensor) -> bool:
+        """Whether plain batch norm does the same for this input."""
+        return False
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and the mean and unbiased variance for the running statistics."""
+        raise NotImplementedError
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Accepts 2-D and 4-D input."""
+
+
+class GroupedBatchNorm(CustomBatchNorm):
+    """For MoCo's shuffling BN: each run of `group_size` images has its own statistics, as if it had its own GPU."""
+
+    def __init__(self, plain: _BatchNorm, group_size: int) -> None:
+        super().__init__(plain)
+        self.group_size = group_size
+
+    def is_plain(self, x: Tensor) -> bool:
+        return len(x) < 2 * self.group_size  # a process or a micro-batch with a single group
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        n_groups = len(x) // self.group_size
+        if len(x) % n_groups == 0:
+            return self._equal_groups(x, n_groups)
+        outputs, means, variances = zip(*(self._equal_groups(g, 1) for g in split_evenly(x, n_groups)), strict=True)
+        return torch.cat(outputs), torch.stack(means).mean(dim=0), torch.stack(variances).mean(dim=0)
+
+    def _equal_groups(self, x: Tensor, n_groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One call for them all: G groups of n images lie side by side, as n images with G C channels."""
+        folded = torch.cat(x.chunk(n_groups), dim=1)
+        weight, bias = (self.weight.repeat(n_groups), self.bias.repeat(n_groups)) if self.affine else (None, None)
+        statistics = self.running_mean.new_zeros(2, n_groups * self.num_features)  # momentum 1 fills these in
+        output = F.batch_norm(folded, statistics[0], statistics[1], weight, bias, True, momentum=1.0, eps=self.eps)
+        mean, var = statistics.unflatten(1, (n_groups, -1)).mean(dim=1)
+        return torch.cat(output.chunk(n_groups, dim=1)), mean, var
+
+
+def split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """`tensor_split`, but with one cheap backward pass for all the parts."""
+    return x.split([(len(x) + i) // parts for i in range(parts)])
+
+
+def replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and not hasattr(layer, "frozen"):
+            model.set_submodule(name, replace(layer))
+
+
+def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
+    """Make the model normalise each run of `group_size` images separately. These layers are never made global."""
+    replace_batch_norm(model, lambda layer: GroupedBatchNorm(layer, group_size))
+    return model
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    """Make batch norm keep its running statistics, and normalise by them in training too."""
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.eval()
+            vars(layer).update(frozen=True, train=partial(_stay_as_it_is, layer))
+
+
+def _stay_as_it_is(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return layer

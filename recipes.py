@@ -173,7 +173,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
 }
 # fmt: on
 
-# What `--optimizer` brings when it is not the recipe's own. The rates are for a batch of 256.
+# What `--optimizer` brings when it is not the recipe's own. The learning rates are for a batch of 256.
 OPTIMIZERS: dict[str, dict[str, float]] = {
     "lars": dict(lr=1.0, lr_exponent=1.0, weight_decay=1e-6),
     "sgd": dict(lr=0.06, lr_exponent=1.0, weight_decay=5e-4),

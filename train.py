@@ -5,131 +5,103 @@ torchrun --nproc_per_node=8 train.py --data cifar10
 """
 
 import argparse
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-import batching
-import cli
-import config as settings
-import features
-import optim
-import run
 import utils
-from config import Config
-from data import TrainingBatches
+from config import Config, Schedule
 from models import Method, build_method
-from supervisor import Plan, Supervisor
+from twoview import batching, cli, distributed, flags, hardware, optim
+from twoview.data.loader import TrainingBatches
+from twoview.runs import setup
+from twoview.runs.run import Run
+from twoview.scaler import LossScaler
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    # Set-up: the settings, the data, the model, and where to start.
-    precision = cli.pick_precision(args.precision, device)
-    config, data, checkpoint = run.prepare(args)  # from the recipe and the flags, or from the run that resumes
-    split = data.dataset.train
-    plan = Plan.of(config, len(split))
+def training_loop(
+    model: Method,
+    optimizer: Optimizer,
+    scaler: LossScaler,
+    batches: Iterable[tuple[int, Sequence[Tensor]]],
+    config: Config,
+    schedule: Schedule,
+    precision: str,
+) -> Iterator[tuple[Tensor, float]]:
+    """Take one step for each (step number, views), and yield its loss and its learning rate.
 
-    model, optimizer, scaler = build(config, device, precision, args.compile)
-    state = run.State(config, model, optimizer, scaler, split.fingerprint(), args.eval_data, data.seen)
-    start = state.begin(checkpoint)
-    del checkpoint  # a second copy of the weights
-
-    train_step = make_step(model, optimizer, scaler, precision, config.loss_weight)
-    rows = utils.my_rows(config.batch_size)  # this process's share of each global batch
-    loader = TrainingBatches(split.to(device), config, rows, view_policies=model.view_policies(config))
-    batches = loader(range(start, plan.total_steps), device, args.workers)
-
-    # The loop. It counts steps, not epochs: the order, the views and the schedules are all functions of the step.
-    with Supervisor(args, state, plan, start, data, precision) as supervisor, closing(batches):
-        for step, (views, items) in enumerate(supervisor.ahead(batches), start):
-            model.begin_step(config.seed, step, epochs_done=step / plan.steps_per_epoch)
-            lr = optim.learning_rate(step, plan.total_steps, config.lr, plan.warmup_steps, config.lr_decay)
-            loss = train_step(views, lr, step / plan.total_steps)
-
-            supervisor.count_step(loss, lr, items)
-            supervisor.save_if_due()
-            supervisor.report_if_due()
-            supervisor.stop_if_asked()
-
-
-def make_step(
-    model: Method, optimizer: Optimizer, scaler: GradScaler, precision: str, loss_weight: float
-) -> Callable[[Sequence[Tensor], float, float], Tensor]:
-    """The training step, which is the same for every method, precision and number of processes."""
-    parallel_model: nn.Module = model
-    if torch.distributed.is_initialized():  # under torchrun: average the processes' gradients during `backward`
-        parallel_model = DistributedDataParallel(model, **utils.ddp_options())
+    The loop is the same for every method. It counts steps and not epochs: the order of the data, the views and the
+    schedules are all functions of the step, so a run can resume anywhere.
+    """
+    ddp_model: nn.Module = model
+    if torch.distributed.is_initialized():  # under torchrun, `backward` then averages the processes' gradients
+        ddp_model = DistributedDataParallel(model, **utils.ddp_options())
     device_type = "cuda" if next(model.parameters()).is_cuda else "cpu"
-    optimizer.register_step_pre_hook(lambda *_: model.before_step())
 
-    def train_step(views: Sequence[Tensor], lr: float, progress: float) -> Tensor:
-        """`progress` is the share of the run that came before this step."""
-        optim.set_learning_rate(optimizer, lr)
+    for step, views in batches:
+        progress = step / schedule.total_steps  # from 0 to 1
+        model.begin_step(config.seed, step, epochs_done=step / schedule.steps_per_epoch)
+        lr = utils.learning_rate(step, schedule.total_steps, config.lr, schedule.warmup_steps, config.lr_decay)
         for group in optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
             model.schedule_group(group, progress)
-        overflow = batching.OverflowGuard(model, scaler)
 
-        with torch.amp.autocast(device_type, dtype=cli.DTYPES[precision], enabled=precision != "fp32"):
-            loss = parallel_model(views)
-        scaler.scale(loss * loss_weight).backward()  # the scaler does nothing unless the precision is fp16
-        scaler.step(optimizer)
+        with torch.autocast(device_type, hardware.DTYPES[precision], enabled=precision != "fp32"):
+            loss = ddp_model(views)
+
+        # In fp16 the scaler multiplies the loss, so that small gradients do not round to 0. Otherwise it does nothing.
+        scaler.scale(loss * config.loss_weight).backward()
+        scaler.unscale_(optimizer)
+        if config.clip_norm:
+            optim.clip_each_gradient(model, config.clip_norm)
+        model.before_step()
+
+        scaler.step(optimizer)  # optimizer.step(), unless the gradients overflowed in fp16
         scaler.update()
         optimizer.zero_grad()
 
-        if overflow.happened():  # the scaler skipped this step, so nothing else may keep a trace of it
-            overflow.undo_statistics()
-        else:
-            model.after_step(progress)  # such as the EMA and MoCo's queue
-            batching.average_statistics(model)  # of batch norm, between the processes
-        return loss.detach()
+        if not scaler.overflowed:
+            model.after_step(progress)  # the EMA, and MoCo's queue
+            batching.average_statistics(model)  # so that all processes keep the same batch-norm running statistics
+        yield loss.detach(), lr
 
-    return train_step
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    precision = hardware.pick_precision(args.precision, device)  # bf16, fp16 or fp32
+    experiment = setup.prepare(args)  # the settings and the data: from a recipe and the flags, or from a stopped run
+    config = experiment.config
+    model, optimizer, scaler = build(config, device, precision, args.compile)
+
+    # Each process loads its own shard of every global batch, and `augment` makes the views.
+    shard = utils.my_rows(config.batch_size)
+    loader = TrainingBatches(experiment.dataset.train.to(device), config, shard, model.view_policies(config))
+
+    with Run(args, experiment, model, optimizer, scaler, precision) as run:  # loads any checkpoint or --init weights
+        batches = run.remaining_batches(loader)
+        for loss, lr in training_loop(model, optimizer, scaler, batches, config, run.schedule, precision):
+            run.record_step(loss, lr)  # logs, saves, checks the kNN accuracy, and stops on a signal
 
 
 def build(
     config: Config, device: torch.device, precision: str, compiled: bool = False
-) -> tuple[Method, Optimizer, GradScaler]:
-    """The model, made ready for this hardware from the outside, with its optimiser and its gradient scaler."""
+) -> tuple[Method, Optimizer, LossScaler]:
     model = build_method(config)
-    if not config.micro_batch_size:  # a micro-batch is normalised by its own statistics
-        batching.global_batch_norm(model, device)
-    if config.fold_groups:
-        batching.fold_groups(model)
-    features.place(model, device)
-    for network in model.find_networks():  # the loss and its gathers stay in plain Python, on the whole batch
-        if compiled:
-            batching.compile_network(network)
-        if config.micro_batch_size:
-            batching.use_micro_batches(network, config.micro_batch_size)
-    torch.backends.cudnn.benchmark = True
-
-    optimizer = optim.build_optimizer(
-        model,
-        config.optimizer,
-        config.lr,
-        config.weight_decay,
-        config.spare_norm_and_bias,
-        named_groups=model.parameter_groups(),
-        bias_lr_scale=config.bias_lr_scale,
-        lr_in_momentum=config.lr_in_momentum,
-        backbone_lr_scale=config.backbone_lr_scale,
-        clip_norm=config.clip_norm,
-    )
-    return model, optimizer, GradScaler(device.type, enabled=precision == "fp16")
+    setup.prepare_model(model, config, device, compiled)  # global batch norm, any micro-batches, and torch.compile
+    optimizer = optim.for_method(model, config)
+    scaler = LossScaler(model, device, enabled=precision == "fp16")  # a torch.amp.GradScaler
+    return model, optimizer, scaler
 
 
-def _parser() -> cli.Parser:
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     seconds, epochs = cli.number(float, 0), cli.number(int, 0)
 
     add = parser.hardware.add_argument
-    add("--precision", choices=cli.PRECISIONS, default="auto", help="mixed precision (default: the device's fastest)")
+    add("--precision", choices=hardware.PRECISIONS, default="auto", help="mixed precision (default: the fastest)")
     add("--compile", action="store_true", help="torch.compile the networks; worth it for long runs on a GPU")
 
     add = parser.add_argument_group("saving and monitoring").add_argument
@@ -138,23 +110,21 @@ def _parser() -> cli.Parser:
     add("--keep-every", type=cli.number(int, 1), metavar="EPOCHS", help="also keep a numbered checkpoint this often")
     add("--like", type=cli.checkpoint, metavar="RUN", help="take this run's settings; other flags change them")
     add("--save-every", type=seconds, default=120, metavar="SECONDS", help="time between checkpoints (default: 120)")
-    add(
-        "--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, where --data has no labels"
-    )
+    add("--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, if --data has no labels")
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
     add("--no-online-probe", action="store_true", help="do not train a linear probe on the labels beside the method")
 
-    settings.add_flags(parser)
-    return parser
+    flags.add_settings(parser)  # one flag for each field of `Config`
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.one_line_errors(out_of_memory="add or lower --micro-batch-size (try 64), which keeps every negative"):
-        args = _parser().parse_args(argv)
-        device = cli.pick_device(args.device)
-        utils.start_processes(device)
+        args = parse_flags(argv)
+        device = hardware.use_device(args.device)
+        distributed.start_processes(device)  # joins the other processes, if torchrun started any
         train(args, device)
-        utils.stop_processes()
+        distributed.stop_processes()
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 python -m benchmarks.adapting --data sample --init timm:resnet18.a1_in1k --image-size 64
 python -m benchmarks.adapting --data CIFAR10_FOLDER --init hf:facebook/dinov2-small --image-size 56
 
-Each trains on 5,000 images without labels. The other two get the time that `adapt` took. The judges are kNN with
-3,000 of their labels, and the mean of four probes on 200, on 2,000 test images. Flags that it does not know go to
-`adapt`, such as `--max-steps 40`. To choose settings, add `--held-out`, which judges on other training images.
+Each trains on 5,000 images without labels. The other two get the time that `adapt` took. They are evaluated by kNN
+with 3,000 of their labels, and by the mean of four probes on 200, on 2,000 test images.
+Flags that it does not know go to
+`adapt`, such as `--max-steps 40`. To choose settings, add `--held-out`, which evaluates on other training images.
 """
 
 import argparse
@@ -22,43 +23,43 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-import checkpoints
-import classifiers
-import cli
-import config
-import features
-import sources
-from benchmarks import contestants
+from benchmarks import baselines
 from benchmarks.common import CPU, Results, parser, seconds
-from config import Config
-from monitor import KnnCheck
-from sources import Split
-from supervisor import Plan
+from config import Config, Schedule
+from twoview import cli, hardware
+from twoview.data import sources
+from twoview.data.dataset import Dataset, Split, stratified
+from twoview.evaluation import classifiers
+from twoview.evaluation.knn import KnnCheck, knn_scores
+from twoview.evaluation.metrics import accuracy
+from twoview.flags import add_settings, given_settings
+from twoview.runs import settings
+from twoview.weights.saved import load_backbone, open_source
 
-_CONTESTANTS = ("adapt", "photos", "lightly")
+_PARTS = ("adapt", "photos", "lightly")
 _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
 
-def _judge(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
-    (bank, bank_labels), (queries, labels) = check.features(backbone, 0, cli.pick_precision("auto", CPU))
+def _evaluate(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
+    (bank, bank_labels), (queries, labels) = check.features(backbone, 0, hardware.pick_precision("auto", CPU))
     if not (bank.isfinite().all() and queries.isfinite().all()):
         return {"kNN": math.nan, "probe": math.nan}  # the training diverged
     probes = []
     for draw in range(_DRAWS):
-        few = sources.stratified(bank_labels, _FEW_LABELS / len(bank), draw)
+        few = stratified(bank_labels, _FEW_LABELS / len(bank), draw)
         head, _ = classifiers.linear_probe(bank[few], bank_labels[few], check.n_classes)
-        probes.append(features.accuracy(head(queries), labels))
-    knn = features.accuracy(features.knn_scores(queries, bank, bank_labels, check.n_classes), labels)
+        probes.append(accuracy(head(queries), labels))
+    knn = accuracy(knn_scores(queries, bank, bank_labels, check.n_classes), labels)
     return {"kNN": round(knn, 2), "probe": round(statistics.mean(probes), 2)}
 
 
-def _for_a_time(start: Callable[[Iterator[float]], contestants.Training], limit: float) -> tuple[nn.Module, int]:
+def _for_a_time(start: Callable[[Iterator[float]], baselines.Training], limit: float) -> tuple[nn.Module, int]:
     """Train for `limit` seconds, with a schedule that follows the clock. Returns the backbone and its steps."""
 
     def progress() -> Iterator[float]:
         began = time.perf_counter()
-        while (share := (time.perf_counter() - began) / limit) < 1:
-            yield share
+        while (fraction := (time.perf_counter() - began) / limit) < 1:
+            yield fraction
 
     training = start(progress())
     return training.backbone, sum(1 for _ in training.steps)
@@ -69,40 +70,39 @@ def _mean_and_range(runs: list[dict[str, float]]) -> dict[str, str]:
     return {name: f"{np.mean(x):.1f} ({np.min(x):.1f} to {np.max(x):.1f})" for name, x in columns.items()}
 
 
-def compare(c: Config, dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
+def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Results) -> None:
     def shuffled(split: Split) -> Split:
         return split[np.random.default_rng(0).permutation(len(split))]
 
-    train, precision = shuffled(dataset.train), cli.pick_precision("auto", CPU)
+    train, precision = shuffled(dataset.train), hardware.pick_precision("auto", CPU)
     images, tested = train[np.arange(args.images)], shuffled(dataset.test)[np.arange(_TESTED)]
     if args.held_out:
         tested = train[np.arange(len(train) - _TESTED, len(train))]
     check = KnnCheck(train[np.arange(_LABELS)], tested, len(dataset.classes), c)
-    source = cli.checkpoint(str(c.init))
-    start = checkpoints.load_backbone(checkpoints.open_source(source), source, None, False, c.eval_size)[0]
-    results["start"] = _judge(features.place(start, CPU), check)
+    start = load_backbone(open_source(cli.checkpoint(str(c.init)), image_size=c.eval_size))
+    results["start"] = _evaluate(hardware.place(start, CPU), check)
 
     runs: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def record(name: str, seed: int, backbone: nn.Module, **facts: float) -> None:
-        runs[name].append(_judge(backbone, check) | facts)
+        runs[name].append(_evaluate(backbone, check) | facts)
         results[f"{name}, seed {seed}"] = runs[name][-1]
 
-    total = Plan.of(c, len(images)).total_steps
+    total = Schedule.of(c, len(images)).total_steps
     network: dict[str, Any] = {name: getattr(c, name) for name in ("arch", "small_stem", "init", "image_size")}
     limit = args.seconds
     for seed in args.seeds:
-        if "adapt" in args.contestants:
-            training = contestants.ours(replace(c, seed=seed), images, CPU, precision, total)
+        if "adapt" in args.parts:
+            training = baselines.ours(replace(c, seed=seed), images, CPU, precision, total)
             took = seconds(training.steps, total)
             record("adapt", seed, training.backbone, steps=total, seconds=round(took))
             limit = args.seconds or took
-        photos = config.resolve("simclr", "photos", seed=seed, **network)
+        photos = settings.resolve("simclr", "photos", seed=seed, **network)
         peers: dict[str, Any] = {
-            "photos": partial(contestants.ours, photos, images, CPU, precision, contestants.ENDLESS, False),
-            "lightly": partial(contestants.usual_lightly_from, copy.deepcopy(start), photos, images),
+            "photos": partial(baselines.ours, photos, images, CPU, precision, baselines.ENDLESS, False),
+            "lightly": partial(baselines.usual_lightly_from, copy.deepcopy(start), photos, images),
         }
-        for name in (name for name in peers if name in args.contestants):
+        for name in (name for name in peers if name in args.parts):
             backbone, steps = _for_a_time(peers[name], limit)
             record(name, seed, backbone, steps=steps)
     for name, each in runs.items():
@@ -113,14 +113,14 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--images", type=int, default=5000)
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--contestants", nargs="+", choices=_CONTESTANTS, default=_CONTESTANTS)
+    flags.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     flags.add_argument("--seconds", type=float, help="the other two's time, to run them apart from adapt")
     flags.add_argument("--held-out", action="store_true")
     flags.allow_abbrev = False
     args, for_adapt = flags.parse_known_args()
-    if "adapt" not in args.contestants and not args.seconds:
+    if "adapt" not in args.parts and not args.seconds:
         flags.error("without adapt, give --seconds")
-    config.add_flags(setting_flags := argparse.ArgumentParser())
-    given = config.given_flags(setting_flags.parse_args(for_adapt))
-    adapt = config.resolve(recipe="adapt", arch=given["init"], **given)
+    add_settings(setting_flags := argparse.ArgumentParser())
+    given = given_settings(setting_flags.parse_args(for_adapt))
+    adapt = settings.resolve(recipe="adapt", arch=given["init"], **given)
     compare(adapt, sources.load(args.data), args, Results(args.out, "adapting"))

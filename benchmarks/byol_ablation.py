@@ -3,7 +3,7 @@
 python -m benchmarks.byol_ablation --data CIFAR10_FOLDER
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,22 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-import cli
 import config
-import features
 import losses
-import optim
-import sources
 import train
 from benchmarks.common import CPU, Results, parser
-from config import Config
-from data import TrainingBatches
+from config import Config, Schedule
 from models import BYOL, build_method
-from monitor import KnnCheck, spread
+from twoview import hardware, optim
+from twoview.data import sources
+from twoview.data.dataset import Dataset, Split
+from twoview.data.loader import TrainingBatches
+from twoview.evaluation.knn import KnnCheck
+from twoview.runs.monitor import spread
+from twoview.scaler import LossScaler
 
 _VARIANTS = ("BYOL", "no predictor", "no slow target", "no stop-gradient")
-_MEASURES = ("embedding deviation", "effective rank", "kNN accuracy (%)")
+_MEASURES = ("embedding std", "effective rank", "kNN accuracy (%)")
 
 
 class _NoSlowTarget(BYOL):
@@ -50,21 +51,26 @@ def _build(variant: str, c: Config) -> BYOL:
     return model
 
 
-def _history(model: BYOL, c: Config, split: sources.Split, knn: KnnCheck, total: int) -> list[tuple[float, ...]]:
-    """(step, deviation, effective rank, kNN accuracy) at the start and after each eighth of the run."""
-    features.place(model, CPU)
-    optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay)
-    precision = cli.pick_precision("auto", CPU)
-    train_step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", enabled=False), precision, 1.0)
-    history: list[tuple[float, ...]] = []
-    for step, (views, _) in enumerate(TrainingBatches(split, c)(range(total + 1), CPU, 0)):
-        if step % (total // 8) == 0:
-            accuracy = knn(model.encoder.backbone, 0, precision)
-            with torch.no_grad():
-                history.append((step, *spread(model.encoder(views[0])), accuracy))
-        if step < total:
-            train_step(views, optim.learning_rate(step, total, c.lr, total // 10), step / total)
-    return history
+def _history(model: BYOL, c: Config, split: Split, knn: KnnCheck, total: int) -> list[tuple[float, ...]]:
+    """(step, std, effective rank, kNN accuracy) at the start and after each eighth of the run."""
+    hardware.place(model, CPU)
+    precision, history = hardware.pick_precision("auto", CPU), []
+
+    def batches() -> Iterator[tuple[int, list[Tensor]]]:
+        for step, (views, _) in enumerate(TrainingBatches(split, c)(range(total + 1), CPU, 0)):
+            if step % (total // 8) == 0:
+                top1 = knn.accuracies(model.encoder.backbone, 0, precision)["knn_top1"]
+                with torch.no_grad():
+                    history.append((step, *spread(model.encoder(views[0])), top1))
+            if step < total:
+                yield step, views
+
+    optimizer, scaler = optim.for_method(model, c), LossScaler(model, CPU, enabled=False)
+    for _ in train.training_loop(
+        model, optimizer, scaler, batches(), c, Schedule(total, total, total // 10), precision
+    ):
+        pass
+    return list(history)
 
 
 def _plot(histories: dict[str, list[tuple[float, ...]]], path: Path) -> None:
@@ -77,7 +83,7 @@ def _plot(histories: dict[str, list[tuple[float, ...]]], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def compare(c: Config, dataset: sources.Dataset, total: int, results: Results) -> None:
+def compare(c: Config, dataset: Dataset, total: int, results: Results) -> None:
     knn = KnnCheck.sample(dataset, c, budget=12_000)
     assert knn, "this benchmark needs labels"
     histories = {}

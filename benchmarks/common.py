@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-import cli
-import utils
+from twoview import hardware
+from twoview.files import check_new_files, write_atomically
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
-CORES = cli.usable_cores()
+CORES = hardware.usable_cores()
 
 
 def parser(description: str | None, data: str | None = "sample") -> argparse.ArgumentParser:
@@ -37,14 +37,16 @@ class Results:
     def __init__(self, out: Path | None, name: str, device: torch.device = CPU) -> None:
         self.out = out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         self._all: dict[str, Any] = {}
-        cli.check_new_files(self.out / "results.json")
+        check_new_files(self.out / "results.json")
         kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-        self["hardware"] = f"{kind}, {CORES} cores, {cli.pick_precision('auto', device)}, torch {torch.__version__}"
+        self["hardware"] = (
+            f"{kind}, {CORES} cores, {hardware.pick_precision('auto', device)}, torch {torch.__version__}"
+        )
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._all[name] = value
         print(f"{name}: {json.dumps(value)}", flush=True)
-        utils.write_atomically(self.out / "results.json", json.dumps(self._all, indent=2).encode())
+        write_atomically(self.out / "results.json", json.dumps(self._all, indent=2).encode())
 
 
 def seconds(work: Iterator[Any], count: int, device: torch.device = CPU) -> float:

@@ -3,7 +3,7 @@
 python -m benchmarks.fast --data CIFAR10_FOLDER
 
 The runs of a seed take turns, a fiftieth of each at a time, so that a slow spell of the machine hits them all.
-To choose settings, add `--held-out`, which trains on four fifths of the training split and judges on the rest.
+To choose settings, add `--held-out`, which trains on four fifths of the training split and evaluates on the rest.
 """
 
 import argparse
@@ -12,25 +12,26 @@ from statistics import median
 
 import numpy as np
 
-import cli
 import config
-import sources
-from benchmarks import contestants
+from benchmarks import baselines
 from benchmarks.common import CPU, Results, parser, seconds, summary
-from monitor import KnnCheck
+from twoview import hardware
+from twoview.data import sources
+from twoview.data.dataset import Dataset
+from twoview.evaluation.knn import KnnCheck
 
 _TURNS = 50
 
 
-def _race(dataset: sources.Dataset, lengths: dict[str, int], seed: int) -> dict[str, dict[str, float]]:
+def _race(dataset: Dataset, lengths: dict[str, int], seed: int) -> dict[str, dict[str, float]]:
     """Each run's seconds of training, and its kNN accuracy at the end."""
-    split, precision, runs = dataset.train, cli.pick_precision("auto", CPU), {}
+    split, precision, runs = dataset.train, hardware.pick_precision("auto", CPU), {}
     for name, total in lengths.items():
         c = config.resolve("simclr", "fast" if name.startswith("fast") else "quick", seed=seed)
         if name.startswith("kornia"):
-            runs[name] = c, contestants.kornia(c, split, CPU, total)
+            runs[name] = c, baselines.kornia(c, split, CPU, total)
         else:
-            runs[name] = c, contestants.ours(c, split, CPU, precision, total)
+            runs[name] = c, baselines.ours(c, split, CPU, precision, total)
     elapsed = dict.fromkeys(runs, 0.0)
     for turn in range(_TURNS):
         for name, (_, training) in runs.items():
@@ -38,17 +39,18 @@ def _race(dataset: sources.Dataset, lengths: dict[str, int], seed: int) -> dict[
     outcome = {}
     for name, (c, training) in runs.items():
         knn = KnnCheck(split.labelled(), dataset.test, len(dataset.classes), c)
-        outcome[name] = {"seconds": round(elapsed[name], 2), "kNN": knn(training.backbone, 0, "fp32")}
+        top1 = knn.accuracies(training.backbone, 0, "fp32")["knn_top1"]
+        outcome[name] = {"seconds": round(elapsed[name], 2), "kNN": top1}
     return outcome
 
 
-def _held_out(dataset: sources.Dataset) -> sources.Dataset:
+def _held_out(dataset: Dataset) -> Dataset:
     rows = np.random.default_rng(0).permutation(len(dataset.train))
     tested, trained = np.split(rows, [len(rows) // 5])
     return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
 
 
-def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results) -> None:
+def compare(dataset: Dataset, args: argparse.Namespace, results: Results) -> None:
     epoch = len(dataset.train) // config.resolve("simclr", "quick").batch_size
     lengths: dict[str, int] = {}
     if "short" in args.parts:
@@ -62,7 +64,7 @@ def compare(dataset: sources.Dataset, args: argparse.Namespace, results: Results
     for rival in (name for name in lengths if not name.startswith("fast")):
         ours = "fast, short" if rival.endswith("2 epochs") else "fast, long"
         results[f"against {rival}"] = {
-            "share of its time": summary([race[ours]["seconds"] / race[rival]["seconds"] for race in races]),
+            "fraction of its time": summary([race[ours]["seconds"] / race[rival]["seconds"] for race in races]),
             "its kNN": median(race[rival]["kNN"] for race in races),
             "fast's kNN": median(race[ours]["kNN"] for race in races),
         }

@@ -11,18 +11,21 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
 
-import cli
 import config
-import sources
 import train
-from benchmarks import contestants
+from benchmarks import baselines
 from benchmarks.common import CORES, ROOT, Results, command, logged, parser, rate, run, seconds, summary, top1
-from config import Config
+from config import Config, Schedule
 from recipes import RECIPES
+from twoview import hardware
+from twoview.data import sources
+from twoview.data.dataset import Split
+from twoview.flags import flag
 
 _PARTS = ("tests", "peers", "methods", "memory", "training", "compiled")
 
@@ -30,7 +33,7 @@ _PARTS = ("tests", "peers", "methods", "memory", "training", "compiled")
 @dataclass(frozen=True)
 class Benchmark:
     data: str
-    split: sources.Split
+    split: Split
     epochs: int
     tiny: bool
     device: torch.device
@@ -38,7 +41,7 @@ class Benchmark:
 
     @property
     def _precision(self) -> str:
-        return cli.pick_precision("auto", self.device)
+        return hardware.pick_precision("auto", self.device)
 
     def _smaller(self, method: str = "simclr") -> dict[str, Any]:
         if not self.tiny:
@@ -48,11 +51,10 @@ class Benchmark:
         return {"arch": "quick", "batch_size": 16, "image_size": 8}
 
     def _settings(self, method: str = "simclr", recipe: str = "cifar") -> Config:
-        with cli.quiet():  # adapt warns that its weights are random, which costs no time
-            return config.resolve(method, recipe, **self._smaller(method))
+        return config.resolve(method, recipe, **self._smaller(method))
 
     def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Iterator[Any]:
-        return contestants.ours(c, self.split, self.device, precision or self._precision, compiled=compiled).steps
+        return baselines.ours(c, self.split, self.device, precision or self._precision, compiled=compiled).steps
 
     def _speed(self, work: Iterator[Any], c: Config, steps: int = 30, queued: int = 0) -> dict[str, float]:
         """Three rounds, after cuDNN's search, and after the batches that workers `queued` meanwhile."""
@@ -68,10 +70,10 @@ class Benchmark:
         c, workers = self._settings(), 0 if self.tiny else max(1, CORES - 1)
         for precision in dict.fromkeys([self._precision, "fp16", "fp32"]):
             self.results[f"twoview, {precision}"] = self._speed(self._ours(c, precision), c)
-        self.results["bare network"] = self._speed(contestants.bare(c, self.device, self._precision), c)
-        self.results["lightly with kornia"] = self._speed(contestants.kornia(c, self.split, self.device).steps, c)
+        self.results["bare network"] = self._speed(baselines.bare(c, self.device, self._precision), c)
+        self.results["lightly with kornia"] = self._speed(baselines.kornia(c, self.split, self.device).steps, c)
         for form, tuned in ("tuned", True), ("usual", False):
-            work = contestants.lightly(c, self.split, self.device, tuned, workers).steps
+            work = baselines.lightly(c, self.split, self.device, tuned, workers).steps
             self.results[f"{form} lightly"] = self._speed(work, c, steps=2 * workers, queued=2 * workers)
             del work  # ends its workers
 
@@ -84,11 +86,10 @@ class Benchmark:
             self.results[f"{method}, {recipe}, batch {c.batch_size}"] = self._speed(work, c, steps=16)
 
     def _on_noise(self, c: Config) -> Iterator[Any]:
-        train_step = train.make_step(*train.build(c, self.device, self._precision), self._precision, c.loss_weight)
         clips = [torch.randn(c.batch_size, c.window) / 20, torch.full((c.batch_size,), c.window)]
-        clips = [x.to(self.device) for x in clips]
-        while True:
-            yield train_step(clips, c.lr, 0.0)
+        batches = enumerate(repeat([x.to(self.device) for x in clips]))
+        parts, schedule = train.build(c, self.device, self._precision), Schedule(1, baselines.ENDLESS, 0)
+        return train.training_loop(*parts, batches, c, schedule, self._precision)
 
     def memory(self) -> None:
         """The peak of a step's tensors, and the speed, with and without micro-batches."""
@@ -109,7 +110,7 @@ class Benchmark:
     def training(self) -> None:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves."""
         out = self.results.out / "run"
-        words = [word for name, value in self._smaller().items() for word in (config.flag(name), value)]
+        words = [word for name, value in self._smaller().items() for word in (flag(name), value)]
         words += ["--max-steps", 2] if self.tiny else ["--epochs", self.epochs, "--compile"]
         done = run(
             command("train.py", "--recipe", "cifar", "--data", self.data, "--device", self.device, *words, "--out", out)
@@ -124,8 +125,8 @@ class Benchmark:
     def compiled(self) -> None:
         c = self._settings()
         self.results["twoview, compiled"] = self._speed(self._ours(c, compiled=True), c)
-        self.results["bare network, compiled"] = self._speed(contestants.bare(c, self.device, self._precision, True), c)
-        work = contestants.kornia(c, self.split, self.device, compiled=True).steps
+        self.results["bare network, compiled"] = self._speed(baselines.bare(c, self.device, self._precision, True), c)
+        work = baselines.kornia(c, self.split, self.device, compiled=True).steps
         self.results["lightly with kornia, compiled"] = self._speed(work, c)
 
 
@@ -135,7 +136,7 @@ if __name__ == "__main__":
     flags.add_argument("--epochs", type=int, default=200, help="of the training part")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args()
-    device = cli.pick_device("cpu" if args.tiny else "cuda")
+    device = hardware.pick_device("cpu" if args.tiny else "cuda")
     benchmark = Benchmark(
         args.data, sources.load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
     )

@@ -63,7 +63,7 @@ def interruptions(data: str, results: Results) -> None:
         for how in [signal.SIGTERM, signal.SIGKILL] * 10:
             with subprocess.Popen(resume, stdout=subprocess.PIPE, text=True) as job:
                 assert job.stdout
-                next(line for line in job.stdout if line.startswith("kNN monitor"))  # the end of the start-up
+                next(line for line in job.stdout if line.startswith("monitor"))  # the end of the start-up
                 time.sleep(chance.uniform(0, 2 * typical))
                 job.send_signal(how)
                 job.communicate()

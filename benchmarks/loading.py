@@ -21,11 +21,11 @@ from torchvision.transforms import v2
 
 import augment
 import config
-import sources
-from benchmarks.common import CORES, CPU, ROOT, Results, command, parser, rate, run, summary
-from cache import PictureCache
+from benchmarks.common import CORES, CPU, Results, command, parser, rate, run, summary
 from config import Config
-from data import TrainingBatches
+from twoview.data import sources
+from twoview.data.cache import ImageCache
+from twoview.data.loader import TrainingBatches
 
 _TIMED_STEPS = 16
 
@@ -73,19 +73,19 @@ def speed(photos: list[Path], scratch: Path, results: Results) -> None:
 
 
 def large(photos: list[Path], scratch: Path, results: Results) -> None:
-    """Whole commands on 200 JPEGs of 12 megapixels, each with an empty cache, beside the first release's."""
+    """Whole commands on 200 JPEGs of 12 megapixels, each with an empty cache or with none."""
     (folder := scratch / "large").mkdir()
     for i, photo in zip(range(200), cycle(photos)):
         _like_a_cameras(photo, i).save(folder / f"{i}.jpg", quality=90)
     results["MB in a large photo"] = summary([file.stat().st_size / 1e6 for file in folder.iterdir()])
-    shutil.unpack_archive(ROOT / "tests" / "released" / "8a66019.zip", scratch / "release")
     words = ["--data", folder, "--recipe", "quick", "--epochs", 20, "--batch-size", 64, "--device", "cpu"]
-    times: dict[Path, list[float]] = {scratch / "release": [], ROOT: []}
-    for i, code in enumerate(3 * list(times)):
-        shutil.rmtree(PictureCache().folder, ignore_errors=True)
-        times[code].append(run(command(str(code / "train.py"), *words, "--out", scratch / f"run-{i}")).seconds)
-    results["seconds at 8a66019"], results["seconds"] = map(summary, times.values())
-    results["share of its time"] = summary([ours / theirs for theirs, ours in zip(*times.values(), strict=True)])
+    times: dict[int, list[float]] = {0: [], 10: []}
+    for i, gigabytes in enumerate(3 * list(times)):
+        shutil.rmtree(ImageCache().folder, ignore_errors=True)
+        done = run(command("train.py", *words, "--cache-gb", gigabytes, "--out", scratch / f"run-{i}"))
+        times[gigabytes].append(done.seconds)
+    results["seconds with no cache"], results["seconds"] = map(summary, times.values())
+    results["fraction of that time"] = summary([cached / plain for plain, cached in zip(*times.values(), strict=True)])
 
 
 def _like_a_cameras(photo: Path, seed: int) -> Image.Image:

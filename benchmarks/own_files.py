@@ -1,4 +1,4 @@
-"""Deep files against their 8-bit copies, and the memory of kNN and the probe at ten times CIFAR-10's size.
+"""Files of high bit depth against their 8-bit copies, and the memory of kNN and the probe at ten times CIFAR-10's size.
 
 python -m benchmarks.own_files pixels knn-memory probe-memory
 """
@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-import classifiers
-import features
-import sources
 from benchmarks.common import Results, command, parser, run, top1
+from twoview.data import sources
+from twoview.evaluation import classifiers
+from twoview.evaluation.knn import knn_scores
 
 _KINDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "8-bit.png": np.copy,
@@ -60,7 +60,7 @@ def _added_mb(task: str) -> None:
     bank[torch.arange(_BANK), labels] += 2
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if task == "knn":
-        features.knn_scores(queries, bank, labels, 10)
+        knn_scores(queries, bank, labels, 10)
     else:
         classifiers.linear_probe(bank, labels, 10)
     added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before

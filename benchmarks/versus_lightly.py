@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-import cli
 import config
-import sources
-from benchmarks import contestants
+from benchmarks import baselines
 from benchmarks.common import CORES, CPU, Results, parser, rate, summary
 from config import Config
-from data import TrainingBatches
+from twoview import hardware
+from twoview.data import sources
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
 
 
 def _speeds(entries: dict[str, tuple[int, Callable[[], Iterator[Any]]]], steps: int, batch: int) -> dict[str, Any]:
@@ -28,25 +29,25 @@ def _speeds(entries: dict[str, tuple[int, Callable[[], Iterator[Any]]]], steps: 
     return {name: summary(rates[name]) | {"twoview's against it": summary(ratios[name])} for name in rates}
 
 
-def views(split: sources.Split, batch: int, steps: int, results: Results) -> None:
-    c, pairs = config.resolve("simclr", "cifar", batch_size=batch), contestants.LightlyPairs(split, 32, 0.08)
+def views(split: Split, batch: int, steps: int, results: Results) -> None:
+    c, pairs = config.resolve("simclr", "cifar", batch_size=batch), baselines.LightlyPairs(split, 32, 0.08)
     entries: dict[str, Any] = {
         "twoview": (1, lambda: TrainingBatches(split, c)(range(2 * steps), CPU, 0)),
-        "kornia": (1, lambda: contestants.kornia_views(c, split, CPU)),
+        "kornia": (1, lambda: baselines.kornia_views(c, split, CPU)),
         "lightly": (1, lambda: ([pairs[i] for i in range(batch)] for _ in range(2 * steps))),
     }
     results["pairs of views a second, one thread, 32 px"] = _speeds(entries, steps, batch)
 
 
-def training(c: Config, split: sources.Split, steps: int, results: Results) -> None:
-    precision, name = cli.pick_precision("auto", CPU), f"{c.arch}, batch {c.batch_size}"
-    workers, threads = contestants.best_for_lightly(c, split, CPU, max(1, steps // 3))
+def training(c: Config, split: Split, steps: int, results: Results) -> None:
+    precision, name = hardware.pick_precision("auto", CPU), f"{c.arch}, batch {c.batch_size}"
+    workers, threads = baselines.best_for_lightly(c, split, CPU, max(1, steps // 3))
     results[f"lightly's workers and threads, {name}"] = workers, threads
     entries: dict[str, Any] = {
-        "twoview": (CORES, lambda: contestants.ours(c, split, CPU, precision).steps),
-        "lightly with kornia": (CORES, lambda: contestants.kornia(c, split, CPU).steps),
-        "tuned lightly": (threads, lambda: contestants.lightly(c, split, CPU, True, workers).steps),
-        "bare network": (CORES, lambda: contestants.bare(c, CPU, precision)),
+        "twoview": (CORES, lambda: baselines.ours(c, split, CPU, precision).steps),
+        "lightly with kornia": (CORES, lambda: baselines.kornia(c, split, CPU).steps),
+        "tuned lightly": (threads, lambda: baselines.lightly(c, split, CPU, True, workers).steps),
+        "bare network": (CORES, lambda: baselines.bare(c, CPU, precision)),
     }
     results[f"images a second, {name}"] = _speeds(entries, steps, c.batch_size)
 

@@ -11,7 +11,11 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    """48 training and 15 test images of three colours, small enough to be held in memory."""
+    """48 training and 15 test images of three colours, small enough to be held in memory.
+
+    Even an untrained network tells them apart. So an accuracy on them shows that labels stay with their images and that
+    a classifier fits, and never that a method has learnt: the bundled sample is for that.
+    """
     folder = tmp_path_factory.mktemp("images")
     write_images(folder / "train", 16)
     write_images(folder / "test", 5, seed=1)

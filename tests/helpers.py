@@ -1,5 +1,6 @@
 """Small data and small runs for the tests."""
 
+import itertools
 import json
 import os
 import signal
@@ -15,13 +16,16 @@ import pytest
 import torch
 from PIL import Image
 
-import optim
 import train
+import utils
+from config import Schedule
+from utils import UserError
 
 ROOT = Path(__file__).parent.parent
 VIEW_METHODS = ["simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dino", "lejepa"]
 IMAGE_METHODS = [*VIEW_METHODS, "dim"]
 METHODS = [*IMAGE_METHODS, "cpc"]
+RELATIVES = {"simsiam", "barlow", "vicreg", "dino", "lejepa", "dim", "cpc"}  # `sweep` leaves these to `-m slow`
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 PITCHES = {"high": 1500, "low": 200}
 _CACHE = tempfile.TemporaryDirectory()
@@ -29,7 +33,12 @@ os.environ["TWOVIEW_CACHE"] = _CACHE.name  # the tests leave the real cache alon
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def picture(rng, colour=(128, 128, 128), size=(32, 32)):
+def sweep(methods):
+    """For a guarantee that takes whole runs to check. SimCLR, MoCo, BYOL and a fork's own methods always get it."""
+    return [pytest.param(method, marks=pytest.mark.slow) if method in RELATIVES else method for method in methods]
+
+
+def random_image(rng, colour=(128, 128, 128), size=(32, 32)):
     """Smooth blobs around a colour. `size` is (width, height)."""
     coarse = np.clip(colour + rng.normal(0, 30, (4, 4, 3)), 0, 255).astype(np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
@@ -41,7 +50,7 @@ def write_images(folder, per_class, mixed_sizes=False, seed=0):
         (folder / name).mkdir(parents=True)
         for i in range(per_class):
             size = tuple(rng.integers(36, 64, 2).tolist()) if mixed_sizes else (32, 32)
-            picture(rng, colour, size).save(folder / name / f"{i}.png")
+            random_image(rng, colour, size).save(folder / name / f"{i}.png")
     return folder
 
 
@@ -73,10 +82,18 @@ def run(method, data, out, *more):
     return torch.load(out / "checkpoint.pt")
 
 
+def stepper(parts, c, precision="fp32", schedule=None):
+    """A function from views to their loss, by the next step of the real loop. `parts` is from `train.build`."""
+    given = []
+    batches = ((step, given.pop()) for step in itertools.count())
+    loop = train.training_loop(*parts, batches, c, schedule or Schedule(10, 100, 0), precision)
+    return lambda views: given.append(views) or next(loop)[0]
+
+
 @contextmanager
 def stop_at(step, how=signal.SIGTERM, handler=None):
     """A run in this process gets a signal during this step."""
-    learning_rate = optim.learning_rate
+    learning_rate = utils.learning_rate
 
     def signalling(done, *schedule):
         if done + 1 == step:
@@ -86,7 +103,7 @@ def stop_at(step, how=signal.SIGTERM, handler=None):
     before = signal.getsignal(how)
     signal.signal(how, before if handler is None else handler)
     try:
-        with mock.patch("optim.learning_rate", signalling):
+        with mock.patch("utils.learning_rate", signalling):
             yield
     finally:
         signal.signal(how, before)
@@ -107,9 +124,10 @@ def call(script, *arguments):
 
 def refusal(action, *arguments):
     """The one-line message that the action ends with."""
-    with pytest.raises(SystemExit) as caught:
+    is_command = action is call or getattr(action, "__name__", "") == "main"
+    with pytest.raises(SystemExit if is_command else (UserError, SystemExit)) as caught:
         action(*arguments)
-    message = caught.value.code
+    (message,) = caught.value.args
     assert isinstance(message, str) and "\n" not in message
     return message
 
@@ -140,4 +158,4 @@ def relative_error(ours, theirs):
     """The largest |a - b| / |b| over the tensors of two state dicts. The floor is for tensors that are near zero."""
     assert ours.keys() == theirs.keys()
     pairs = [(ours[name].double(), theirs[name].double()) for name in ours]
-    return max(((a - b).norm() / b.norm().clamp(min=1e-2)).item() for a, b in pairs)
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-2) for a, b in pairs]).max().item()  # NaN if any is

@@ -8,9 +8,12 @@ import signal
 import sys
 import time
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
+
+from twoview import distributed
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -28,9 +31,9 @@ from helpers import stop_at
 def main(jobs):
     torch.set_default_dtype(torch.float64)
     RECIPES["quick", "demanding"] = demanding.ROW
-    utils.start_processes(torch.device("cpu"))
+    distributed.start_processes(torch.device("cpu"))
     rank, built, build = utils.rank(), [], train.build
-    mock.patch.multiple(utils, start_processes=mock.DEFAULT, stop_processes=mock.DEFAULT).start()
+    mock.patch.multiple(distributed, start_processes=mock.DEFAULT, stop_processes=mock.DEFAULT).start()
     mock.patch("train.build", lambda *args: built.append(build(*args)) or built[-1]).start()
     mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")).start()  # needs no C++ compiler
 
@@ -50,11 +53,14 @@ def main(jobs):
     def fill_cache():
         """Whether this process had to. It is slow enough for all to try if nothing keeps them apart."""
         if missing := not (cache := jobs.with_name("cache")).exists():
-            time.sleep(0.3)
+            time.sleep(1)
             cache.touch()
         return missing
 
-    jobs.with_name(f"filled{rank}.json").write_text(json.dumps(utils.in_turns(fill_cache)))
+    # A download may take longer than the timeout of a training step's collectives.
+    torch.distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3))
+    jobs.with_name(f"filled{rank}.json").write_text(json.dumps(distributed.in_turns(fill_cache)))
     torch.distributed.destroy_process_group()
 
 

@@ -30,7 +30,11 @@ def batch():
         (augment.saturation_, TF.adjust_saturation, (0.0, 0.6, 1.0, 1.8)),
         (augment.hue_, TF.adjust_hue, (-0.5, -0.07, 0.0, 0.31)),
         (augment.saturation_, lambda x, keep: x if keep else TF.rgb_to_grayscale(x, 3), (0.0, 1.0, 0.0, 1.0)),
-        (augment.solarize_, lambda x, chosen: TF.solarize(x, 0.5) if chosen else x, (0.0, 1.0, 0.0, 1.0)),
+        (
+            lambda x, chosen: augment.solarize(x, chosen == 1),
+            lambda x, chosen: TF.solarize(x, 0.5) if chosen else x,
+            (0.0, 1.0, 0.0, 1.0),
+        ),
         (lambda x, s: augment.blur(x, s, 5), lambda x, s: TF.gaussian_blur(x, 5, s) if s else x, (0.0, 0.1, 0.8, 2.0)),
     ],
     ids=["brightness", "contrast", "saturation", "hue", "grayscale", "solarize", "blur"],
@@ -77,6 +81,8 @@ def test_crop_boxes_are_distributed_like_random_resized_crop(height, width, area
     theirs = np.array([RandomResizedCrop.get_params(image, areas, (3 / 4, 4 / 3)) for _ in range(n)])
     uniform = augment.draw(augment.Policy(8, areas[0]), np.random.default_rng(0), n).crop
     ours = augment.crop_boxes(uniform, height, width, *areas)
+    if width > 5 * height:  # where few tries fit, and torchvision falls back on the centre alone
+        ours[ours[:, 3] == 27, 1] = theirs[theirs[:, 3] == 27, 1] = 0
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= (height, width)).all()
     for a, b in zip(*([*boxes.T, boxes[:, 2] / boxes[:, 3]] for boxes in (ours, theirs)), strict=True):
         distance = max(abs((a <= value).mean() - (b <= value).mean()) for value in np.unique(b))

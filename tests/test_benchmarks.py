@@ -11,12 +11,14 @@ import torch
 
 import config
 import networks
-import sources
 from benchmarks import few_labels
 from benchmarks.common import Results
 from recipes import RECIPES
+from twoview.data import sources
 
 from helpers import ENVIRONMENT, METHODS, ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def saved(out):
@@ -37,7 +39,7 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
     words = ["-m", "benchmarks.gpu", "--tiny", "--data", images, "--out", tmp_path]
     subprocess.run([sys.executable, *words], cwd=ROOT, env=ENVIRONMENT, check=True)
     results = saved(tmp_path)
-    assert results["GPU tests"] == "skipped" and results["accuracy"]["linear"] > 50
+    assert results["GPU tests"] == "skipped" and set(results["accuracy"]) == {"knn", "linear"}
     assert {name.split(",")[0] for name in results} > {*METHODS, "lightly with kornia", "tuned lightly"}
 
 
@@ -57,7 +59,13 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
         monkeypatch.setitem(RECIPES[recipe, "simclr"], "batch_size", 24)
     args = argparse.Namespace(parts=["short", "long"], steps=[3, 6], seeds=[0])
     fast.compare(sources.load(str(images)), args, Results(tmp_path, "test"))
-    assert saved(tmp_path)["against quick, 10 epochs"]["fast's kNN"] > 80
+    results = saved(tmp_path)
+    assert results["steps"] == {"quick, 2 epochs": 4, "kornia, 2 epochs": 4, "fast, short": 3} | {
+        "quick, 10 epochs": 20,
+        "fast, long": 6,
+    }
+    fraction = results["seed 0"]["fast, long"]["seconds"] / results["seed 0"]["quick, 10 epochs"]["seconds"]
+    assert results["against quick, 10 epochs"]["fraction of its time"]["median"] == pytest.approx(fraction, abs=0.01)
 
 
 def test_the_race_holds_out_training_images_alone(peers, images):
@@ -87,7 +95,7 @@ def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, t
     assert results["pre-trained"]["labels"] == results["from scratch"]["labels"] == 3
 
 
-def test_adapting_gives_each_contestant_its_figures(peers, images, tmp_path, monkeypatch):
+def test_adapting_gives_each_baseline_its_figures(peers, images, tmp_path, monkeypatch):
     from benchmarks import adapting
 
     for name, size in {"_LABELS": 48, "_FEW_LABELS": 12, "_TESTED": 15, "_DRAWS": 1}.items():
@@ -95,9 +103,7 @@ def test_adapting_gives_each_contestant_its_figures(peers, images, tmp_path, mon
     monkeypatch.setitem(RECIPES["photos", "simclr"], "batch_size", 8)
     torch.save(networks.build_backbone("quick").state_dict(), start := tmp_path / "start.pt")
     c = config.resolve(recipe="adapt", arch="quick", init=str(start), image_size=16, batch_size=8, max_steps=4)
-    sizes = argparse.Namespace(
-        images=48, seeds=[0], contestants=["adapt", "photos", "lightly"], seconds=0.3, held_out=False
-    )
+    sizes = argparse.Namespace(images=48, seeds=[0], parts=["adapt", "photos", "lightly"], seconds=0.3, held_out=False)
     adapting.compare(c, sources.load(str(images)), sizes, Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))

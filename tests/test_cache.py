@@ -1,4 +1,4 @@
-"""The cache of decoded pictures saves work, and changes nothing else."""
+"""The cache of decoded images saves work, and changes nothing else."""
 
 import errno
 import os
@@ -13,15 +13,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import cache
 import export
 import linear_eval
-import media
 import train
-from cache import PictureCache
-from media import Reading
+from twoview import console
+from twoview.data import cache
+from twoview.data.cache import ImageCache
+from twoview.data.images import DecodeOptions, read_image
+from twoview.data.unreadable import UnreadableError
 
-from helpers import assert_identical, call, picture, run, write_images
+from helpers import assert_identical, call, random_image, run, write_images
 
 
 @pytest.fixture(autouse=True)
@@ -30,29 +31,29 @@ def folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TWOVIEW_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(cache, "_SETTLING_SECONDS", 0)
     monkeypatch.setattr(cache, "_SPARE_BYTES", 0)
-    return PictureCache().folder
+    return ImageCache().folder
 
 
 @pytest.fixture
 def decoded(monkeypatch):
     """How often this process decodes each file."""
-    counts, read_image = Counter(), media.read_image
+    counts = Counter()
 
     def counting(path, *how):
         counts[path] += 1
         return read_image(path, *how)
 
-    monkeypatch.setattr(media, "read_image", counting)
+    monkeypatch.setattr("twoview.data.images.read_image", counting)
     return counts
 
 
 def photo(path, seed=0, size=(400, 300), **options):
-    picture(np.random.default_rng(seed), size=size).save(path, **options)
+    random_image(np.random.default_rng(seed), size=size).save(path, **options)
     return str(path)
 
 
-def read(path, least_side=1000, gigabytes=1, **reading):
-    return PictureCache(gigabytes).read(path, least_side, Reading(**reading))
+def read(path, least_side=1000, gigabytes=1, **options):
+    return ImageCache(gigabytes).read(path, least_side, DecodeOptions(**options))
 
 
 def kept(folder):
@@ -62,14 +63,14 @@ def kept(folder):
 def test_each_reduction_of_a_turned_jpeg_is_decoded_once(tmp_path, decoded):
     (exif := Image.Exif())[274] = 6
     path, sides = photo(tmp_path / "a.jpg", exif=exif), [20, 37, 37.5, 75, 76, 150, 151, 300, 1000]
-    expected = [np.asarray(media.read_image(path, side)) for side in sides]
+    expected = [np.asarray(read_image(path, side)) for side in sides]
     decoded.clear()
     for side, pixels in 2 * list(zip(sides, expected, strict=True)):
         np.testing.assert_array_equal(read(path, side), pixels)
     assert decoded[path] == len({pixels.shape for pixels in expected}) == 4
 
 
-def test_another_reading_gets_other_pixels(tmp_path):
+def test_other_options_get_other_pixels(tmp_path):
     Image.fromarray(np.full((8, 8), 1000, np.uint16)).save(path := str(tmp_path / "a.png"))
     assert [read(path, pixel_range=(0, high)).max() for high in (1000, 5000, 1000)] == [255, 51, 255]
 
@@ -81,7 +82,7 @@ def test_a_changed_file_is_read_anew_though_its_size_and_date_are_kept(tmp_path)
         os.utime(path, ns=(size.st_atime_ns, size.st_mtime_ns))
     assert os.stat(path).st_size == size.st_size and not np.array_equal(read(path), before)
     os.remove(path)
-    with pytest.raises(media.UnreadableError, match="No such file"):
+    with pytest.raises(UnreadableError, match="No such file"):
         read(path)
 
 
@@ -91,12 +92,12 @@ def test_a_file_that_may_still_change_unnoticed_is_not_kept(tmp_path, folder, mo
     assert not kept(folder)
 
 
-def test_a_kept_picture_warns_as_its_file_does(tmp_path, decoded, capsys):
+def test_a_kept_image_warns_as_its_file_does(tmp_path, decoded, capsys):
     Image.new("RGBA", (8, 8), (10, 20, 30, 99)).save(path := str(tmp_path / "a.png"))
     for _ in range(2):
-        media._warned.clear()
+        console.already_warned.clear()
         read(path)
-        assert f"{path} has a fourth band" in capsys.readouterr().err
+        assert f"{path} has a fourth channel" in capsys.readouterr().err
     assert decoded[path] == 1
 
 
@@ -117,7 +118,7 @@ def test_a_damaged_entry_is_made_again(damage, tmp_path, folder, decoded):
         mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=1000)),
     ],
 )
-def test_with_no_room_on_the_disk_a_picture_streams(trouble, tmp_path, decoded):
+def test_with_no_room_on_the_disk_an_image_streams(trouble, tmp_path, decoded):
     expected = np.asarray(Image.open(path := photo(tmp_path / "a.png")))
     with trouble:
         np.testing.assert_array_equal([read(path), read(path)], [expected, expected])
@@ -142,7 +143,7 @@ def test_a_new_command_frees_half_of_the_budget_and_keeps_what_was_used_last(tmp
         os.utime(entry, (0, 0))
     for path in paths[:5]:
         read(path, gigabytes=0.004)
-    PictureCache(0.004).make_room()
+    ImageCache(0.004).make_room()
     assert len(kept(folder)) == 5
     for path in 2 * [*paths[:5], *paths[11:]]:
         read(path, gigabytes=0.004)
@@ -164,14 +165,14 @@ def test_a_run_is_the_same_with_the_cache_off_small_cold_or_warm(photos, tmp_pat
 
 
 def test_training_the_monitor_and_evaluation_decode_a_file_once_between_them(photos, tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr("sources.hold_if_small", lambda split: split)  # which looks at the first files
+    monkeypatch.setattr("twoview.data.sources.hold_if_small", lambda split: split)  # which looks at the first files
     run("simclr", photos, tmp_path, "--max-steps", 7, "--eval-every", 1)
     call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
     call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")
     assert len(decoded) == 63 and set(decoded.values()) == {1}
 
 
-def test_the_check_before_training_leaves_room_for_the_training_pictures(tmp_path, folder):
+def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path, folder):
     for i in range(40):
         (tmp_path / "data" / str(i % 2)).mkdir(parents=True, exist_ok=True)
         photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))  # 16 kB for training, 52 kB for the monitor
@@ -179,11 +180,11 @@ def test_the_check_before_training_leaves_room_for_the_training_pictures(tmp_pat
     assert sum(entry.stat().st_size < 20_000 for entry in kept(folder)) == 32
 
 
-def test_a_picture_that_another_program_let_through_truncated_is_not_served(tmp_path):
+def test_an_image_that_another_program_let_through_truncated_is_not_served(tmp_path):
     os.truncate(path := photo(tmp_path / "a.jpg"), 3000)
     with mock.patch("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True):
         read(path)
-    with pytest.raises(media.UnreadableError, match="truncated"):
+    with pytest.raises(UnreadableError, match="truncated"):
         read(path)
 
 
@@ -202,7 +203,7 @@ def test_a_read_only_cache_still_serves(tmp_path, decoded):
     assert decoded[path] == 1
 
 
-def test_a_run_says_where_the_pictures_go_or_why_they_cannot(photos, folder, tmp_path, monkeypatch, capsys):
+def test_a_run_says_where_the_images_go_or_why_they_cannot(photos, folder, tmp_path, monkeypatch, capsys):
     cached = run("simclr", photos, tmp_path / "cached", "--cache-gb", 2)
     assert f"kept in {folder}, up to --cache-gb 2\n" in capsys.readouterr().out
     (tmp_path / "file").touch()

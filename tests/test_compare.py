@@ -10,7 +10,8 @@ from PIL import Image
 
 import compare
 import linear_eval
-import tables
+from twoview import tables
+from twoview.runs import comparison, report
 
 from helpers import call, metrics, refusal, run, stop_at, write_images
 
@@ -44,7 +45,7 @@ def table(capsys):
     return rows_and_notes
 
 
-def test_seeds_share_a_row_with_their_mean_and_deviation(runs, table):
+def test_seeds_share_a_row_with_their_mean_and_std(runs, table):
     rows, _ = table(runs)
     assert list(rows[0]) == ["method", "seeds", "monitor kNN", "online probe", "knn", "training, s"]
     expected = f"{np.mean([50, 60, 90]):.1f} ± {np.std([50, 60, 90], ddof=1):.1f}"
@@ -101,13 +102,13 @@ def test_names_stay_text(runs, images, tmp_path, table, monkeypatch):
     assert tables.escaped("batch_size\n_x_") == r"batch_size \_x\_"
 
 
-def test_the_curve_has_the_seeds_band_and_the_time_of_training(runs, tmp_path, table):
+def test_the_curve_has_the_seeds_range_and_the_time_of_training(runs, tmp_path, table):
     folders = sorted(runs.glob("byol-*"))
     first = [metrics(folder)[0]["knn_top1"] for folder in folders]
     seconds = [
         16 / lines[1]["images_per_second"] + 32 / lines[2]["images_per_second"] for lines in map(metrics, folders)
     ]
-    curve = compare.mean_curve([compare.read_run(folder / "checkpoint.pt") for folder in folders])
+    curve = report.mean_curve([comparison.read_run(folder / "checkpoint.pt") for folder in folders])
     assert curve[0].tolist() == pytest.approx([0, 0, min(first), np.mean(first), max(first)])
     assert curve[1, :2].tolist() == pytest.approx([3, np.mean(seconds)])
     pytest.importorskip("matplotlib")

@@ -1,11 +1,7 @@
 """What a forker may count on: the `Method` contract, the docs' examples, and checkpoints with extra settings."""
 
 import re
-import shutil
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -19,9 +15,10 @@ import networks
 import train
 import twoview
 from recipes import RECIPES
+from twoview.runs import settings
 
 import demanding
-from helpers import ENVIRONMENT, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at
+from helpers import assert_identical, call, flags, metrics, refusal, run, stop_at
 
 
 @pytest.fixture(autouse=True)
@@ -81,9 +78,9 @@ def test_each_step_has_other_dropout_masks():
 
 
 def test_a_method_has_the_settings_that_its_rows_name(capsys):
-    assert "temperature" in config.resolve("demanding", temperature=0.3).in_use()
+    assert "temperature" in settings.resolve("demanding", temperature=0.3).in_use()
     assert not capsys.readouterr().err
-    assert config.resolve("demanding", views=3).n_views == 2
+    assert len(settings.resolve("demanding", views=3).view_policies()) == 2
     assert "--views has no effect on demanding" in capsys.readouterr().err
 
 
@@ -112,28 +109,3 @@ def test_a_forks_extra_setting_gives_a_warning_and_stays_in_its_checkpoint(image
     torch.save(saved, tmp_path / "fork.pt")
     call(linear_eval, tmp_path / "fork.pt", "--mode", "knn")
     assert "top-1" in capsys.readouterr().out
-
-
-def test_the_docs_new_method_and_new_augmentation_work_when_pasted_into_a_fork(images, tmp_path):
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, tmp_path)
-    examples = re.findall(
-        r"```python\n# (\w+\.py).*?\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
-    )
-    assert {name for name, _ in examples} == {"losses.py", "models.py", "recipes.py", "augment.py"}
-    for name, code in examples:
-        with open(tmp_path / name, "a") as file:
-            file.write("\n\n" + code)
-    runs = [
-        flags(method, images, method, "--max-steps", 21, "--micro-batch-size", 8) for method in ("uniform", "cutout")
-    ]
-    program = f"import train\nfor words in {runs}: train.main(words)"
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=ENVIRONMENT, check=True)
-
-    first, *_, last = metrics(tmp_path / "uniform")
-    assert (
-        last["loss"] == pytest.approx(last["alignment"] + last["uniformity"], abs=1e-5) and last["loss"] < first["loss"]
-    )
-    sheet = np.asarray(Image.open(tmp_path / "cutout" / "views.png"))
-    black = [(np.abs(row.astype(int)).max(axis=2) < 2).mean() for row in np.array_split(sheet, 3)]
-    assert black[0] == 0 and min(black[1:]) > 0.1  # the images, and then their two views

@@ -10,8 +10,9 @@ from PIL import Image
 
 import augment
 import config
-import sources
-from data import TrainingBatches
+from twoview.data import sources
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
 
 from helpers import assert_identical
 
@@ -29,21 +30,21 @@ def test_an_epoch_shows_each_image_once_and_the_next_has_another_order(images):
 
 
 def test_views_differ_between_views_ranks_steps_and_seeds():
-    copies = sources.Split(torch.zeros(16), torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8).repeat(16, 1, 1, 1))
+    copies = Split(torch.zeros(16), torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8).repeat(16, 1, 1, 1))
     cases = [(0, slice(8), 0), (0, slice(8, 16), 0), (1, slice(8), 0), (0, slice(8), 1)]
     made = [batches(copies, range(step, step + 1), rows, c=replace(CONFIG, seed=seed)) for step, rows, seed in cases]
     assert len(torch.cat([view for ((views, _),) in made for view in views]).flatten(1).unique(dim=0)) == 64
 
 
 @pytest.mark.parametrize("kind", ["images", "photos"])
-def test_a_share_of_a_batch_is_those_rows_of_the_whole_even_with_broken_files(kind, request, tmp_path, capsys):
+def test_a_shard_of_a_batch_is_those_rows_of_the_whole_even_with_broken_files(kind, request, tmp_path, capsys):
     folder = shutil.copytree(request.getfixturevalue(kind), tmp_path / "copy")
     broken = [folder / "train" / "red" / f"{i}.png" for i in (3, 4, 5)]
     for path in broken:
         path.write_bytes(path.read_bytes()[:100])
     split = sources.load(str(folder)).train
-    whole, share = batches(split, range(4)), batches(split, range(1, 4), slice(4, 12), workers=2)
-    for (views, items), (my_views, my_items) in zip(whole[1:], share, strict=True):
+    whole, shard = batches(split, range(4)), batches(split, range(1, 4), slice(4, 12), workers=2)
+    for (views, items), (my_views, my_items) in zip(whole[1:], shard, strict=True):
         torch.testing.assert_close(my_views, [view[4:12] for view in views])
         assert_identical(my_items, items[4:12])
         assert len(items) == 16 and not {split.path(item) for item in items} & set(map(str, broken))

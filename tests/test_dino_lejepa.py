@@ -8,12 +8,14 @@ import torch
 
 import config
 import losses
-import optim
+import models
 import train
 import twoview
 from models import build_method
+from twoview import optim
+from twoview.scaler import LossScaler
 
-from helpers import assert_identical, metrics, run, stop_at
+from helpers import assert_identical, metrics, run, stepper, stop_at
 
 
 def test_dino_follows_its_formula():
@@ -54,7 +56,7 @@ def test_lejepas_directions_are_new_at_each_step_and_the_same_at_the_same_step()
     assert first == again != second
 
 
-def test_the_teacher_is_judged_and_exported(images, tmp_path):
+def test_the_teacher_is_evaluated_and_exported(images, tmp_path):
     saved = run("dino", images, tmp_path)["model"]
     weight = twoview.load(tmp_path, device="cpu").backbone.layer1[0].weight
     assert_identical(weight, saved["teacher.backbone.layer1.0.weight"])
@@ -95,11 +97,20 @@ def test_each_kind_of_collapse_gets_its_warning(more, said, images, tmp_path, ca
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_clipping_is_for_each_tensor_and_of_the_unscaled_gradient(name):
-    """A fused optimiser, such as this AdamW, gets its gradients still scaled."""
-    layer, scaler = torch.nn.Linear(4, 1), torch.amp.GradScaler("cpu", init_scale=64.0)
-    optimizer = optim.build_optimizer(layer, name, 1.0, 0.0, clip_norm=3.0)
-    scaler.scale(layer(torch.full((4,), 5.0)).sum() * 2).backward()
-    scaler.step(optimizer)
+    class Linear(models.Method):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def forward(self, views):
+            return self.layer(views).float().sum() * 2
+
+        def before_step(self):
+            self.seen = [parameter.grad.norm().item() for parameter in self.parameters()]
+
+    model, c = Linear(), config.resolve(optimizer=name, weight_decay=0.0, clip_norm=3.0)
+    optimizer, scaler = optim.for_method(model, c), LossScaler(model, torch.device("cpu"), True, init_scale=64.0)
+    stepper((model, optimizer, scaler), c, "fp16")(torch.full((4,), 5.0))
     first_moment = {"sgd": lambda state: state["momentum_buffer"], "adamw": lambda state: state["exp_avg"] * 10}[name]
-    norms = [first_moment(optimizer.state[parameter]).norm().item() for parameter in layer.parameters()]
-    assert norms == pytest.approx([3, 2], rel=1e-5)  # from 20 and 2
+    norms = [first_moment(optimizer.state[parameter]).norm().item() for parameter in model.parameters()]
+    assert norms == pytest.approx([3, 2], rel=1e-5) == model.seen  # from 20 and 2

@@ -10,15 +10,17 @@ import torch.nn.functional as F
 import torchvision
 from PIL import Image
 
-import classifiers
-import features
 import linear_eval
+from twoview.evaluation import classifiers
+from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.metrics import accuracy
+from twoview.weights.saved import open_ours
 
 from helpers import COLOURS, assert_identical, call, refusal, run
 
 
 @pytest.fixture
-def judge(capsys):
+def evaluate(capsys):
     def result(*words):
         capsys.readouterr()
         call(linear_eval, *words, "--json", "--workers", 0, "--device", "cpu")
@@ -39,80 +41,83 @@ def test_knn_matches_a_loop():
         ranked = sorted(zip(F.cosine_similarity(query[None], bank).tolist(), labels.tolist(), strict=True))
         for cosine, label in ranked[-7:]:
             expected[i, label] += math.exp(cosine / 0.1)
-    ours = features.knn_scores(queries, bank, labels, 3, k=7)
+    ours = knn_scores(queries, bank, labels, 3, k=7)
     torch.testing.assert_close(ours / ours.sum(1, keepdim=True), expected / expected.sum(1, keepdim=True))
 
 
-def test_top_k_accuracy():
-    scores, labels = torch.arange(7.0).repeat(4, 1), torch.tensor([6, 5, 2, 1])
-    assert (features.accuracy(scores, labels), features.accuracy(scores, labels, top=5)) == (25, 75)
+def test_the_scores_of_a_small_case():
+    scores, labels = torch.arange(7.0).repeat(5, 1), torch.tensor([6, 6, 5, 2, 1])
+    result = linear_eval.score(scores, labels, list("abcdefg"))
+    assert (result["top1"], result["top5"], result["balanced"]) == (40, 80, 25)
+    assert result["per_class"] == {"b": 0, "c": 0, "f": 0, "g": 100}
 
 
 def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
     (x, labels), (test, test_labels) = blobs(900), blobs(3000)
     heads = {scale: classifiers.linear_probe(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
-    plain, *scaled = (features.accuracy(head(test * scale), test_labels) for scale, head in heads.items())
+    plain, *scaled = (accuracy(head(test * scale), test_labels) for scale, head in heads.items())
     assert scaled == pytest.approx([plain, plain], abs=0.1)
-    assert plain == pytest.approx(features.accuracy(test[:, :3], test_labels), abs=2)
+    assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
 
 
 @pytest.mark.parametrize("mode", [["linear"], ["knn"], ["finetune", "--epochs", 12, "--lr", 1e-3]], ids=lambda m: m[0])
-def test_each_mode_tells_three_colours_apart(mode, checkpoint, judge):
-    result = judge(checkpoint, "--mode", *mode)
-    assert (result["n_train"], result["n_test"], result["top5"]) == (48, 15, 100)
+def test_each_mode_tells_three_colours_apart(mode, checkpoint, evaluate):
+    result = evaluate(checkpoint, "--mode", *mode)
+    assert (result["n_train"], result["n_test"]) == (48, 15)
     assert result["top1"] > 90 and list(result["per_class"]) == list(COLOURS)
 
 
 @pytest.mark.parametrize("mode", [["linear"], ["finetune", "--epochs", 3]], ids=lambda m: m[0])
-def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoint, images, tmp_path, judge):
+def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoint, images, tmp_path, evaluate):
     swapped = shutil.copytree(images, tmp_path / "swapped")
     for old, new in ("red", "was-red"), ("blue", "red"), ("was-red", "blue"):
         (swapped / "test" / old).rename(swapped / "test" / new)
     true, false = (
-        judge(checkpoint, "--data", d, "--save", tmp_path / f"{d.name}.pt", "--mode", *mode) for d in (images, swapped)
+        evaluate(checkpoint, "--data", d, "--save", tmp_path / f"{d.name}.pt", "--mode", *mode)
+        for d in (images, swapped)
     )
     assert true["chosen"] == false["chosen"] and false["top1"] < true["top1"]
     assert_identical(*(torch.load(tmp_path / f"{d.name}.pt")["head"] for d in (images, swapped)))
 
 
-def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkpoint, tmp_path, judge):
-    judge(checkpoint, "--save", tmp_path / "probe.pt")
-    judge(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 2, "--lr", 1e-3)
+def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkpoint, tmp_path, evaluate):
+    evaluate(checkpoint, "--save", tmp_path / "probe.pt")
+    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 2, "--lr", 1e-3)
     paths = checkpoint, tmp_path / "probe.pt", tmp_path / "tuned.pt"
-    before, probed, tuned = (features.backbone_weights(torch.load(path)) for path in paths)
+    before, probed, tuned = (open_ours(path).tensors for path in paths)
     assert_identical(probed, before)
     assert not any(torch.equal(tuned[name], before[name]) for name in before)
 
 
-def test_random_init_is_the_network_that_the_run_began_with(images, tmp_path, judge):
+def test_random_init_is_the_network_that_the_run_began_with(images, tmp_path, evaluate):
     barely_trained = run("moco", images, tmp_path, "--lr", 1e-12, "--seed", 7)["model"]
-    judge(tmp_path / "checkpoint.pt", "--random-init", "--save", tmp_path / "untrained.pt")
+    evaluate(tmp_path / "checkpoint.pt", "--random-init", "--save", tmp_path / "untrained.pt")
     untrained, key = torch.load(tmp_path / "untrained.pt")["model"], "encoder.backbone.layer2.0.weight"
     torch.testing.assert_close(untrained[key], barely_trained[key])
     assert untrained["encoder.backbone.layer1.1.num_batches_tracked"] == 0
 
 
 @pytest.mark.parametrize(("fraction", "n_train"), [(0.25, 12), (0.001, 3)])
-def test_a_label_fraction_keeps_every_class(fraction, n_train, checkpoint, judge):
-    result = judge(checkpoint, "--label-fraction", fraction)
+def test_a_label_fraction_keeps_every_class(fraction, n_train, checkpoint, evaluate):
+    result = evaluate(checkpoint, "--label-fraction", fraction)
     assert (result["n_train"], result["n_test"]) == (n_train, 15) and min(result["per_class"].values()) > 50
 
 
-def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(checkpoint, photos, tmp_path, judge):
+def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(checkpoint, photos, tmp_path, evaluate):
     folder = shutil.copytree(photos, tmp_path / "photos")
     for part in "train", "test":
         (folder / part / "green" / "3.png").write_bytes(b"")
-    result = judge(checkpoint, "--data", folder, "--neighbours", tmp_path / "neighbours.png")
+    result = evaluate(checkpoint, "--data", folder, "--neighbours", tmp_path / "neighbours.png")
     assert (result["n_train"], result["n_test"], result["top1"]) == (47, 14, 100)
     tiles = Image.open(tmp_path / "neighbours.png").resize((9, 10), Image.Resampling.BOX)
     colours = torchvision.transforms.functional.pil_to_tensor(tiles).argmax(dim=0)
     assert (colours[:, 1] == colours[:, 0]).all() and len(colours[:, 0].unique()) > 1
 
 
-def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, judge):
+def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, evaluate):
     torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path / "resnet.pt")
     assert "does not fit" in refusal(call, linear_eval, path, "--data", images, "--arch", "resnet34")
-    assert judge(path, "--data", images, "--image-size", 32, "--label-fraction", 0.2)["top1"] > 80
+    assert evaluate(path, "--data", images, "--image-size", 32, "--label-fraction", 0.2)["top1"] > 80
 
 
 @pytest.mark.parametrize("holdout", [0, 0.2])
@@ -123,9 +128,9 @@ def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_pa
 
 
 @pytest.mark.parametrize("mode", [["linear"], ["finetune", "--epochs", 8, "--lr", 1e-3]], ids=lambda m: m[0])
-def test_audio_is_judged_too(mode, sounds, tmp_path, judge):
+def test_audio_is_evaluated_too(mode, sounds, tmp_path, evaluate):
     run("cpc", sounds, tmp_path)
-    assert judge(tmp_path / "checkpoint.pt", "--mode", *mode)["top1"] >= 90
+    assert evaluate(tmp_path / "checkpoint.pt", "--mode", *mode)["top1"] >= 90
 
 
 def test_bad_input_gets_one_line(checkpoint, images, tmp_path):

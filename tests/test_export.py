@@ -12,9 +12,11 @@ import torchvision
 
 import export
 import linear_eval
-import tables
+from twoview import tables
 
 from helpers import ROOT, call, refusal, run
+
+SHORT = ["--max-steps", 1, "--batch-size", 4, "--optimizer", "sgd"]
 
 
 def snippet(page):
@@ -23,7 +25,7 @@ def snippet(page):
 
 @pytest.mark.parametrize("stem", ["--small-stem", "--no-small-stem"])
 def test_the_docs_lines_load_the_weights_and_give_the_exported_embedding(stem, photos, tmp_path, monkeypatch):
-    run("simclr", photos, tmp_path / "run", "--recipe", "photos", "--image-size", 32, stem, "--max-steps", 1)
+    run("simclr", photos, tmp_path / "run", "--recipe", "photos", "--image-size", 32, stem, *SHORT)
     (tmp_path / "one").mkdir()
     shutil.copy(shutil.copy(photos / "test" / "red" / "0.png", tmp_path / "photo.jpg"), tmp_path / "one")
     monkeypatch.chdir(tmp_path)
@@ -43,7 +45,7 @@ def test_exported_weights_are_fed_as_their_checkpoint_was(method, data, tmp_path
 
 
 def test_a_classifiers_weights_are_a_whole_torchvision_resnet(images, tmp_path):
-    run("simclr", images, tmp_path, "--arch", "resnet18", "--no-small-stem", "--max-steps", 1)
+    run("simclr", images, tmp_path, "--arch", "resnet18", "--no-small-stem", *SHORT)
     call(linear_eval, tmp_path / "checkpoint.pt", "--save", tmp_path / "classifier.pt")
     call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "whole.pt")
     model = torchvision.models.resnet18(num_classes=len(json.loads((tmp_path / "whole.json").read_text())["classes"]))

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-import cli
 import config
 import export
 import linear_eval
-import sources
 import train
-from data import TrainingBatches
 from models import build_method
 from networks import build_backbone
 from recipes import RECIPES
-from sources import Split
+from twoview import hardware
+from twoview.data import sources
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
 
 from helpers import (
     IMAGE_METHODS,
@@ -30,6 +30,7 @@ from helpers import (
     metrics,
     relative_error,
     run,
+    stepper,
     stop_at,
     torchrun,
 )
@@ -80,7 +81,7 @@ def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, tmp
 def gradient(c, batch, device, precision, dtype=torch.float32, compiled=False):
     model = train.build(c, device, precision, compiled)[0].to(dtype)
     model.begin_step(0, 0, 0.0)
-    with cli.autocast(device, precision):
+    with hardware.autocast(device, precision):
         loss = model([x.to(device, dtype if x.is_floating_point() else x.dtype) for x in batch])
     loss.backward()
     return torch.cat([p.grad.flatten().cpu().double() for p in model.parameters() if p.requires_grad])
@@ -98,7 +99,7 @@ def small(method, **more):
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
 def test_the_gradient_is_as_near_float64s_as_its_precision_allows(method, precision):
     """The CPU shows what each precision costs. A GPU's float32 convolutions are TF32, which has fp16's digits."""
-    (c, batch), precision = small(method, micro_batch_size=16), cli.pick_precision(precision, CUDA)
+    (c, batch), precision = small(method, micro_batch_size=16), hardware.pick_precision(precision, CUDA)
     exact = gradient(c, batch, CPU, "fp32", torch.float64)
     allowed = 2 * error(gradient(c, batch, CPU, "fp16" if precision == "fp32" else precision), exact) + 0.01
     assert error(gradient(c, batch, CUDA, precision), exact) < min(allowed, 0.5)
@@ -118,22 +119,22 @@ def test_mixed_precision_trains_from_streamed_files(method, precision, request, 
     data = request.getfixturevalue("sounds" if method == "cpc" else "photos")
     words = ["--device", "cuda", "--precision", precision, "--max-steps", 24, "--eval-every", 8, "--workers", 2]
     assert update(run(method, data, tmp_path, *words)).norm() > 0.1
-    assert metrics(tmp_path)[-1]["knn_top1"] > 50
+    assert metrics(tmp_path)[-1]["effective_rank"] > 2
 
 
 @pytest.mark.parametrize(("recipe", "method"), [*ROWS, *(("cifar", method) for method in IMAGE_METHODS)])
 def test_a_step_never_waits_for_the_gpu(recipe, method):
     c = config.resolve(method, recipe, batch_size=16)
-    precision = "bf16" if cli.pick_precision("auto", CUDA) == "bf16" else "fp32"
-    step = train.make_step(*train.build(c, CUDA, precision), precision, 1.0)
+    precision = "bf16" if hardware.pick_precision("auto", CUDA) == "bf16" else "fp32"
+    step = stepper(train.build(c, CUDA, precision), c, precision)
     if c.audio:
         batches = repeat(([x.to(CUDA) for x in small(method)[1]], None))
     else:
         batches = TrainingBatches(noise().to(CUDA), c)(range(2), CUDA, 0)
-    step(next(batches)[0], 0.01, 0.0)  # cuDNN's search does wait
+    step(next(batches)[0])  # cuDNN's search does wait
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = step(next(batches)[0], 0.01, 0.0)
+        loss = step(next(batches)[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

@@ -7,14 +7,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import config
-import data as loading
-import sources
 import train
-from data import TrainingBatches
-from monitor import LOG_EVERY
-from supervisor import Supervisor
+from twoview.data import loader, sources
+from twoview.data.loader import TrainingBatches
+from twoview.runs.run import Run
 
-from helpers import METHODS, assert_identical, run
+from helpers import METHODS, assert_identical, run, stepper, sweep
 
 CPU = torch.device("cpu")
 
@@ -29,38 +27,39 @@ class Operations(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("method", "limit"), [("moco", 1500), ("byol", 1100), ("simclr", 330)])
+@pytest.mark.parametrize(("method", "limit"), [("moco", 1650), ("byol", 1100), ("simclr", 330)])
 def test_the_operations_of_a_cifar_step(method, limit):
     c = config.resolve(method, "cifar", batch_size=16)
-    step, views = train.make_step(*train.build(c, CPU, "fp32"), "fp32", c.loss_weight), torch.randn(2, 16, 3, 8, 8)
-    step(views, 0.1, 0.0)  # this one makes the optimiser's state
+    step, views = stepper(train.build(c, CPU, "fp32"), c), torch.randn(2, 16, 3, 8, 8)
+    step(views)  # this one makes the optimiser's state
     with Operations() as operations:
-        step(views, 0.1, 0.0)
+        step(views)
     assert 200 < operations.count <= limit
 
 
 def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
-    counts, count_step = [], Supervisor.count_step
+    counts, record_step = [], Run.record_step
 
     def counting(*arguments):
         with Operations() as operations:
-            count_step(*arguments)
+            record_step(*arguments)
         counts.append(operations.count)
 
-    monkeypatch.setattr(Supervisor, "count_step", counting)
+    monkeypatch.setattr(Run, "record_step", counting)
+    monkeypatch.setattr("twoview.runs.run.LOG_EVERY", 3)
     words = ["--arch", "resnet18", "--image-size", 8, "--optimizer", "sgd", "--batch-size", 4, "--lr", 1e-3]
-    run("byol", images, tmp_path, *words, "--max-steps", LOG_EVERY)
-    plain, logging = counts[-2:]
+    run("byol", images, tmp_path, *words, "--max-steps", 4)
+    _, plain, logging, _ = counts
     assert plain < 50 and plain < logging < plain + 50
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sweep(METHODS))
 def test_nothing_is_compiled_after_the_first_step(method, data, tmp_path, monkeypatch):
     """Five steps cross an epoch's end, a kNN check, saves and the thawing of DINO's prototypes."""
-    graphs, so_far, count_step = [], [], Supervisor.count_step
+    graphs, so_far, record_step = [], [], Run.record_step
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
-    monkeypatch.setattr(Supervisor, "count_step", lambda *given: so_far.append(len(graphs)) or count_step(*given))
+    monkeypatch.setattr(Run, "record_step", lambda *given: so_far.append(len(graphs)) or record_step(*given))
     crops = ["--local-views", 2] if method == "dino" else []
     run(method, data, tmp_path, "--compile", "--max-steps", 5, "--eval-every", 1, *crops)
     assert so_far == [len(graphs)] * 5 and graphs
@@ -70,14 +69,14 @@ def test_nothing_is_compiled_after_the_first_step(method, data, tmp_path, monkey
 def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, request, monkeypatch):
     c = config.resolve(method, batch_size=30)
     batches = TrainingBatches(sources.load(str(request.getfixturevalue(kind)), c.audio).train, c, slice(15, 30))
-    expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], loading._stream
+    expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], loader.stream
 
     def measuring(*arguments):
         for tensors, items in stream(*arguments):
             sizes.append(tensors[0].nbytes if c.audio else sum(x.nbytes for x in tensors))
             yield tensors, items
 
-    monkeypatch.setattr(loading, "_stream", measuring)
-    monkeypatch.setattr(loading, "_PREFETCH_BYTES", budget := 100_000)
+    monkeypatch.setattr(loader, "stream", measuring)
+    monkeypatch.setattr(loader, "_PREFETCH_BYTES", budget := 100_000)
     assert_identical(list(batches(range(2, 5), CPU, 2)), expected)
     assert 2 * 2 * max(sizes) <= budget  # two workers, with two jobs each

@@ -8,7 +8,7 @@ from PIL import Image
 
 import export
 import linear_eval
-import sources
+from twoview.data import sources
 
 from helpers import call, refusal, run
 
@@ -113,7 +113,7 @@ def test_masks_beside_images_get_a_warning(tmp_path, capsys):
 
 @pytest.fixture
 def table(tmp_path):
-    """Writes a label table beside the pictures, and returns its path."""
+    """Writes a label table beside the images, and returns its path."""
     write(tmp_path, [f"images/{name}.png" for *_, name in ITEMS])
 
     def write_table(
@@ -151,7 +151,7 @@ def test_a_table_as_people_save_it(form, table):
     ("form", "named"),
     [
         ({"code": "utf-16"}, "CSV UTF-8"),
-        ({"header": "picture,kind,split"}, "no header with a file column"),
+        ({"header": "image,kind,split"}, "no header with a file column"),
         ({"header": "path,label,label"}, "two columns called label"),
         ({"below": "images/000.png,b,train"}, "images/000.png (lines 2 and 20)"),
         ({"below": "images/000.png,a,b,train"}, "line 20, has more cells"),

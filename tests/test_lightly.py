@@ -1,6 +1,6 @@
 """Step for step against lightly: the same weights and views give the same losses and weights, in float64.
 
-Our side is the real `train.build` and `train.make_step`. The other side has lightly's heads, losses, momentum update
+Ours is the real `train.build` and `train.training_loop`. The other side has lightly's heads, losses, momentum update
 and LARS, joined as in its examples. Each reference states where the two differ by convention.
 """
 
@@ -13,8 +13,9 @@ from torch import nn
 import config
 import train
 import utils
+from config import Schedule
 
-from helpers import in_float64
+from helpers import in_float64, stepper
 
 pytest.importorskip("lightly")
 from lightly import loss as lightly_loss
@@ -111,7 +112,7 @@ class BYOL(Reference):
 
 
 class SimSiam(Reference):
-    """lightly's examples give the predictor the same rate as the rest, and the paper a constant one."""
+    """lightly's examples give the predictor the same learning rate as the rest, and the paper a constant one."""
 
     settings = dict(head_layers=3, embedding_norm=True, predictor_dim=6, constant_predictor_lr=False, views=2)
 
@@ -220,8 +221,8 @@ def trained(module):
 
 
 def their_optimizer(name, model, weight_decay):
-    decayed, spared = get_weight_decay_parameters([model])
-    groups = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    decayed, excluded = get_weight_decay_parameters([model])
+    groups = [{"params": decayed}, {"params": excluded, "weight_decay": 0.0}]
     if name == "lars":
         return LARS(groups, lr=1.0, momentum=0.9, weight_decay=weight_decay, eps=0.0)
     return torch.optim.SGD(groups, lr=1.0, momentum=0.9, weight_decay=weight_decay)
@@ -236,9 +237,10 @@ def their_optimizer(name, model, weight_decay):
 def test_step_for_step(name, optimizer, peak, decay):
     kind = REFERENCES[name]
     sizes = dict(batch_size=BATCH, hidden_dim=HIDDEN, embedding_dim=DIM, image_size=16)
-    c = config.resolve(name.partition(",")[0], optimizer=optimizer, weight_decay=decay, **sizes, **kind.settings)
-    ours, our_optimizer, scaler = train.build(c, torch.device("cpu"), "fp32")
-    our_step = train.make_step(ours, our_optimizer, scaler, "fp32", c.loss_weight)
+    training = dict(optimizer=optimizer, lr=peak, lr_decay="linear", weight_decay=decay)
+    c = config.resolve(name.partition(",")[0], **training, **sizes, **kind.settings)
+    ours, *_ = parts = train.build(c, torch.device("cpu"), "fp32")
+    our_step = stepper(parts, c, schedule=Schedule(steps_per_epoch=2, total_steps=STEPS, warmup_steps=0))
 
     theirs = kind(copy.deepcopy(ours.encoder.backbone))
     for their_parameter, parameter in zip(trained(theirs), trained(ours), strict=True):
@@ -250,8 +252,7 @@ def test_step_for_step(name, optimizer, peak, decay):
     for step in range(STEPS):
         views = [torch.randn(BATCH, 3, policy.size, policy.size) for policy in ours.view_policies(c)]
         lr = peak * (STEPS - step) / STEPS
-        ours.begin_step(0, step, step / 2)
-        our_loss = our_step(views, lr, step / STEPS)
+        our_loss = our_step(views)
 
         their_loss = theirs(views)
         their_loss.backward()

@@ -1,21 +1,23 @@
-"""A file as people really save it gives the same picture, or sound, as a clean one."""
+"""A file as people really save it gives the same image, or sound, as a clean one."""
 
 import numpy as np
 import pytest
 from PIL import Image
 
-import media
+from twoview.data.audio import read_audio
+from twoview.data.images import read_image
+from twoview.data.unreadable import UnreadableError
 
-from helpers import picture
+from helpers import random_image
 
 
 def pixels(path):
-    return np.asarray(media.read_image(str(path))).astype(int)
+    return np.asarray(read_image(str(path))).astype(int)
 
 
 @pytest.fixture
 def clean():
-    return picture(np.random.default_rng(0), size=(24, 16))
+    return random_image(np.random.default_rng(0), size=(24, 16))
 
 
 @pytest.mark.parametrize(
@@ -57,23 +59,23 @@ def test_exif_rotation_is_applied_once(clean, tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
     clean.save(tmp_path / name, exif=exif, **({} if name == "a.tiff" else {"quality": 100}))
-    assert media.read_image(str(tmp_path / name)).size == (16, 24)
+    assert read_image(str(tmp_path / name)).size == (16, 24)
     assert abs(pixels(tmp_path / name) - np.rot90(np.asarray(clean), -1)).mean() < 4
 
 
 def test_broken_files_are_named(tmp_path):
-    picture(np.random.default_rng(0), size=(300, 300)).save(tmp_path / "whole.jpg")
+    random_image(np.random.default_rng(0), size=(300, 300)).save(tmp_path / "whole.jpg")
     whole = (tmp_path / "whole.jpg").read_bytes()
     for name, content in {"cut.jpg": whole[: len(whole) // 2], "empty.jpg": b"", "page.png": b"<html>"}.items():
         (tmp_path / name).write_bytes(content)
-        with pytest.raises(media.UnreadableError, match=name):
+        with pytest.raises(UnreadableError, match=name):
             pixels(tmp_path / name)
 
 
 def test_a_huge_image_is_refused_before_it_is_decoded(tmp_path):
     Image.new("1", (12_000, 11_000)).save(tmp_path / "huge.png")
     (tmp_path / "huge.png").write_bytes((tmp_path / "huge.png").read_bytes()[:200])  # only the header is left to read
-    with pytest.raises(media.UnreadableError, match=r"huge.png: 12000 x 11000 is past the limit"):
+    with pytest.raises(UnreadableError, match=r"huge.png: 12000 x 11000 is past the limit"):
         pixels(tmp_path / "huge.png")
 
 
@@ -89,14 +91,14 @@ def test_any_rate_depth_and_channel_count_gives_the_same_sound(tmp_path, name, r
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / name, tone(rate)[:, None].repeat(channels, axis=1), rate, subtype)
-    sound = media.read_audio(str(tmp_path / name), 8000)
+    sound = read_audio(str(tmp_path / name), 8000)
     assert sound.shape == (8000,) and abs(sound - tone(8000))[200:-200].max() < 0.02
-    assert len(media.read_audio(str(tmp_path / name), 8000, window=1000, position=0.999)) == 1000
+    assert len(read_audio(str(tmp_path / name), 8000, window=1000, position=0.999)) == 1000
 
 
 def test_broken_and_empty_sounds_are_named(tmp_path):
     pytest.importorskip("soundfile").write(tmp_path / "empty.wav", np.zeros(0), 8000)
     (tmp_path / "text.flac").write_text("no sound")
     for name in "empty.wav", "text.flac":
-        with pytest.raises(media.UnreadableError, match=name):
-            media.read_audio(str(tmp_path / name), 8000)
+        with pytest.raises(UnreadableError, match=name):
+            read_audio(str(tmp_path / name), 8000)

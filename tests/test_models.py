@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-import batching
 import config
 import losses
 import models
+import networks
 from networks import build_backbone
 
 from helpers import assert_identical
@@ -41,26 +41,32 @@ def test_swapping_the_views_leaves_the_symmetric_loss_unchanged():
     torch.testing.assert_close(model([x1, x2]), model([x2, x1]))
 
 
+def test_the_shuffle_is_new_at_each_step_and_the_same_at_the_same_step():
+    model, seen = moco(nn.Identity(), dim=1), []
+    model.key_encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten().tolist()))
+    for step in 0, 1, 0:
+        model.begin_step(0, step, 0.0)
+        model.shuffled_keys(torch.arange(16.0)[:, None])
+    assert seen[0] == seen[2] != seen[1] and sorted(seen[1]) == list(range(16))
+
+
 def test_the_shuffle_changes_keys_only_through_batch_norm_and_is_undone():
     x = torch.randn(16, 3)
     plain = moco(nn.Linear(3, 4), dim=4)
     torch.testing.assert_close(plain.shuffled_keys(x), plain.key_encoder(x))
     encoder = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    batching.group_batch_norm(encoder, group_size=4)
+    networks.group_batch_norm(encoder, group_size=4)
     grouped = moco(encoder, dim=4)
     assert ((grouped.shuffled_keys(x) - grouped.key_encoder(x)).norm(dim=1) > 1e-3).all()
 
 
-@pytest.mark.parametrize("fold", [False, True])
 @pytest.mark.parametrize("shape", [(12, 5), (12, 5, 3, 2), (14, 5, 3, 2)])
-def test_grouped_batch_norm_is_one_batch_norm_for_each_group(shape, fold):
+def test_grouped_batch_norm_is_one_batch_norm_for_each_group(shape):
     layer = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(5)
     nn.init.normal_(layer.weight)
     nn.init.normal_(layer.bias)
     ours, copies = nn.Sequential(copy.deepcopy(layer)), [copy.deepcopy(layer) for _ in range(3)]
-    batching.group_batch_norm(ours, group_size=4)
-    if fold:
-        batching.fold_groups(ours)
+    networks.group_batch_norm(ours, group_size=4)
     x, weights = torch.randn(shape, requires_grad=True), torch.randn(shape)
     groups = x.split([4, 4, 4] if len(x) == 12 else [4, 5, 5])
     outputs = ours(x), torch.cat([norm(part) for norm, part in zip(copies, groups, strict=True)])
@@ -156,15 +162,15 @@ def test_the_published_recipes_follow_their_sources():
 def test_the_fast_networks_first_layer_whitens_patches_and_loses_no_sign():
     """Gray noise whose power falls with the square of the frequency, as a photo's does."""
     frequency = torch.fft.fftfreq(64)[:, None].hypot(torch.fft.fftfreq(64)).clamp(min=1 / 16)
-    pictures = torch.fft.ifft2(torch.fft.fft2(torch.randn(64, 1, 64, 64)) / frequency).real
+    images = torch.fft.ifft2(torch.fft.fft2(torch.randn(64, 1, 64, 64)) / frequency).real
     layer = build_backbone("fast").layer1
-    positive, negative = layer(pictures.expand(-1, 3, -1, -1))[:, :, 1:-1, 1:-1].chunk(2, dim=1)
+    positive, negative = layer(images.expand(-1, 3, -1, -1))[:, :, 1:-1, 1:-1].chunk(2, dim=1)
     components = (positive - negative).movedim(1, 0).flatten(1)
     components = components[components.std(dim=1) > 0.5]  # gray has no colour
 
     def condition(rows):
         return torch.linalg.cond(rows.cov())
 
-    patches = F.unfold(pictures, 4, stride=2).movedim(1, 0).flatten(1)
+    patches = F.unfold(images, 4, stride=2).movedim(1, 0).flatten(1)
     assert len(components) > 10 and condition(components) < condition(patches) / 10
     assert not any(parameter.requires_grad for parameter in layer.parameters())

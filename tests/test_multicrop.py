@@ -11,10 +11,11 @@ from torch import nn
 
 import config
 import losses
-import sources
 import train
-from data import TrainingBatches
 from models import build_method
+from twoview.data import sources
+from twoview.data.loader import TrainingBatches
+from twoview.runs import settings
 
 from helpers import VIEW_METHODS, assert_identical, flags, in_float64, refusal, run, stop_at
 
@@ -23,7 +24,7 @@ CROPS = ["--views", 3, "--local-views", 2, "--local-size", 12]
 
 @pytest.mark.parametrize("side", [64, 200], ids=["held", "streamed"])
 def test_local_views_have_their_own_size_and_area(side, tmp_path):
-    """Red rises from left to right and green from top to bottom, so a view's ranges give its share of the area."""
+    """Red rises from left to right and green from top to bottom, so a view's ranges give its fraction of the area."""
     ramp = np.broadcast_to(np.linspace(0, 255, side), (side, side))
     for i in range(64):
         Image.fromarray(np.dstack([ramp, ramp.T, ramp * 0 + i]).astype("u1")).save(tmp_path / f"{i}.png")
@@ -111,9 +112,9 @@ def test_a_vit_takes_both_sizes(method, images, tmp_path):
 
 
 def test_local_views_that_make_no_sense_are_refused_or_named(images, tmp_path, capsys):
-    for words, named in (["--local-size", 32], "24 or less"), (["--local-crop", 0.4, 0.1], "lower share first"):
+    for words, named in (["--local-size", 32], "24 or less"), (["--local-crop", 0.4, 0.1], "lower fraction first"):
         assert named in refusal(train.main, flags("dino", images, tmp_path, "--local-views", 2, *words))
-    assert config.resolve("dim", local_views=2).n_views == 1
+    assert len(settings.resolve("dim", local_views=2).view_policies()) == 1
     assert "--local-views has no effect on dim" in capsys.readouterr().err
-    config.resolve("byol", local_size=12)
+    settings.resolve("byol", local_size=12)
     assert "no effect without --local-views" in capsys.readouterr().err

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 import config
-import optim
+import utils
 from models import build_method
+from twoview import optim
 
 from helpers import metrics, run
 
@@ -44,16 +45,18 @@ def test_lars_moves_a_zero_parameter():
 
 
 @pytest.mark.parametrize("name", ["lars", "sgd", "adam", "adamw", "muon"])
-@pytest.mark.parametrize("spare", [True, False])
-def test_decay_spares_exactly_the_norm_layers_and_biases(name, spare):
+@pytest.mark.parametrize("exclude", [True, False])
+def test_decay_excludes_exactly_the_norm_layers_and_biases(name, exclude):
     model = nn.ModuleDict({"downsample": nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), "head": nn.Linear(2, 2)})
     for parameter in model.parameters():
         nn.init.ones_(parameter)
         parameter.grad = torch.zeros_like(parameter)
-    optim.build_optimizer(model, name, 0.1, 0.1, spare).step()
+    optim.build_optimizer(model, name, 0.1, 0.1, exclude).step()
     moved = {key for key, parameter in model.named_parameters() if (parameter != 1).any()}
     assert moved == (
-        {"downsample.0.weight", "head.weight"} if spare else set(model.state_dict()) - set(dict(model.named_buffers()))
+        {"downsample.0.weight", "head.weight"}
+        if exclude
+        else set(model.state_dict()) - set(dict(model.named_buffers()))
     )
 
 
@@ -63,27 +66,27 @@ def test_the_optimiser_leaves_the_slow_encoder_alone():
     assert {p for group in groups for p in group["params"]} == set(model.encoder.parameters())
 
 
-def test_the_rate_warms_up_and_then_follows_a_cosine():
-    rates = [optim.learning_rate(step, 110, 2.0, 10) for step in range(110)]
+def test_the_learning_rate_warms_up_and_then_follows_a_cosine():
+    rates = [utils.learning_rate(step, 110, 2.0, 10) for step in range(110)]
     assert rates[:10] == pytest.approx(np.linspace(0.2, 2, 10))
     assert rates[10:] == pytest.approx([2 * math.cos(math.pi * t / 200) ** 2 for t in range(100)])
-    assert optim.learning_rate(0, 1, 2.0, 1000) == 2.0  # a short run is not all warm-up
+    assert utils.learning_rate(0, 1, 2.0, 1000) == 2.0  # a short run is not all warm-up
 
 
-def test_another_optimiser_brings_its_own_rate():
+def test_another_optimiser_brings_its_own_learning_rate():
     assert config.resolve("simclr", "cifar").lr == 2.0
     assert config.resolve("simclr", "cifar", optimizer="adam", batch_size=256).lr == 1e-3
     assert config.resolve("simclr", "cifar", optimizer="adam", lr=0.5).lr == 0.5
 
 
-def test_the_default_rate_follows_the_batch_as_the_sources_say():
+def test_the_default_learning_rate_follows_the_batch_as_the_sources_say():
     assert config.resolve("simclr", "imagenet", batch_size=256).lr == pytest.approx(0.075 * 256**0.5)
     assert config.resolve("byol", "imagenet", batch_size=512).lr == pytest.approx(0.2 * 512 / 256)
 
 
-def test_simclrs_lars_has_the_rate_inside_the_momentum():
+def test_simclrs_lars_has_the_learning_rate_inside_the_momentum():
     parameter = nn.Parameter(torch.zeros(1))
-    lars = optim.LARS([{"params": [parameter], "adapt": False}], lr=1.0, lr_in_momentum=True)
+    lars = optim.LARS([{"params": [parameter], "adapt": False, "lr_scale": 1}], lr=1.0, lr_in_momentum=True)
     for lr in 1.0, 0.1:
         optim.set_learning_rate(lars, lr)
         parameter.grad = torch.ones(1)
@@ -91,7 +94,7 @@ def test_simclrs_lars_has_the_rate_inside_the_momentum():
     assert parameter.item() == pytest.approx(-1 - (0.9 * 1 + 0.1))
 
 
-def test_lamb_moves_in_adams_direction_by_a_share_of_the_weights_norm():
+def test_lamb_moves_in_adams_direction_by_a_fraction_of_the_weights_norm():
     ours, theirs = (nn.Parameter(torch.tensor([[30.0, -40.0, 1.0]], dtype=torch.double)) for _ in range(2))
     lamb, adam = optim.LAMB([ours], lr=0.01), torch.optim.Adam([theirs], lr=1.0)
     for gradient in torch.randn(4, 1, 3, dtype=torch.double):
@@ -107,7 +110,7 @@ def test_a_linear_decay_is_torchs_and_reaches_the_step(images, tmp_path):
     optimizer = torch.optim.SGD([torch.zeros(1)], 2.0)
     line = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=100)
     for step in range(10, 110):
-        assert optim.learning_rate(step, 110, 2.0, 10, "linear") == pytest.approx(line.get_last_lr()[0])
+        assert utils.learning_rate(step, 110, 2.0, 10, "linear") == pytest.approx(line.get_last_lr()[0])
         optimizer.step()
         line.step()
     run("simclr", images, tmp_path, "--recipe", "fast", "--lr", 0.03)

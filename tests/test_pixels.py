@@ -13,13 +13,16 @@ from PIL import Image, PngImagePlugin
 
 import augment
 import config
-import data
 import export
 import linear_eval
-import media
-import sources
 import train
 import twoview
+from twoview import console
+from twoview.data import sources
+from twoview.data.audio import read_audio
+from twoview.data.images import DecodeOptions, find_pixel_range, read_image
+from twoview.data.plain import plain_batches, plain_images
+from twoview.data.unreadable import UnreadableError
 
 from helpers import call, flags, refusal, run
 
@@ -35,12 +38,12 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def every_warning_is_new():
-    media._warned.clear()
+    console.already_warned.clear()
 
 
 @pytest.fixture(scope="module")
 def garments():
-    """(class, gray pixels) for 20 pictures of each of three classes. Half are dim, and must stay so."""
+    """(class, gray pixels) for 20 images of each of three classes. Half are dim, and must stay so."""
     sample = sources.load("sample").train
     chosen = [(label, x) for label in (4, 5, 8) for x in sample.images[sample.labels == label][:20, 0].numpy()]
     return [(label, x // (1 + i % 2)) for i, (label, x) in enumerate(chosen)]
@@ -55,15 +58,15 @@ def write(folder, garments, convert=np.copy, suffix="png"):
     return folder
 
 
-def read(path, **reading):
-    return np.asarray(media.read_image(str(path), reading=media.Reading(**reading))).astype(int)
+def read(path, **options):
+    return np.asarray(read_image(str(path), options=DecodeOptions(**options))).astype(int)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_deep_files_have_the_contrast_of_their_8_bit_copies(kind, garments, tmp_path, capsys):
+def test_files_of_high_bit_depth_have_the_contrast_of_their_8_bit_copies(kind, garments, tmp_path, capsys):
     clean = sources.load(str(write(tmp_path / "clean", garments)))
-    deep = sources.load(str(write(tmp_path / "deep", garments, KINDS[kind], kind[-3:])))
-    assert torch.equal(deep.train.images, clean.train.images) and torch.equal(deep.test.images, clean.test.images)
+    wide = sources.load(str(write(tmp_path / "wide", garments, KINDS[kind], kind[-3:])))
+    assert torch.equal(wide.train.images, clean.train.images) and torch.equal(wide.test.images, clean.test.images)
     said = capsys.readouterr().err
     assert said.count("pixel range") == 1 and "warning" not in said
 
@@ -71,8 +74,8 @@ def test_deep_files_have_the_contrast_of_their_8_bit_copies(kind, garments, tmp_
 def test_a_fill_value_hot_pixels_and_nan_do_not_set_the_range():
     values = np.random.default_rng(0).uniform(280, 320, 100_000)
     values[:30_000], values[30_000:30_010], values[30_010:30_020] = -9999, np.linspace(5e3, 6e4, 10), np.nan
-    assert media.find_pixel_range(values) == pytest.approx((280, 320), abs=0.1)
-    assert media.find_pixel_range(np.array([0] * 9999 + [4000])) == (0, 4000)
+    assert find_pixel_range(values) == pytest.approx((280, 320), abs=0.1)
+    assert find_pixel_range(np.array([0] * 9999 + [4000])) == (0, 4000)
 
 
 def test_the_range_travels_with_the_run_the_classifier_and_the_export(garments, tmp_path, capsys):
@@ -139,14 +142,14 @@ def test_a_turned_gray_tiff_is_upright(dtype, garments, tmp_path):
     assert (read(tmp_path / "a.tif", pixel_range=(0, 255)) == upright[:, :, None]).all()
 
 
-def test_a_fourth_band_gets_a_warning_and_can_be_ignored(garments, tmp_path, capsys):
+def test_a_fourth_channel_gets_a_warning_and_can_be_ignored(garments, tmp_path, capsys):
     x = garments[0][1]
     Image.fromarray(np.dstack([x, x, x, np.where(x > 0, 255, 0).astype("u1")])).save(tmp_path / "cut-out.png")
     read(tmp_path / "cut-out.png")
     assert not capsys.readouterr().err
     Image.fromarray(np.dstack([x, x, x, x // 2])).save(tmp_path / "a.tif")
     read(tmp_path / "a.tif")
-    assert "a.tif has a fourth band" in (said := capsys.readouterr().err) and "--ignore-alpha" in said
+    assert "a.tif has a fourth channel" in (said := capsys.readouterr().err) and "--ignore-alpha" in said
     assert (read(tmp_path / "a.tif", ignore_alpha=True) == x[:, :, None]).all()
 
 
@@ -155,17 +158,17 @@ def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
     imwrite(path, np.array([[0, 65535]], "u2"), photometric="miniswhite")
     assert read(path)[0, :, 0].tolist() == [255, 0]
     for values, options, named in [
-        (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "5 band"),
+        (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "5 channel"),
         (np.zeros((6, 7), "f8"), {}, "64 bits"),
         (np.zeros((5, 6, 7), "u1"), {"photometric": "minisblack"}, "5 pages"),
-        (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "16-bit bands"),
+        (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "16-bit channels"),
     ]:
         imwrite(path, values, **options)
-        with pytest.raises(media.UnreadableError, match=named):
+        with pytest.raises(UnreadableError, match=named):
             read(path)
     imwrite(path, np.zeros((6, 7, 4), "u1"), photometric="rgb", extrasamples=[0])
     read(path)
-    assert "extra band" in capsys.readouterr().err
+    assert "extra channel" in capsys.readouterr().err
 
 
 def test_every_format_of_pillow_is_read_and_every_other_file_is_counted(garments, tmp_path, capsys):
@@ -184,7 +187,7 @@ def test_compressed_sounds_are_read(tmp_path):
     for name, kind in ("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"):
         soundfile.write(tmp_path / name, tone, 16000, format=kind)
     split = sources.load(str(tmp_path), audio=True).train
-    loudness = [media.read_audio(split.path(row), 8000, 2000, 0.5).std() for row in range(len(split))]
+    loudness = [read_audio(split.path(row), 8000, 2000, 0.5).std() for row in range(len(split))]
     assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
 
 
@@ -193,7 +196,7 @@ def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
     pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)
     split, total, count = sources.everything_in(str(tmp_path), audio=True), 0, 0
     tracemalloc.start()
-    for (pieces, lengths), _ in data.plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
+    for (pieces, lengths), _ in plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
         total, count = total + pieces.sum().item(), count + lengths.sum().item()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -207,11 +210,11 @@ def test_a_thin_strip_is_cut_before_it_is_resized(monkeypatch):
     monkeypatch.setattr(
         Image.Image, "resize", lambda self, size, *more: sizes.append(size) or resize(self, size, *more)
     )
-    square = data.plain_images([Image.fromarray(strip)], config.resolve(recipe="imagenet"), torch.device("cpu"))
+    square = plain_images([Image.fromarray(strip)], config.resolve(recipe="imagenet"), torch.device("cpu"))
     assert max(max(sizes)) <= 8 * 256 and square.min() > 2  # white
 
 
-def test_views_reach_the_ends_of_a_long_picture():
+def test_views_reach_the_ends_of_a_long_image():
     images = torch.zeros(400, 3, 10, 100, dtype=torch.uint8)
     images[:, 0, :, :5] = images[:, 2, :, -5:] = 255
     policy = replace(config.resolve(jitter_prob=0.0, gray_prob=0.0).view_policies()[0], size=8)
@@ -219,7 +222,7 @@ def test_views_reach_the_ends_of_a_long_picture():
     assert (views[:, 0].amax(dim=(1, 2)) > 0).sum() > 5 and (views[:, 2].amax(dim=(1, 2)) > 0).sum() > 5
 
 
-def test_eval_whole_sees_a_class_at_the_edge_of_tall_pictures(checkpoint, tmp_path, capsys):
+def test_eval_whole_sees_a_class_at_the_edge_of_tall_images(checkpoint, tmp_path, capsys):
     rng = np.random.default_rng(0)
     for label, end in ("top", slice(15)), ("bottom", slice(-15, None)):
         (tmp_path / "tall" / label).mkdir(parents=True)

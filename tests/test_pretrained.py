@@ -13,23 +13,23 @@ from PIL import Image
 from torch import nn
 
 import augment
-import batching
-import checkpoints
 import config
 import export
 import linear_eval
 import models
 import networks
-import optim
-import sources
 import train
 import twoview
-import utils
-import verdict
-from monitor import KnnCheck
-from supervisor import Plan
+from config import Schedule
+from twoview import optim
+from twoview.data import sources
+from twoview.evaluation import verdict
+from twoview.evaluation.knn import KnnCheck
+from twoview.runs import settings
+from twoview.weights.saved import open_ours
+from twoview.weights.tensors import save_tensors
 
-from helpers import IMAGE_METHODS, assert_identical, call, flags, refusal, stop_at
+from helpers import assert_identical, call, flags, refusal, stop_at
 
 CPU = torch.device("cpu")
 VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
@@ -103,13 +103,14 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
         assert named in refusal(lambda arch: twoview.load(tmp_path / "w.pt", arch=arch), arch)
 
 
-@pytest.mark.parametrize("method", IMAGE_METHODS[:-1])
+@pytest.mark.parametrize("method", ["simclr", pytest.param("moco", marks=pytest.mark.slow)])
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
     method, resnets, resnet_file, images, tmp_path
 ):
+    """test_step.py holds every method's row to what it trains and what it freezes."""
     saved = adapt(method, images, tmp_path, "--init", resnet_file, "--image-size", 32, "--max-steps", 2)
     assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
-    start, end = under("", resnets[0]), checkpoints.backbone_weights(saved)
+    start, end = under("", resnets[0]), open_ours(tmp_path / "checkpoint.pt").tensors
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert "layer4.1.conv2.weight" in changed
     assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
@@ -117,10 +118,10 @@ def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_bl
 
 def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given():
     def plan(n_images, **given):
-        return Plan.of(config.resolve(recipe="adapt", init="any", **given), n_images)
+        return Schedule.of(config.resolve(recipe="adapt", init="any", **given), n_images)
 
-    assert plan(6400) == Plan(steps_per_epoch=100, total_steps=400, warmup_steps=30)
-    assert plan(320) == Plan(steps_per_epoch=5, total_steps=100, warmup_steps=8)
+    assert plan(6400) == Schedule(steps_per_epoch=100, total_steps=400, warmup_steps=30)
+    assert plan(320) == Schedule(steps_per_epoch=5, total_steps=100, warmup_steps=8)
     assert (plan(320, epochs=3).total_steps, plan(320, max_steps=7).total_steps) == (15, 7)
 
 
@@ -136,8 +137,8 @@ def test_a_frozen_part_is_not_in_the_backward_pass():
 def test_vertical_flips_and_quarter_turns():
     image, uniform = torch.arange(4.0).view(1, 1, 2, 2), torch.rand(4000, 8)
     turned = augment.quarter_turns(image.expand(4000, 1, 2, 2), uniform, 0.8)
-    shares = [(turned == image.rot90(k, (2, 3))).flatten(1).all(dim=1).float().mean().item() for k in range(4)]
-    assert shares == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
+    fractions = [(turned == image.rot90(k, (2, 3))).flatten(1).all(dim=1).float().mean().item() for k in range(4)]
+    assert fractions == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
     c = config.resolve(vertical_flip_prob=0.3, flip_prob=0.0, min_crop=1.0, jitter_prob=0.0)
     policy, images = c.view_policies()[0], torch.zeros(1000, 3, 8, 8, dtype=torch.uint8)
     images[:, :, :4] = 255
@@ -152,7 +153,7 @@ def test_a_missing_extra_is_named(images, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def hf_folder(tmp_path_factory):
-    """A tiny pretrained DINOv2, as transformers saves it, with a mean and deviation of its own."""
+    """A tiny pretrained DINOv2, as transformers saves it, with a mean and std of its own."""
     transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("hf")
     shape = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=56, patch_size=14)
     transformers.Dinov2Model(transformers.Dinov2Config(**shape, drop_path_rate=0.2)).save_pretrained(folder)
@@ -234,6 +235,7 @@ def test_an_adapted_run_outlives_its_source_and_loads_back_into_transformers(hf_
     assert adapt("simclr", images, tmp_path / "more", "--init", tmp_path / "run")["config"]["recipe"] == "adapt"
 
 
+@pytest.mark.slow
 def test_a_timm_classifier_loads_back_into_timm_and_runs_as_onnx(images, tmp_path):
     timm, onnxruntime = pytest.importorskip("timm"), pytest.importorskip("onnxruntime")
     pytest.importorskip("safetensors.torch").save_model(
@@ -263,14 +265,14 @@ def test_sizes_and_names_that_a_library_lacks_are_refused(images, tmp_path):
         assert named in refusal(train.main, flags("simclr", images, tmp_path, *words))
 
 
-@pytest.mark.parametrize("spare", [True, False])
-def test_position_embeddings_and_tokens_get_no_decay_and_every_trained_parameter_a_gradient(spare, hf_folder):
+@pytest.mark.parametrize("exclude", [True, False])
+def test_position_embeddings_and_tokens_get_no_decay_and_every_trained_parameter_a_gradient(exclude, hf_folder):
     pytest.importorskip("timm")
     for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", {"cls_token", "position_embeddings"}):
-        c = config.resolve(arch=arch, spare_norm_and_bias=spare)
+        c = settings.resolve(arch=arch, spare_norm_and_bias=exclude)
         model, optimizer, _ = train.build(c, CPU, "fp32")
-        spared = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
-        assert {key.split(".")[-1] for key, p in model.named_parameters() if p in spared and p.ndim > 1} == names
+        excluded = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
+        assert {key.split(".")[-1] for key, p in model.named_parameters() if p in excluded and p.ndim > 1} == names
         model(list(torch.randn(2, 4, 3, c.image_size, c.image_size))).backward()
         assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
 
@@ -279,10 +281,10 @@ def test_grouped_batch_norm_keeps_the_activation_that_timm_puts_inside_its_norm(
     layer = pytest.importorskip("timm.layers").BatchNormAct2d(3)
     x = torch.randn(8, 3, 2, 2)
     expected = torch.cat([layer(part) for part in x.chunk(2)])
-    torch.testing.assert_close(batching.group_batch_norm(nn.Sequential(layer), 4)(x), expected)
+    torch.testing.assert_close(networks.group_batch_norm(nn.Sequential(layer), 4)(x), expected)
 
 
-def test_the_backbone_has_its_own_rate():
+def test_the_backbone_has_its_own_learning_rate():
     model, optimizer, _ = train.build(config.resolve(backbone_lr_scale=0.1), CPU, "fp32")
     optim.set_learning_rate(optimizer, 2.0)
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
@@ -310,7 +312,7 @@ def garments(tmp_path_factory):
         (folder := root / "data" / str(sample.labels[i].item())).mkdir(parents=True, exist_ok=True)
         Image.fromarray(sample.images[i, 0].numpy()).save(folder / f"{i}.png")
     torch.manual_seed(0)
-    utils.save(root / "start.pt", networks.build_backbone("quick").state_dict())
+    save_tensors(root / "start.pt", networks.build_backbone("quick").state_dict())
     return root
 
 
@@ -324,6 +326,7 @@ def garments(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys, monkeypatch):
     sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
     monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))

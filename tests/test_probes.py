@@ -9,27 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import classifiers
 import config
-import features
 import linear_eval
-import sources
-from data import TrainingBatches
 from models import build_method
-from probe import OnlineProbe
+from twoview.data import sources
+from twoview.data.loader import TrainingBatches
+from twoview.evaluation import classifiers, features
+from twoview.runs.probe import OnlineProbe
 
-from helpers import METHODS, assert_identical, call, metrics, refusal, run, stop_at
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_the_online_probe_changes_no_weight_of_the_method(method, data, tmp_path):
-    probed = run(method, data, tmp_path / "probed", "--micro-batch-size", 8)
-    plain = run(method, data, tmp_path / "plain", "--micro-batch-size", 8, "--no-online-probe")
-    assert_identical(probed["model"], plain["model"])
-    assert probed["probe"]["steps"] == 3 and probed["probe"]["weight"].any() and "probe" not in plain
+from helpers import assert_identical, call, metrics, refusal, run, stop_at, sweep
 
 
-@pytest.mark.parametrize("method", ["simclr", "dim"])
+@pytest.mark.parametrize("method", sweep(["simclr", "dim"]))
 def test_the_online_probe_learns_and_resumes_exactly(method, images, tmp_path):
     words = ["--max-steps", 21, "--eval-every", 7, "--gray-prob", 0, "--micro-batch-size", 8, "--resume"]
     unbroken = run(method, images, tmp_path / "unbroken", *words)
@@ -69,9 +60,9 @@ class MeanColour(nn.Module):
         return x.mean(dim=(2, 3)) * self.scale
 
 
-def test_the_sgd_probe_equals_one_head_trained_alone_at_the_rate_that_it_chose(images):
+def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(images):
     split, c = sources.load(str(images)).train, config.resolve()
-    head, rate = classifiers.sgd_probe(MeanColour(), split, 3, c, epochs=6, rates=[1e-7, 0.5])
+    head, lr = classifiers.sgd_probe(MeanColour(), split, 3, c, epochs=6, lrs=[1e-7, 0.5])
 
     views = config.resolve(batch_size=48, image_size=32, min_crop=0.08, jitter_prob=0.0, gray_prob=0.0)
     alone = nn.Linear(3, 3)
@@ -79,12 +70,14 @@ def test_the_sgd_probe_equals_one_head_trained_alone_at_the_rate_that_it_chose(i
         nn.init.zeros_(parameter)
     optimizer = torch.optim.SGD(alone.parameters(), 0.5 * 48 / 256, momentum=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6)
-    for (x,), items in TrainingBatches(split, views, n_views=1)(range(6), torch.device("cpu"), 0):
+    for (x,), items in TrainingBatches(split, views, view_policies=views.view_policies()[:1])(
+        range(6), torch.device("cpu"), 0
+    ):
         optimizer.zero_grad()
         F.cross_entropy(alone(x.mean(dim=(2, 3))), split.labels[items]).backward()
         optimizer.step()
         schedule.step()
-    assert rate == 0.5
+    assert lr == 0.5
     torch.testing.assert_close(head.state_dict(), alone.state_dict())
 
 
@@ -95,7 +88,7 @@ def test_the_sgd_probe_keeps_no_training_features_and_makes_a_classifier(checkpo
     )
     call(linear_eval, checkpoint, "--mode", "sgd", "--epochs", 10, "--json", "--save", tmp_path / "classifier.pt")
     result = json.loads(capsys.readouterr().out)
-    assert result["top1"] > 90 and result["chosen"]["lr"] in classifiers.SGD_RATES and sizes == [9, 15]
+    assert result["top1"] > 90 and result["chosen"]["lr"] in classifiers.SGD_LRS and sizes == [9, 15]
     assert torch.load(tmp_path / "classifier.pt")["head"]["weight"].shape == (3, 256)
 
 

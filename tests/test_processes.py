@@ -16,11 +16,13 @@ import torch
 
 import config
 from recipes import RECIPES
+from twoview.runs import checks
 
 import demanding
 from helpers import (
     ENVIRONMENT,
     METHODS,
+    RELATIVES,
     ROOT,
     assert_identical,
     descendants,
@@ -30,6 +32,7 @@ from helpers import (
     refusal,
     relative_error,
     run,
+    sweep,
     torchrun,
 )
 
@@ -40,9 +43,16 @@ JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
 JOBS |= {f"crops-{method}": (method, [*SGD, "--local-views", 2]) for method in ("simclr", "moco", "dino", "lejepa")}
 JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
-# Four processes are slow to start and to run, so they take one job for each way of sharing a batch.
-FOR_FOUR = ("simclr", "moco", "vicreg", "dim", "cpc", "demanding", "crops-dino", "crops-lejepa", "micro-moco")
-CASES = [(2, job) for job in JOBS if job != "compiled"] + [(4, job) for job in FOR_FOUR]
+# Each launch is a number of processes and its jobs. Four are slow, so they take one job for each way of sharding.
+FIRST = [*(method for method in METHODS if method not in RELATIVES), "demanding", "micro-moco", "streamed"]
+FOR_FOUR = ["simclr", "moco", "vicreg", "dim", "cpc", "demanding", "crops-dino", "crops-lejepa", "micro-moco"]
+LAUNCHES = {"first": (2, FIRST), "rest": (2, [job for job in JOBS if job not in FIRST]), "four": (4, FOR_FOUR)}
+CASES = [
+    pytest.param(processes, job, marks=[] if launch == "first" else pytest.mark.slow)
+    for launch, (processes, jobs) in LAUNCHES.items()
+    for job in jobs
+    if job != "compiled"
+]
 
 
 @pytest.fixture(autouse=True)
@@ -62,12 +72,13 @@ def launch(request, tmp_path_factory, images, photos):
     def folder(processes, job):
         if job.endswith("cpc"):
             pytest.importorskip("soundfile")
-        here = root / str(processes)
+        launch = "four" if processes == 4 else "first" if job.removeprefix("stopped-") in FIRST else "rest"
+        here = root / launch
         if not here.exists():
             jobs = {}
-            for name, (method, more) in JOBS.items():
-                source = data.get(name, images)
-                if source and (processes == 2 or name in FOR_FOUR):
+            for name in LAUNCHES[launch][1]:
+                (method, more), source = JOBS[name], data.get(name, images)
+                if source:
                     jobs[str(here / name)] = flags(method, source, here / name, *more), None
                 if source and processes == 2 and name in METHODS:
                     jobs[str(here / f"stopped-{name}")] = flags(method, source, here / f"stopped-{name}", *more), 2
@@ -97,7 +108,7 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
         assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sweep(METHODS))
 def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(method, launch):
     out, data = launch(2, f"stopped-{method}")
     assert torch.load(out / "checkpoint.pt")["step"] == 2
@@ -105,6 +116,7 @@ def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(metho
     assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-9
 
 
+@pytest.mark.slow
 def test_compiled_and_eager_agree_on_two_processes(launch):
     compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
     assert relative_error(compiled, eager) < 1e-9
@@ -115,18 +127,19 @@ def test_each_process_masks_its_own_rows(launch):
     assert [json.loads((folder / f"loss{rank}.json").read_text()) for rank in (0, 1)] == pytest.approx([0.594438] * 2)
 
 
-def test_one_process_downloads_while_the_others_wait(launch):
+def test_one_process_downloads_while_the_others_wait_past_a_steps_timeout(launch):
     folder = launch(2, "simclr")[0].parent
     assert [json.loads((folder / f"filled{rank}.json").read_text()) for rank in (0, 1)] == [True, False]
 
 
 def test_what_the_processes_cannot_share_is_refused_with_values_that_work():
-    assert "use 255 or 258" in refusal(config.check_shares, config.resolve("simclr"), 3)
-    assert "--bn-groups 8: use 9 or 12" in refusal(config.check_shares, config.resolve("moco"), 3)
+    assert "use 255 or 258" in refusal(checks.check_shards, config.resolve("simclr"), 3)
+    assert "--bn-groups 8: use 9 or 12" in refusal(checks.check_shards, config.resolve("moco"), 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
 @pytest.mark.parametrize("victim", ["launcher", "rank"])
+@pytest.mark.slow
 def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_hanging(victim, photos, tmp_path):
     words = ["--data", photos, "--recipe", "quick", "--batch-size", "8", "--epochs", "100000", "--eval-every", "0"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -143,6 +156,6 @@ def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_h
         finally:
             job.terminate()
     (out,) = (tmp_path / "runs").iterdir()
-    assert job.returncode != 0 and said.count("method=simclr") == 1
+    assert job.returncode != 0 and said.count("simclr, with the quick recipe") == 1
     if victim == "launcher":
         assert f"saved at step {torch.load(out / 'checkpoint.pt')['step']:,}." in said

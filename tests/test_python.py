@@ -21,14 +21,14 @@ def classifier(checkpoint, photos, tmp_path_factory):
     return path
 
 
-def test_paths_pictures_and_arrays_of_any_size_give_what_export_gives(checkpoint, photos, tmp_path):
+def test_paths_images_and_arrays_of_any_size_give_what_export_gives(checkpoint, photos, tmp_path):
     call(export, checkpoint, "--embeddings", tmp_path / "e.npz", "--data", photos, "--device", "cpu")
     exported, model = np.load(tmp_path / "e.npz"), twoview.load(checkpoint.parent, device="cpu")
     paths = [photos / path for path in exported["paths"]] * 2  # more than one batch
-    pictures = [Image.open(path).convert("RGBA") for path in paths]
-    for images in paths, np.array(list(map(str, paths))), iter(pictures), [np.asarray(p)[:, :, :3] for p in pictures]:
+    decoded = [Image.open(path).convert("RGBA") for path in paths]
+    for images in paths, np.array(list(map(str, paths))), iter(decoded), [np.asarray(p)[:, :, :3] for p in decoded]:
         np.testing.assert_allclose(model.embed(images), np.tile(exported["embeddings"], (2, 1)), atol=1e-5)
-    for one in paths[0], str(paths[0]), pictures[0], np.asarray(pictures[0])[:, :, :3]:
+    for one in paths[0], str(paths[0]), decoded[0], np.asarray(decoded[0])[:, :, :3]:
         np.testing.assert_allclose(model.embed(one), exported["embeddings"][:1], atol=1e-5)
     assert model.embed([]).shape == (0, 256)
 
@@ -63,8 +63,7 @@ def test_loading_leaves_the_programs_random_numbers_alone(checkpoint):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("caught", [Exception, SystemExit])
-def test_mistakes_are_exceptions_of_both_kinds(caught, checkpoint, tmp_path):
+def test_mistakes_are_ordinary_exceptions(checkpoint, tmp_path):
     model = twoview.load(checkpoint)
     for action, argument, named in [
         (twoview.load, tmp_path / "missing.pt", "missing.pt"),
@@ -73,5 +72,6 @@ def test_mistakes_are_exceptions_of_both_kinds(caught, checkpoint, tmp_path):
         (model.embed, np.zeros((3, 8, 8), np.uint8), "H, W, 3"),
         (model.predict, [np.zeros((8, 8, 3), np.uint8)], "no classifier"),
     ]:
-        with pytest.raises(caught, match=named):
+        with pytest.raises(twoview.UserError, match=named) as caught:
             action(argument)
+        assert not isinstance(caught.value, SystemExit)

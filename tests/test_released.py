@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -100,9 +99,8 @@ def test_a_run_is_started_from_and_keeps_its_split_in_evaluation(release, old, i
     capsys.readouterr()
     call(linear_eval, out, "--mode", "knn", "--json", "--data", old / release / "data" / "unsplit")
     said = capsys.readouterr()
-    assert json.loads(said.out)["settings"]["train_data"].startswith(
-        torch.load(out / "checkpoint.pt")["data_fingerprint"]
-    )
+    trained_on = torch.load(out / "checkpoint.pt")["data_fingerprint"]
+    assert json.loads(said.out)["settings"]["train_data"].startswith(trained_on)
     assert "warning" not in said.err
 
 
@@ -138,7 +136,7 @@ def examples(page):
 
 
 def test_the_examples_of_loading_a_model_and_an_export(old, images, tmp_path):
-    run("simclr", images, tmp_path / "run", "--arch", "resnet18", "--max-steps", 1)
+    run("simclr", images, tmp_path / "run", "--arch", "resnet18", "--max-steps", 1, "--optimizer", "sgd")
     shutil.copy(old / SECOND / "simclr" / "classifier.pt", tmp_path)
     for name, colour in ("a.jpg", "red"), ("b.png", "blue"), ("photo.jpg", "red"):
         Image.open(old / SECOND / "data" / "photos" / "test" / colour / "0.png").save(tmp_path / name, "png")
@@ -153,7 +151,7 @@ def test_the_examples_of_loading_a_model_and_an_export(old, images, tmp_path):
 
 def test_the_new_method_augmentation_and_setting_work_when_pasted_into_a_fork(old, images, tmp_path):
     """Those of the release's page, and of today's where they differ."""
-    shutil.copytree(ROOT / "twoview", tmp_path / "twoview") if (ROOT / "twoview").is_dir() else None
+    shutil.copytree(ROOT / "twoview", tmp_path / "twoview")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
     pages = old / SECOND / "docs" / "extending.md", ROOT / "docs" / "extending.md"
@@ -176,6 +174,6 @@ def test_the_new_method_augmentation_and_setting_work_when_pasted_into_a_fork(ol
     assert last["loss"] == pytest.approx(last["alignment"] + last["uniformity"], abs=1e-5)
     assert last["loss"] < first["loss"]
     assert torch.load(tmp_path / "uniform" / "checkpoint.pt")["config"]["sinkhorn_steps"] == 5
-    sheet = np.asarray(Image.open(Path(tmp_path, "cutout", "views.png")))
+    sheet = np.asarray(Image.open(tmp_path / "cutout" / "views.png"))
     black = [(np.abs(row.astype(int)).max(axis=2) < 2).mean() for row in np.array_split(sheet, 3)]
     assert black[0] == 0 and min(black[1:]) > 0.1  # the images, and then their two views

@@ -13,21 +13,24 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train
-import utils
+from twoview.weights.tensors import save_tensors
 
-from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at
+from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at, sweep
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_stopped_in_mid_epoch_ends_on_the_same_bits(method, data, tmp_path):
-    unbroken = run(method, data, tmp_path / "unbroken", "--max-steps", 7)
+@pytest.mark.parametrize("method", sweep(METHODS))
+def test_stopping_in_mid_epoch_the_monitor_and_the_online_probe_change_no_bit(method, data, tmp_path):
+    plain = run(method, data, tmp_path / "plain", "--max-steps", 7, "--no-online-probe")
+    words = ["--max-steps", 7, "--eval-every", 1, "--resume"]
     for step, how in (2, signal.SIGTERM), (5, signal.SIGINT):
         with stop_at(step, how), pytest.raises(SystemExit) as stopped:
-            run(method, data, tmp_path / "broken", "--max-steps", 7, "--resume")
+            run(method, data, tmp_path / "broken", *words)
         assert stopped.value.code == 128 + how and torch.load(tmp_path / "broken" / "checkpoint.pt")["step"] == step
-    resumed = run(method, data, tmp_path / "broken", "--max-steps", 7, "--resume")
-    assert_identical(resumed["model"], unbroken["model"])
-    assert_identical(resumed["optimizer"]["state"], unbroken["optimizer"]["state"])
+    resumed = run(method, data, tmp_path / "broken", *words)
+    assert_identical(resumed["model"], plain["model"])
+    assert_identical(resumed["optimizer"]["state"], plain["optimizer"]["state"])
+    assert resumed["probe"]["steps"] == 7 and resumed["probe"]["weight"].any() and "probe" not in plain
+    assert [line["step"] for line in metrics(tmp_path / "broken") if "knn_top1" in line] == [0, 3, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,7 @@ def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tm
 
 def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
     words = flags("byol", images, tmp_path / "killed", "--max-steps", 70, "--resume", "--save-every", 1000)
+    words += ["--batch-size", "4", "--optimizer", "sgd"]
     with stop_at(45, signal.SIGALRM, handler=lambda *_: sys.exit(137)), pytest.raises(SystemExit):
         train.main(words)
     assert torch.load(tmp_path / "killed" / "checkpoint.pt")["step"] < metrics(tmp_path / "killed")[-1]["step"]
@@ -55,6 +59,7 @@ def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
     assert [line["step"] for line in metrics(tmp_path / "killed")] == [e.step for e in board] == [1, 2, 20, 40, 60, 70]
 
 
+@pytest.mark.slow
 def test_sigkill_among_constant_saves_loses_nothing(images, tmp_path):
     def start(out):
         words = flags("moco", images, out, "--max-steps", 30, "--resume", "--save-every", 0)
@@ -73,9 +78,9 @@ def test_a_full_disk_leaves_the_previous_file_whole(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    utils.save(tmp_path / "checkpoint.pt", {"step": 1})
+    save_tensors(tmp_path / "checkpoint.pt", {"step": 1})
     monkeypatch.setattr(os, "fsync", full)
-    assert "No space left" in refusal(utils.save, tmp_path / "checkpoint.pt", {"step": 2})
+    assert "No space left" in refusal(save_tensors, tmp_path / "checkpoint.pt", {"step": 2})
     assert torch.load(tmp_path / "checkpoint.pt") == {"step": 1} and len(list(tmp_path.iterdir())) == 1
 
 

@@ -11,8 +11,9 @@ from PIL import Image
 from torchvision import datasets
 
 import config
-import sources
-from monitor import KnnCheck
+from twoview.data import sources
+from twoview.data.dataset import stratified
+from twoview.evaluation.knn import KnnCheck
 
 from helpers import ROOT, refusal
 
@@ -146,9 +147,9 @@ def test_a_broken_file_is_named_and_shifts_no_label(tmp_path, capsys):
     assert str(tmp_path / "b" / "0.png") in capsys.readouterr().err
 
 
-def test_a_share_of_the_labels_is_stratified_and_seeded():
+def test_a_fraction_of_the_labels_is_stratified_and_seeded():
     labels = torch.tensor([0] * 100 + [1] * 50 + [2] * 3 + [-1] * 40)
-    first, again, other = (sources.stratified(labels, 0.1, seed) for seed in (0, 0, 1))
+    first, again, other = (stratified(labels, 0.1, seed) for seed in (0, 0, 1))
     assert labels[first].bincount().tolist() == [10, 5, 1] and (first == again).all() and (first != other).any()
 
 

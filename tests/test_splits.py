@@ -11,12 +11,13 @@ import torch
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import classifiers
-import features
 import linear_eval
-import sources
+from twoview.data import sources
+from twoview.evaluation import classifiers
+from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, picture, run, write_images
+from helpers import COLOURS, call, random_image, run, write_images
 
 
 def contents(split):
@@ -43,7 +44,7 @@ def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
             new = folder / label / f"{chance.choice('0az')}-{turn}-{i}.png"
             match chance.choice(["add", "remove", "copy", "move", "restore"]):
                 case "add":
-                    picture(rng, COLOURS[label]).save(new)
+                    random_image(rng, COLOURS[label]).save(new)
                 case "remove":
                     removed.append(file.read_bytes())
                     file.unlink()
@@ -67,7 +68,7 @@ def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
 def test_one_new_file_leaves_the_test_as_it_was(loaded, tmp_path):
     folder = write_images(tmp_path / "data", 10)
     run("simclr", folder, tmp_path / "run")
-    picture(np.random.default_rng(9)).save(folder / "blue" / "00.png")
+    random_image(np.random.default_rng(9)).save(folder / "blue" / "00.png")
     call(linear_eval, tmp_path / "run", "--mode", "knn")
     assert loaded[0].test.files.tolist() == loaded[1].test.files.tolist() and len(loaded[1].train) == 25
 
@@ -103,17 +104,19 @@ def test_the_monitors_test_files_are_kept_out_of_the_training_data(loaded, tmp_p
     run("simclr", photos, tmp_path / "run", "--eval-data", labelled)
     run("simclr", photos, tmp_path / "run", "--resume")
     call(linear_eval, tmp_path / "run", "--data", labelled, "--mode", "knn")
-    trained, monitored, resumed, _, judged = loaded
+    trained, monitored, resumed, _, evaluated = loaded
     assert len(trained.train) == 24 and contents(resumed.train) == contents(trained.train)
-    assert contents(judged.test) == contents(monitored.test) and not contents(judged.test) & contents(trained.train)
+    assert contents(evaluated.test) == contents(monitored.test) and not contents(evaluated.test) & contents(
+        trained.train
+    )
     assert "saw these" not in capsys.readouterr().err
 
 
 def test_balanced_accuracy_and_the_interval_expose_a_skewed_test_set(checkpoint, images, tmp_path, capsys):
     folder = shutil.copytree(images, tmp_path / "data")
-    for i in range(5):  # the one picture left in blue is red
+    for i in range(5):  # the one image left in blue is red
         (folder / "test" / "blue" / f"{i}.png").unlink()
-    picture(np.random.default_rng(5), COLOURS["red"]).save(folder / "test" / "blue" / "0.png")
+    random_image(np.random.default_rng(5), COLOURS["red"]).save(folder / "test" / "blue" / "0.png")
     call(linear_eval, checkpoint, "--data", folder, "--json")
     result = json.loads(capsys.readouterr().out)
     assert (result["top1"], result["balanced"]) == pytest.approx((100 * 10 / 11, 100 * 2 / 3))
@@ -126,14 +129,14 @@ def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
     monkeypatch.setattr(classifiers, "_DECAYS", (1.0,))
     bank, labels = torch.randn(400_000, 128), torch.arange(400_000) % 2
     with NewTensors() as watch:
-        scores = features.knn_scores(bank[:200], bank, labels, 2, k=1)
+        scores = knn_scores(bank[:200], bank, labels, 2, k=1)
     assert watch.count_over(bank.nbytes / 2) == 1 and watch.count_over(bank.nbytes * 0.7) == 0  # the one buffer
     assert scores.argmax(dim=1).tolist() == labels[:200].tolist()
 
     bank, labels = bank[:40_000], (bank[:40_000, 0] > 0).long()
     with NewTensors() as watch:
         head, _ = classifiers.linear_probe(bank, labels, 2)
-    assert watch.count_over(bank.nbytes / 4) == 0 and features.accuracy(head(bank), labels) > 95
+    assert watch.count_over(bank.nbytes / 4) == 0 and accuracy(head(bank), labels) > 95
 
 
 class NewTensors(TorchDispatchMode):
@@ -153,7 +156,7 @@ class NewTensors(TorchDispatchMode):
         return sum(each > size for each in self.sizes)
 
 
-def test_the_same_pictures_in_another_format_get_the_same_split(tmp_path):
+def test_the_same_images_in_another_format_get_the_same_split(tmp_path):
     before = sources.load(str(write_images(tmp_path, 10))).test.images
     for file in list(tmp_path.rglob("*.png")):
         Image.open(file).save(file.with_suffix(".tif"))

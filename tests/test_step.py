@@ -3,21 +3,25 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-import batching
+import augment
 import config
-import optim
 import train
-from data import TrainingBatches
+from config import Schedule
 from models import build_method
 from recipes import RECIPES
-from sources import Split
+from twoview import batching, optim
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
+from twoview.runs import settings
+from twoview.scaler import LossScaler
 
-from helpers import IMAGE_METHODS, METHODS, assert_identical, metrics, run, stop_at
+from helpers import IMAGE_METHODS, METHODS, assert_identical, run, stepper, stop_at, sweep
 
 CPU = torch.device("cpu")
 
@@ -30,25 +34,38 @@ def small(method, **more):
 def views(c):
     if c.audio:
         return [torch.randn(16, 1600), torch.randint(800, 1600, (16,))]
-    return list(torch.randn(c.n_views, 16, 3, c.image_size, c.image_size))
+    return list(torch.randn(len(c.view_policies()), 16, 3, c.image_size, c.image_size))
 
 
-@pytest.mark.parametrize(("recipe", "method"), RECIPES)
-def test_every_recipe_takes_real_steps(recipe, method, data, tmp_path):
-    smaller = {"moco": ["--bn-groups", 2], "cpc": ["--window", 3200]}.get(method, [])
-    smaller += ["--image-size", 80] if recipe in ("photos", "imagenet") else []
-    smaller += ["--image-size", 32] if recipe == "adapt" else []
-    if RECIPES[recipe, method]["arch"].startswith("timm:"):
+ROWS = [
+    row if RECIPES[row]["arch"] in ("quick", "fast") else pytest.param(*row, marks=pytest.mark.slow) for row in RECIPES
+]
+
+
+@pytest.mark.parametrize(("recipe", "method"), ROWS)
+def test_every_recipe_takes_real_steps(recipe, method):
+    """With its own network, views and optimiser, on few and small images."""
+    row, smaller = RECIPES[recipe, method], {"moco": {"bn_groups": 2}, "cpc": {"window": 3200}}.get(method, {})
+    if row["arch"].startswith("timm:"):
         pytest.importorskip("timm")
-    smaller += (
-        ["--hidden-dim", 64, "--embedding-dim", 64] if RECIPES[recipe, method].get("hidden_dim", 0) > 4096 else []
-    )
-    smaller += ["--lr", 0.5] if RECIPES[recipe, method].get("zero_init_residual") else []  # a branch must wake up
-    saved = run(method, data, tmp_path, "--recipe", recipe, "--batch-size", 4, "--max-steps", 2, *smaller)
-    (tmp_path / "checkpoint.pt").unlink()  # some are large
-    for name, start in build_method(config.Config(**saved["config"])).encoder.backbone.named_parameters():
-        assert torch.equal(saved["model"][f"encoder.backbone.{name}"], start) != start.requires_grad, name
-    assert metrics(tmp_path)[-1]["loss"] != 0
+    if row["arch"].startswith(("resnet", "timm:")):
+        smaller |= {"image_size": 48 if row["image_size"] > 32 else 16, "small_stem": row["image_size"] <= 64}
+    if row.get("hidden_dim", 0) > 4096:
+        smaller |= {"hidden_dim": 64, "embedding_dim": 64}
+    if row.get("zero_init_residual"):  # a branch must wake up
+        smaller |= {"lr": 0.5}
+    c = settings.resolve(method, recipe, batch_size=4, **smaller)
+    model, *_ = parts = train.build(c, CPU, "fp32")
+    start, step = copy.deepcopy(model.encoder.backbone.state_dict()), stepper(parts, c, schedule=Schedule(2, 2, 0))
+    images = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8)
+    for seed in 0, 1:
+        sounds = [torch.randn(4, c.window) / 20, torch.full((4,), c.window)]
+        loss = step(sounds if c.audio else augment.random_views(images, c.view_policies(), np.random.default_rng(seed)))
+    assert loss.isfinite() and loss != 0
+    for name, parameter in model.encoder.backbone.named_parameters():
+        assert torch.equal(parameter, start[name]) != parameter.requires_grad, name
+    for name, statistic in model.encoder.backbone.named_buffers():
+        assert torch.equal(statistic, start[name]) == c.freeze_statistics, name
 
 
 @pytest.mark.parametrize(("method", "optimizer"), [*((method, "lars") for method in METHODS), ("simclr", "muon")])
@@ -60,11 +77,10 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer):
         model = build_method(c)
         images = Split(torch.zeros(16), torch.zeros(16, 3, 32, 32, dtype=torch.uint8))
         sounds = [torch.zeros(16, 1600), torch.zeros(16, dtype=torch.long)]
-    scaler = torch.amp.GradScaler("cpu", enabled=False)
-    step = train.make_step(model, optim.build_optimizer(model, optimizer, 0.1, 0.1), scaler, "fp32", 1.0)
+    step = stepper((model, optim.build_optimizer(model, optimizer, 0.1, 0.1), LossScaler(model, CPU, False)), c)
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch = sounds if c.audio else next(TrainingBatches(images, c)(range(1), meta, workers=0))[0]
-        assert step(batch, 0.1, 0.0).device == meta
+        assert step(batch).device == meta
 
 
 def gradients(model, batch):
@@ -106,26 +122,24 @@ def test_running_statistics_move_once_for_each_micro_batch():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method, precision, data, tmp_path):
-    for name in "fp32", precision:
-        run(method, data, tmp_path / name, "--precision", name, "--micro-batch-size", 8, "--max-steps", 1)
-    assert metrics(tmp_path / precision)[0]["loss"] == pytest.approx(
-        metrics(tmp_path / "fp32")[0]["loss"], rel=0.05, abs=0.01
-    )
+def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method):
+    c = small(method, micro_batch_size=8, optimizer="sgd")
+    batch = views(c)
+    exact, *mixed = (stepper(train.build(c, CPU, name), c, name)(batch).item() for name in ("fp32", "bf16", "fp16"))
+    assert mixed == pytest.approx([exact, exact], rel=0.05, abs=0.01) and exact not in mixed
 
 
-@pytest.mark.parametrize("method", IMAGE_METHODS[:-1])
+@pytest.mark.parametrize("method", sweep(IMAGE_METHODS[:-1]))
 def test_an_overflowed_fp16_step_changes_nothing(method):
     c = small(method)
-    model, optimizer, _ = train.build(c, CPU, "fp16")
-    step = train.make_step(model, optimizer, torch.amp.GradScaler("cpu", init_scale=0.25), "fp16", 1.0)
+    model, optimizer, _ = train.build(c, CPU, "fp32")
+    step = stepper((model, optimizer, LossScaler(model, CPU, True, init_scale=0.25)), c, "fp16")
     untrained = copy.deepcopy(model.state_dict())
-    step(views(c), 0.01, 0.0)
+    step(views(c))
     before, poisoned = copy.deepcopy(model.state_dict()), views(c)
     assert not any(torch.equal(before[name], untrained[name]) for name in before if name.endswith("layer1.0.weight"))
     poisoned[1][0] = torch.inf
-    step(poisoned, 0.01, 0.0)
+    step(poisoned)
     assert_identical(model.state_dict(), before)
 
 
@@ -147,7 +161,7 @@ def test_compiled_micro_batches_may_have_two_sizes(images, tmp_path, monkeypatch
 
 
 def test_the_loss_weight_and_the_warm_up_reach_the_step(images, tmp_path):
-    """One SGD step moves the weights by rate x weight x gradient, and four warm-up steps start at a quarter."""
+    """One SGD step moves the weights by lr x weight x gradient, and four warm-up steps start at a quarter."""
 
     def first_move(name, *more):
         words = ["--optimizer", "sgd", "--lr", 0.1, "--weight-decay", 0, "--max-steps", 16, *more]
@@ -175,7 +189,7 @@ def test_the_ema_schedule_reaches_the_step(flag, second, images, tmp_path):
     torch.testing.assert_close(models[1]["target.head.0.weight"], expected)
 
 
-def test_simsiams_predictor_keeps_its_rate_and_barlows_biases_have_their_own(images, tmp_path):
+def test_simsiams_predictor_keeps_its_learning_rate_and_barlows_biases_have_their_own(images, tmp_path):
     groups = run("simsiam", images, tmp_path / "simsiam", "--lr", 0.04)["optimizer"]["param_groups"]
     assert {group["name"]: group["lr"] for group in groups} == pytest.approx({"": 0.01, "predictor": 0.04})
     saved = run("barlow", images, tmp_path / "barlow", "--lr", 0.04, "--bias-lr-scale", 0.1)

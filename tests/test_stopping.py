@@ -7,18 +7,18 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
 
-import cli
 import export
 import linear_eval
-import monitor
-import run as runs
 import train
-import utils
+from twoview import cli, hardware
+from twoview.data import sources
+from twoview.evaluation import verdict
+from twoview.evaluation.knn import KnnCheck
+from utils import UserError
 
 from helpers import ENVIRONMENT, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run, stop_at
 
@@ -58,12 +58,12 @@ def test_a_live_run_keeps_its_folder_and_a_dead_one_blocks_nothing(photos, tmp_p
 
 
 def test_a_run_that_finishes_while_another_starts_is_not_overwritten(images, tmp_path, monkeypatch):
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         monkeypatch.undo()
         run("byol", images, tmp_path)
-        return runs.load_data(*arguments)
+        return sources.load(*arguments, **options)
 
-    monkeypatch.setattr(runs, "load_data", slowly)
+    monkeypatch.setattr(sources, "load", slowly)
     assert "while this one was starting" in refusal(train.main, flags("simclr", images, tmp_path))
     assert torch.load(tmp_path / "checkpoint.pt")["config"]["method"] == "byol"
 
@@ -81,6 +81,7 @@ def test_under_nohup_a_closed_terminal_does_not_stop_it(images, tmp_path):
         assert run("simclr", images, tmp_path)["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_closed_output_saves_and_stops(images, tmp_path):
     with live_run(images, tmp_path, "--eval-every", 9) as job:
         job.stdout.close()
@@ -88,6 +89,7 @@ def test_a_closed_output_saves_and_stops(images, tmp_path):
     assert saved_step(tmp_path) == metrics(tmp_path)[-1]["step"] > 20
 
 
+@pytest.mark.slow
 def test_a_dead_worker_saves_and_stops(photos, tmp_path):
     with live_run(photos, tmp_path, "--workers", 2) as job:
         os.kill(descendants(job.pid)[-1], signal.SIGKILL)
@@ -96,14 +98,14 @@ def test_a_dead_worker_saves_and_stops(photos, tmp_path):
 
 
 def test_the_save_comes_before_the_check_and_a_lost_check_is_made_up(images, tmp_path, monkeypatch):
-    check = monitor.KnnCheck.accuracies
+    check = KnnCheck.accuracies
 
     def dying(self, *arguments):
         if (tmp_path / "checkpoint.pt").exists():
             raise RuntimeError("DataLoader worker (pid 1) is killed")
         return check(self, *arguments)
 
-    monkeypatch.setattr(monitor.KnnCheck, "accuracies", dying)
+    monkeypatch.setattr(KnnCheck, "accuracies", dying)
     assert "a worker died" in refusal(train.main, flags("simclr", images, tmp_path, "--eval-every", 1))
     assert saved_step(tmp_path) == 3
     monkeypatch.undo()
@@ -147,7 +149,8 @@ def test_the_workers_follow_the_cores_that_are_granted(monkeypatch):
     assert cli.Parser("").parse_args([]).workers == 1
 
 
-def test_init_warns_of_other_settings_and_like_takes_them(images, tmp_path, capsys):
+def test_init_warns_of_other_settings_and_like_takes_them(images, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(verdict, "give", lambda *_: None)  # which is slow on the bundled sample
     first = run("byol", images, tmp_path / "first", "--momentum", 0.7, "--lr", 0.003)["config"]
     call(
         train,
@@ -202,25 +205,14 @@ def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert cli.pick_device("auto").type == "cpu" and "seems to have a GPU" in capsys.readouterr().err
+    assert hardware.pick_device("auto").type == "cpu" and "seems to have a GPU" in capsys.readouterr().err
 
 
 def test_evaluation_makes_its_gpu_the_current_one_before_it_computes(checkpoint, monkeypatch):
     def set_device(device):
-        raise cli.UserError(f"set {device}")
+        raise UserError(f"set {device}")
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
     assert refusal(call, linear_eval, checkpoint, "--device", "cuda:1").endswith("set cuda:1")
     assert refusal(call, export, checkpoint, "--device", "cuda:1", "--weights", "unused.pt").endswith("set cuda:1")
-
-
-def test_processes_wait_days_for_a_download(monkeypatch):
-    with mock.patch("utils.dist") as dist:
-        dist.get_world_size.return_value, dist.get_rank.return_value = 2, 1
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        utils.start_processes(torch.device("cpu"))
-        utils.in_turns(lambda: None)
-        utils.stop_processes()
-    assert dist.new_group.call_args.kwargs["timeout"].days >= 1
-    assert dist.all_gather_object.call_args.kwargs["group"] is dist.new_group.return_value

@@ -1,6 +1,7 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
 import functools
+import json
 import re
 import shutil
 import sys
@@ -13,26 +14,29 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import config
 import losses
-import monitor
-import optim
-import sources
 import train
-from data import TrainingBatches
+from config import Schedule
+from twoview.data import sources
+from twoview.data.loader import TrainingBatches
+from twoview.evaluation.knn import KnnCheck
+from twoview.runs import monitor
+from twoview.runs.monitor import spread
 
 from helpers import (
     IMAGE_METHODS,
-    METHODS,
-    assert_identical,
     call,
     flags,
     metrics,
     refusal,
     run,
+    stepper,
+    sweep,
 )
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(monitor, "_ESTIMATE_AFTER", 0.1)
     call(train, "--method", "simclr", "--batch-size", 128, "--max-steps", 90, "--eval-every", 2)
     out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
     lines = [line for line in metrics(out) if "loss" in line]
@@ -42,7 +46,10 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
     assert after > before + 2
-    assert "recipe=quick" in said and "linear_eval.py runs/simclr-1/checkpoint.pt" in said
+    assert json.loads((out / "settings.json").read_text())["temperature"] == 0.1 and "temperature" not in said
+    assert re.match(r"data +sample.*\nmethod +simclr.* quick .*\nnetwork +quick.*\nsteps +90 ", said)
+    assert len(re.findall(r"\ntime +about \d+ (seconds|minutes) more", said)) == 1
+    assert "linear_eval.py runs/simclr-1/checkpoint.pt" in said
     assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [1, 20, 40, 60, 80, 90]
     assert Image.open(out / "views.png").width > 500
     saved = torch.load(out / "checkpoint.pt")
@@ -51,23 +58,21 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
 
 @functools.cache
 def knn_after_training(method, lr):
-    """A few small steps on the bundled sample, judged on 1,000 other training images."""
+    """A few small steps on the bundled sample, evaluated on 1,000 other training images."""
     steps = 180 if method in ("dim", "dino") else 60  # these learn less in a step
     c, sample = config.resolve(method, batch_size=64, lr=lr), sources.load("sample").train
-    model, optimizer, scaler = train.build(c, cpu := torch.device("cpu"), "fp32")
-    train_step = train.make_step(model, optimizer, scaler, "fp32", c.loss_weight)
+    model, *_ = parts = train.build(c, cpu := torch.device("cpu"), "fp32")
+    step = stepper(parts, c, schedule=Schedule(steps // 10, steps, 6))
     sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0))]
-    for step, (views, _) in enumerate(TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0)):
-        model.begin_step(0, step, 10 * step / steps)
-        train_step(views, optim.learning_rate(step, steps, lr, 6), step / steps)
-    return monitor.KnnCheck(sample[1000:3000], sample[:1000], 10, c)(
-        model.get_submodule(model.evaluated_backbone), 0, "fp32"
-    )
+    for views, _ in TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0):
+        step(views)
+    check = KnnCheck(sample[1000:3000], sample[:1000], 10, c)
+    return check.accuracies(model.get_submodule(model.evaluated_backbone), 0, "fp32")["knn_top1"]
 
 
-@pytest.mark.parametrize("method", IMAGE_METHODS)
+@pytest.mark.parametrize("method", sweep(IMAGE_METHODS))
 def test_every_image_method_learns(method):
-    """The control has a rate of 0, as batch norm's statistics alone move the accuracy."""
+    """The control has a learning rate of 0, as batch norm's statistics alone move the accuracy."""
     assert knn_after_training(method, 0.01) > knn_after_training("simclr", 0.0) + 3
 
 
@@ -79,23 +84,16 @@ def test_the_help_is_grouped_and_says_whose_a_setting_is(capsys):
     assert re.search(r"--queue-size N [^\[]+\[moco\]", said)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_monitoring_does_not_change_the_weights(method, data, tmp_path):
-    watched = run(method, data, tmp_path / "watched", "--max-steps", 5, "--eval-every", 1)
-    assert_identical(watched["model"], run(method, data, tmp_path / "alone", "--max-steps", 5)["model"])
-    assert [line["step"] for line in metrics(tmp_path / "watched") if "knn_top1" in line] == [0, 3, 5]
-
-
 def test_eval_data_feeds_the_monitor_of_an_unlabelled_run(images, tmp_path):
     run("simclr", images / "train" / "red", tmp_path, "--eval-data", images, "--eval-every", 9)
     assert metrics(tmp_path)[0]["knn_top1"] > 80
 
 
 def test_spread_tells_health_from_both_kinds_of_collapse():
-    std, rank = monitor.spread(torch.randn(2000, 64))
+    std, rank = spread(torch.randn(2000, 64))
     assert std == pytest.approx(1 / 8, rel=0.02) and rank > 60
-    assert monitor.spread(torch.ones(100, 64))[0] < 1e-9
-    std, rank = monitor.spread(torch.randn(2000, 1) * torch.ones(64))
+    assert spread(torch.ones(100, 64))[0] < 1e-9
+    std, rank = spread(torch.randn(2000, 1) * torch.ones(64))
     assert std == pytest.approx(1 / 8, rel=0.02) and rank < 1.1
 
 
@@ -152,6 +150,12 @@ def test_an_existing_run_is_never_overwritten(images, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_settings_file_of_the_users_is_never_overwritten(images, tmp_path):
+    (tmp_path / "settings.json").write_text("mine")
+    assert "settings.json exists already" in refusal(train.main, flags("simclr", images, tmp_path))
+    assert (tmp_path / "settings.json").read_text() == "mine"
+
+
 def test_a_loss_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint(images, tmp_path, monkeypatch):
     nt_xent, factors = losses.nt_xent, iter([1, 1, torch.nan])
     monkeypatch.setattr(losses, "nt_xent", lambda *args, **more: nt_xent(*args, **more) * next(factors))
@@ -174,7 +178,22 @@ def test_init_starts_both_encoders_from_the_given_backbone(source, checkpoint, i
         path, more, key = tmp_path / "resnet.pt", ["--arch", "resnet18", "--no-small-stem"], "conv1.weight"
         torch.save(weights := torchvision.models.resnet18().state_dict(), path)
         expected = weights[key]
-    model = run("byol", images, tmp_path / "run", "--init", path, "--lr", 1e-9, "--seed", 5, *more)["model"]
+    model = run(
+        "byol",
+        images,
+        tmp_path / "run",
+        "--init",
+        path,
+        "--optimizer",
+        "sgd",
+        "--max-steps",
+        1,
+        "--lr",
+        1e-9,
+        "--seed",
+        5,
+        *more,
+    )["model"]
     for network in "encoder", "target":
         torch.testing.assert_close(model[f"{network}.backbone.{key}"], expected)
 

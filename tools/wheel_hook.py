@@ -1,33 +1,39 @@
-"""Builds the wheel: the flat files go into one package, and their imports of each other become `twoview.NAME`.
+"""Builds the wheel and the editable install. installing.py says what they hold."""
 
-So an installed copy puts no generic name, such as `utils`, into site-packages or into a program's modules.
-"""
-
-import re
+import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-
-def _packaged(source: str, modules: list[str]) -> str:
-    names = "|".join(modules)
-    source = re.sub(rf"^( *)import ({names})\b", r"\1from twoview import \2", source, flags=re.MULTILINE)
-    return re.sub(rf"^( *)from ({names}) import ", r"\1from twoview.\2 import ", source, flags=re.MULTILINE)
+_INSTALLING = Path(__file__).with_name("installing.py")
 
 
 class PackageHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if version == "editable":
-            raise SystemExit("an editable install cannot rewrite the imports: work in the checkout, or leave out -e")
         self._scratch = tempfile.TemporaryDirectory()
-        files = sorted(Path(self.root).glob("*.py"))
-        modules = [file.stem for file in files if file.stem != "twoview"]
-        for file in files:
-            copy = Path(self._scratch.name, "__init__.py" if file.stem == "twoview" else file.name)
-            copy.write_text(_packaged(file.read_text("utf-8"), modules), "utf-8")
-            build_data["force_include"][str(copy)] = copy.name  # pyproject.toml puts it into twoview/
+        is_editable = version == "editable"
+        included = build_data["force_include_editable" if is_editable else "force_include"]
+        for number, (place, source) in enumerate((self._editable() if is_editable else self._package()).items()):
+            copy = Path(self._scratch.name, str(number))
+            copy.write_text(source, "utf-8")
+            included[str(copy)] = place
+        if not is_editable:
+            included |= {str(file): f"twoview/assets/{file.name}" for file in Path(self.root).glob("assets/sample.*")}
+            included["twoview/py.typed"] = "twoview/py.typed"
+
+    def _package(self) -> dict[str, str]:
+        root, packaged = Path(self.root), runpy.run_path(str(_INSTALLING))["packaged"]
+        places = {f"twoview/{file.name}": file for file in root.glob("*.py")}
+        places |= {file.relative_to(root).as_posix(): file for file in root.glob("twoview/**/*.py")}
+        return {place: packaged(file, root) for place, file in sorted(places.items())}
+
+    def _editable(self) -> dict[str, str]:
+        return {
+            "_twoview_editable.py": _INSTALLING.read_text("utf-8"),
+            "twoview.pth": f"import _twoview_editable; _twoview_editable.install_editable({self.root!a})\n",
+        }
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -1,0 +1,199 @@
+"""SimCLR by twoview, by lightly, by lightly with kornia, and the bare network. Each item they yield is one step."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import kornia.augmentation as K
+import torch
+from lightly.loss import NTXentLoss
+from lightly.models.modules import SimCLRProjectionHead
+from lightly.transforms import SimCLRTransform
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+import train
+import utils
+from benchmarks.common import CORES, CPU, rate
+from config import Config, Schedule
+from networks import build_backbone
+from twoview import hardware, optim
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
+from twoview.runs.setup import open_init
+from twoview.runs.state import load_initial_weights
+
+ENDLESS = 10**9  # steps, for a run that is only timed
+
+
+@dataclass(frozen=True)
+class Training:
+    backbone: nn.Module
+    steps: Iterator[Any]
+
+
+def _steps(c: Config, split: Split, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
+    """A schedule, and the steps of it to take: all `total`, or those at which a `clock` of fractions stands."""
+    if not clock:
+        return replace(Schedule.of(c, len(split)), total_steps=total), range(total)
+    warmup = ENDLESS if c.warmup_epochs else 0  # so short a run has the longest warm-up that there is, if it has any
+    return Schedule(ENDLESS, ENDLESS, warmup), (int(fraction * ENDLESS) for fraction in clock)
+
+
+def _learning_rates(c: Config, split: Split, total: int, clock: Iterator[float] | None = None) -> Iterator[float]:
+    schedule, steps = _steps(c, split, total, clock)
+    return (utils.learning_rate(step, schedule.total_steps, c.lr, schedule.warmup_steps, c.lr_decay) for step in steps)
+
+
+def ours(
+    c: Config,
+    split: Split,
+    device: torch.device,
+    precision: str,
+    total: int = ENDLESS,
+    compiled: bool = False,
+    clock: Iterator[float] | None = None,
+) -> Training:
+    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    if c.init:
+        load_initial_weights(model, open_init(c), c)
+    schedule, steps = _steps(c, split, total, clock)
+    views = (views for views, _ in TrainingBatches(split.to(device), c)(range(total), device, workers=0))
+    loop = train.training_loop(model, optimizer, scaler, zip(steps, views, strict=False), c, schedule, precision)
+    return Training(model.encoder.backbone, loop)
+
+
+def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
+    """The same backbone, head and optimiser on a fixed batch, with no views and a trivial loss."""
+    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    optim.set_learning_rate(optimizer, 1e-6)
+    x = hardware.place(torch.randn(2 * c.batch_size, 3, c.image_size, c.image_size), device)
+    weights = torch.randn(len(x), c.embedding_dim, device=device)
+    while True:
+        with hardware.autocast(device, precision):
+            z = model.encoder(x)
+        scaler.scale((z.float() * weights).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        yield
+
+
+class LightlyPairs(Dataset):
+    """Decoded images in memory, as torchvision's CIFAR10 keeps them, through lightly's transform with no blur."""
+
+    def __init__(self, split: Split, size: int, min_crop: float) -> None:
+        assert split.images is not None, "this benchmark needs images that are small enough to be held in memory"
+        self.pixels = split.images.permute(0, 2, 3, 1).contiguous().numpy()
+        self.transform = SimCLRTransform(input_size=size, min_scale=min_crop, cj_strength=0.5, gaussian_blur=0.0)
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, row: int) -> list[Tensor]:
+        return self.transform(Image.fromarray(self.pixels[row]))
+
+
+def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers: int, total: int = ENDLESS) -> Training:
+    """lightly's transform, head and loss around our backbone.
+
+    Usual: 32 px, float32 and its CIFAR-10 benchmark's settings. Tuned: our crops, optimiser, temperature, precision
+    and memory layout.
+    """
+    c = c if tuned else replace(_usual(c), image_size=32)
+    torch.manual_seed(c.seed)
+    views = _lightly_views(c, split, device, workers)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, _learning_rates(c, split, total))
+
+
+def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False) -> Training:
+    """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
+    torch.manual_seed(c.seed)
+    views = kornia_views(c, split, device)
+    return _lightly(
+        build_backbone(c.arch, c.small_stem), c, views, device, True, _learning_rates(c, split, total), compiled
+    )
+
+
+def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
+    """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
+    c = _usual(c)
+    torch.manual_seed(c.seed)
+    views = _lightly_views(c, split, CPU, workers=0)
+    return _lightly(backbone.train(), c, views, CPU, True, _learning_rates(c, split, ENDLESS, clock))
+
+
+def _usual(c: Config) -> Config:
+    c = replace(c, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0)
+    return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
+
+
+def _lightly_views(c: Config, split: Split, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
+    """The epochs follow each other in one pass of the loader, so that its workers never run dry between them."""
+    pairs = LightlyPairs(split, c.image_size, c.min_crop)
+    order = RandomSampler(pairs, num_samples=ENDLESS)
+    return DataLoader(pairs, c.batch_size, sampler=order, num_workers=workers, pin_memory=device.type == "cuda")
+
+
+def kornia_views(c: Config, split: Split, device: torch.device) -> Iterator[Sequence[Tensor]]:
+    """The images stay on the device, and both views take one call. The default crop would loop over the images."""
+    assert split.images is not None
+    images = split.images.to(device)
+    transform = nn.Sequential(
+        K.RandomResizedCrop((c.image_size, c.image_size), (c.min_crop, 1.0), cropping_mode="resample"),
+        K.RandomHorizontalFlip(p=c.flip_prob),
+        K.ColorJitter(*c.jitter, p=c.jitter_prob),
+        K.RandomGrayscale(p=c.gray_prob),
+        K.Normalize(c.mean, c.std),
+    )
+    while True:
+        for rows in torch.randperm(len(images), device=device).split(c.batch_size)[: len(images) // c.batch_size]:
+            yield transform(images[rows.repeat(2)] / 255).chunk(2)
+
+
+def _lightly(
+    backbone: Any,
+    c: Config,
+    batches: Iterable[Sequence[Tensor]],
+    device: torch.device,
+    fast: bool,
+    lrs: Iterator[float],
+    compiled: bool = False,
+) -> Training:
+    precision = hardware.pick_precision("auto", device) if fast else "fp32"
+    layout = torch.channels_last if fast else torch.contiguous_format
+    head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
+    model: Any = nn.Sequential(backbone, head)
+    model.to(device, memory_format=layout)
+    if compiled:
+        model.compile()
+    optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
+    criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+
+    def steps() -> Iterator[None]:
+        for lr, views in zip(lrs, batches, strict=False):
+            with hardware.autocast(device, precision):
+                loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
+            scaler.scale(loss * c.loss_weight).backward()
+            optim.set_learning_rate(optimizer, lr)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            yield
+
+    return Training(backbone, steps())
+
+
+def best_for_lightly(c: Config, split: Split, device: torch.device, steps: int) -> tuple[int, int]:
+    """The counts of workers and of threads that tuned lightly is fastest with."""
+
+    def speed(counts: tuple[int, int]) -> float:
+        torch.set_num_threads(counts[1])
+        return rate(lightly(c, split, device, True, counts[0]).steps, steps, c.batch_size, device)
+
+    some = sorted({max(1, CORES // 2), CORES})
+    best = max([(0, CORES), *product(some, some)], key=speed)
+    torch.set_num_threads(CORES)
+    return best

@@ -1,0 +1,124 @@
+"""Which images a network sees together: the global batch of all processes, or one micro-batch.
+
+All of it is applied to a finished model from outside, and none of it changes a state-dict key.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from networks import CustomBatchNorm, replace_batch_norm, split_evenly
+from utils import gather, world_size
+
+
+class _GlobalBatchNorm(CustomBatchNorm):
+    """Statistics over all processes: `nn.SyncBatchNorm` for the CPU, which that class refuses."""
+
+    @torch.compiler.disable
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = x.movedim(1, -1).to(self.running_mean.dtype)
+        rows = values.flatten(0, -2)  # (count, C)
+        my_mean = rows.mean(dim=0)
+        means, variances = gather(torch.stack([my_mean, (rows - my_mean).square().mean(dim=0)])[None]).unbind(dim=1)
+        mean = means.mean(dim=0)
+        var = (variances + (means - mean).square()).mean(dim=0)
+        output = (values - mean) * torch.rsqrt(var + self.eps)
+        if self.affine:
+            output = output * self.weight + self.bias
+        count = len(rows) * world_size()
+        return output.to(x.dtype).movedim(-1, 1), mean, var * count / (count - 1)
+
+
+def global_batch_norm(model: nn.Module, device: torch.device) -> None:
+    """Normalise over the batches of all processes together."""
+
+    def replace(layer: _BatchNorm) -> nn.Module:
+        is_plain = not list(layer.children())  # nn.SyncBatchNorm would drop timm's activation
+        return (
+            nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+            if device.type == "cuda" and is_plain
+            else _GlobalBatchNorm(layer)
+        )
+
+    if world_size() > 1:
+        replace_batch_norm(model, replace)
+
+
+def _batch_norm_buffers(model: nn.Module) -> list[Tensor]:
+    live = (layer for layer in model.modules() if isinstance(layer, _BatchNorm) and not hasattr(layer, "frozen"))
+    return [buffer for layer in live for buffer in layer.buffers()]
+
+
+def average_statistics(model: nn.Module) -> None:
+    """Give every process the mean of all processes' running statistics, which groups and micro-batches set apart."""
+    if world_size() > 1 and (buffers := [b for b in _batch_norm_buffers(model) if b.is_floating_point()]):
+        mean = gather(torch.cat(buffers)[None]).mean(dim=0)
+        torch._foreach_copy_(buffers, mean.split([len(b) for b in buffers]))
+
+
+def remember_statistics(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that puts the running statistics back as they are now."""
+    saved = [(buffer, buffer.clone()) for buffer in _batch_norm_buffers(model)]
+
+    def restore() -> None:
+        for buffer, value in saved:
+            buffer.data.copy_(value)  # through .data, or autograd takes it for a change to a saved input
+
+    return restore
+
+
+def use_micro_batches(network: nn.Module, size: int) -> None:
+    """Make the network take at most `size` rows at a time, and keep nothing but its outputs.
+
+    The loss still gets the whole batch. The backward pass runs each micro-batch forward once more.
+    """
+    forward = network.forward
+
+    @contextmanager
+    def second_pass() -> Iterator[None]:
+        restore = remember_statistics(network)  # the first pass has moved them already
+        try:
+            yield
+        finally:
+            restore()
+
+    def in_micro_batches(x: Any, *more: Any, **options: Any) -> Any:
+        if more or options or not isinstance(x, Tensor) or not network.training:
+            return forward(x, *more, **options)  # evaluation, or a call that is not one batch of rows
+        with _no_weight_cache():
+            outputs = [
+                checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
+                for part in split_evenly(x, math.ceil(len(x) / size))
+            ]
+        if isinstance(outputs[0], Tensor):
+            return torch.cat(outputs)
+        return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
+
+    network.forward = in_micro_batches
+
+
+@contextmanager
+def _no_weight_cache() -> Iterator[None]:
+    """If micro-batches shared autocast's half-precision copy of a weight, their gradients would add up in half too."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def compile_network(network: nn.Module) -> None:
+    """`torch.compile` for training. Evaluation, with its other shapes, stays eager, and so compiles nothing.
+
+    Each shape gets a graph of its own, as a dynamic one would differ between a micro-batch's two passes.
+    """
+    eager, compiled = network.forward, torch.compile(network.forward, dynamic=False)
+    torch._dynamo.config.recompile_limit = 64  # the networks share nn.Sequential's code, and so this limit
+    network.forward = lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)

@@ -1,0 +1,107 @@
+"""What the commands share: their parser, and errors in one line."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from twoview import hardware
+from utils import UserError
+
+CACHE_GB = 10.0
+
+
+class Parser(argparse.ArgumentParser):
+    """Has the hardware flags, and reports a bad flag in one line."""
+
+    def __init__(self, description: str | None, computes: bool = True) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.allow_abbrev = False
+        if not computes:
+            return
+        self.hardware = self.add_argument_group("hardware")
+        self.hardware.add_argument(
+            "--device", default="auto", help="where to compute: cpu, cuda or cuda:N (default: a GPU if there is one)"
+        )
+        self.hardware.add_argument(
+            "--workers",
+            type=number(int, 0, 1024),
+            metavar="N",
+            default=min(8, max(1, hardware.usable_cores() // hardware.local_processes())),
+            help="processes that decode streamed files; no result depends on it (default: %(default)s)",
+        )
+        self.hardware.add_argument(
+            "--cache-gb",
+            type=number(float, 0),
+            metavar="GB",
+            default=CACHE_GB,
+            help="disk space for decoded photos, in $TWOVIEW_CACHE or ~/.cache/twoview; 0 for none; no result depends "
+            "on it (default: %(default)g)",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        if "--local-rank" in message or "--local_rank" in message:
+            raise UserError("--local-rank comes from torch.distributed.launch: start the script with torchrun instead")
+        raise UserError(f"{message}; see --help")
+
+
+def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
+    """A parser of finite numbers from `low` (or from just `above` it) to `high`."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not abs(value) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be a finite number, not {text}")
+        if not low <= value <= high or (above and value == low):
+            bounds = f"above {low}" if above else f"at least {low}"
+            if high < math.inf:
+                bounds += f" and at most {high:,}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # for argparse's "invalid int value"
+    return parse
+
+
+def checkpoint(text: str) -> Path:
+    """A run's folder stands for its checkpoint."""
+    return Path(text, "checkpoint.pt") if Path(text).is_dir() else Path(text)
+
+
+def command(script: str, *arguments: object) -> str:
+    """What to type to run one of the scripts, in a checkout or from an installed package."""
+    words = [sys.executable if Path(sys.executable).name != "python" else "python", script]
+    if sys.prefix != sys.base_prefix and "VIRTUAL_ENV" not in os.environ:  # an environment that is not activated
+        words[0] = sys.executable
+    if (launched := Path(sys.argv[0])).name.startswith("twoview-"):
+        words = [str(launched.with_name("twoview-" + Path(script).stem.removeprefix("linear_")))]
+    return shlex.join([*words, *map(str, arguments)])
+
+
+@contextmanager
+def one_line_errors(out_of_memory: str) -> Iterator[None]:
+    """End without a traceback when the cause is the user's or the machine's. `out_of_memory` is the fix for that."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except OSError as error:
+        raise SystemExit(f"error: {error}") from None
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise SystemExit(f"error: out of memory: {out_of_memory}") from None
+        if str(error).startswith("DataLoader worker"):
+            raise SystemExit("error: a worker died, as when memory or /dev/shm runs out: lower --workers") from None
+        raise
+    except UserError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # the first process most likely has the same error: let it speak, and torchrun end us
+        raise SystemExit(f"error: {error}") from None

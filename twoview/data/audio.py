@@ -1,0 +1,43 @@
+"""Audio decoding: one file to mono samples."""
+
+import math
+
+import numpy as np
+
+from twoview.data.unreadable import naming_errors
+from twoview.extras import import_extra
+
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc"),
+    *(".au", ".snd", ".caf", ".w64", ".rf64", ".sph", ".nist", ".voc"),
+)
+
+
+def check_audio_extra() -> None:
+    import_extra("soundfile")
+    import_extra("soxr")
+
+
+def audio_length(path: str, rate: int) -> int:
+    """The number of samples at `rate`, from the file's header."""
+    import soundfile
+
+    with naming_errors(path), open(path, "rb") as raw, soundfile.SoundFile(raw) as file:
+        return round(file.frames * rate / file.samplerate)
+
+
+def read_audio(path: str, rate: int, window: int | None = None, position: float = 0.0) -> np.ndarray:
+    """Mono float32 samples at `rate`: all of them, or at most `window` from a `position` in [0, 1)."""
+    import soundfile
+    import soxr
+
+    with naming_errors(path), open(path, "rb") as raw, soundfile.SoundFile(raw) as file:
+        count = file.frames if window is None else min(file.frames, math.ceil(window * file.samplerate / rate))
+        start = int(position * (file.frames - count + 1))
+        run_up = min(start, 2**15) if file.format == "MP3" else 0  # it decodes as silence for a while after a seek
+        file.seek(start - run_up)
+        mono = file.read(run_up + count, dtype="float32", always_2d=True)[run_up:].mean(axis=1)
+        samples = (mono if file.samplerate == rate else soxr.resample(mono, file.samplerate, rate))[:window]
+        if len(samples) == 0 or not np.isfinite(samples).all():
+            raise ValueError("it has no samples, or some are not numbers")
+        return samples

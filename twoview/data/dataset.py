@@ -1,0 +1,122 @@
+"""A data set's splits: images that are held in memory, or files to stream."""
+
+import os
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twoview import console
+from twoview.data.cache import ImageCache
+from twoview.data.holdout import SeenFiles
+from twoview.data.images import DecodeOptions
+from twoview.data.layout import Files
+from twoview.data.unreadable import UnreadableError, report_unreadable
+from utils import UserError
+
+UNLABELLED = -1
+# The fixed rule: a folder is held in memory if its images share one size and fit both limits. Otherwise it streams.
+_MAX_HELD_SIDE, _MAX_HELD_BYTES = 96, 2**30
+
+
+@dataclass(frozen=True)
+class Split:
+    """Labelled or unlabelled items: images held in memory, files to stream, or images with their files."""
+
+    labels: Tensor  # (N,) class indices, or UNLABELLED
+    images: Tensor | None = None  # (N, 3, H, W) uint8
+    files: np.ndarray | None = None  # (N,) paths below `root`, as bytes: workers would copy a list of strings
+    root: str = ""
+    options: DecodeOptions = field(default_factory=DecodeOptions)
+    cache: ImageCache = field(default_factory=ImageCache)
+
+    @classmethod
+    def of_files(cls, root: str, files: Files, classes: list[str], options: DecodeOptions) -> Self:
+        index: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
+        labels = torch.tensor([index.get(name, UNLABELLED) for name in files.values()], dtype=torch.long)
+        return cls(labels, None, np.array([os.fsencode(file) for file in files], dtype=bytes), root, options)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Any) -> "Split":
+        images = None if self.images is None else self.images[rows]
+        files = None if self.files is None else self.files[rows]
+        return replace(self, labels=self.labels[rows], images=images, files=files)
+
+    def labelled(self) -> "Split":
+        known = (self.labels != UNLABELLED).numpy()
+        return self if known.all() else self[known]
+
+    def to(self, device: torch.device) -> "Split":
+        return self if self.images is None else replace(self, images=self.images.to(device))
+
+    def path(self, row: int) -> str:
+        assert self.files is not None
+        return os.path.join(self.root, os.fsdecode(self.files[row]))
+
+    def read_image(self, row: int, least_side: float = float("inf")) -> Any:
+        return self.options.read(self.path(row), least_side)
+
+    def read_pixels(self, row: int, least_side: float) -> np.ndarray:
+        """The same image as an array (H, W, 3), through the cache."""
+        return self.cache.read(self.path(row), least_side, self.options)
+
+    def fingerprint(self) -> str:
+        """Changes with the pixels, or for streamed files with their names, and not with the place of the folder."""
+        content = self.files if self.images is None else self.images.cpu().numpy()
+        return f"{len(self)} items, checksum {zlib.crc32(np.ascontiguousarray(content).data):08x}"
+
+    def labelled_fingerprint(self) -> str:
+        """Changes with the labels too."""
+        return f"{self.fingerprint()}-{zlib.crc32(np.ascontiguousarray(self.labels.numpy()).data):08x}"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    test: Split  # labelled, and empty if the data has no labels
+    classes: list[str]
+    made_split: bool = False  # the data has no test split of its own, so `test` was held out here
+    files_used: SeenFiles = field(default_factory=SeenFiles)  # what training on it adds to a model's history
+
+    @classmethod
+    def of_files(cls, root: str, train: Files, test: Files, options: DecodeOptions) -> Self:
+        classes = sorted(set(filter(None, [*train.values(), *test.values()])))
+        return cls(Split.of_files(root, train, classes, options), Split.of_files(root, test, classes, options), classes)
+
+
+def stratified(labels: Tensor, fraction: float, seed: int, least: int = 1, leave: int = 0) -> np.ndarray:
+    """A seeded mask of `fraction` of each class: at least `least` items, and leaving at least `leave`."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    shuffled, chosen = labels.numpy()[order], np.zeros(len(labels), dtype=bool)
+    for label in np.unique(shuffled[shuffled != UNLABELLED]):
+        members = order[shuffled == label]
+        chosen[members[: min(max(least, round(fraction * len(members))), len(members) - leave)]] = True
+    return chosen
+
+
+def hold_if_small(split: Split) -> Split:
+    """Decode the files now if the fixed rule allows it. The first large or odd-sized image ends the attempt."""
+    images = None
+    kept: list[int] = []
+    for row in console.progress(range(len(split)), desc="reading", unit=" files"):
+        try:
+            pixels = np.asarray(split.read_image(row, _MAX_HELD_SIDE + 1)).transpose(2, 0, 1)
+        except UnreadableError as error:
+            report_unreadable(str(error))
+            continue
+        if images is None:
+            if max(pixels.shape) > _MAX_HELD_SIDE or pixels.size * len(split) > _MAX_HELD_BYTES:
+                return split
+            images = np.empty((len(split), *pixels.shape), dtype=np.uint8)
+        if pixels.shape != images.shape[1:]:
+            return split
+        images[len(kept)] = pixels
+        kept.append(row)
+    if images is None and len(split):
+        raise UserError(f"none of {len(split):,} files in {split.root} can be read: see the warnings above")
+    return split if images is None else replace(split[np.array(kept)], images=torch.from_numpy(images[: len(kept)]))

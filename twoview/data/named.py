@@ -1,0 +1,49 @@
+"""The data sets that `--data` knows by name."""
+
+import os
+import pickle
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+
+import utils
+from twoview import distributed
+from twoview.data.dataset import Dataset, Split
+from utils import UserError
+
+NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
+
+
+def load_named(name: str, audio: bool) -> Dataset:
+    if audio:
+        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of sound files")
+    if name == "sample":
+        with np.load(Path(utils.__file__).parent / "assets" / "sample.npz") as arrays:
+            gray = [(arrays[f"{part}_images"][:, None], arrays[f"{part}_labels"]) for part in ("train", "test")]
+            train, test = (_held(images.repeat(3, axis=1), labels) for images, labels in gray)
+            return Dataset(train, test, arrays["classes"].tolist())
+    return distributed.in_turns(lambda: _load_torchvision(name))
+
+
+def _held(images: np.ndarray, labels: Any) -> Split:
+    return Split(torch.as_tensor(labels, dtype=torch.long), torch.from_numpy(np.ascontiguousarray(images)))
+
+
+def _load_torchvision(name: str) -> Dataset:
+    root = Path(os.environ.get("TWOVIEW_DATA", "~/.cache/twoview")).expanduser()
+    kind = getattr(torchvision.datasets, name.upper())
+    parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
+    try:
+        with redirect_stdout(sys.stderr):  # torchvision's remarks must not end up in --json
+            sets = [kind(root, part, download=True) for part in parts]
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"could not fetch {name} ({error}): download {kind.url} and put it in {root}") from None
+    train, test = (
+        _held(s.data, s.labels) if name == "stl10" else _held(s.data.transpose(0, 3, 1, 2), s.targets) for s in sets
+    )
+    return Dataset(train, test, list(sets[0].classes))

@@ -1,0 +1,81 @@
+"""Reading batches in worker processes."""
+
+import os
+import signal
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from threading import current_thread, main_thread
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from twoview.data.unreadable import report_unreadable
+from twoview.signals import stop_signals
+
+Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and which item of the split each row came from
+
+
+def stream(
+    read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int, skipped: set[str] | None = None
+) -> Generator[Batch, None, None]:
+    """`read` each job in worker processes, in order. Moves the tensors to the device, and names broken files."""
+    loader = DataLoader(
+        jobs,
+        batch_size=None,
+        collate_fn=read,
+        num_workers=min(workers, len(jobs) - 1) if jobs else 0,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=partial(_start_worker, device),
+    )
+    results: Any = iter(loader)
+    _remove_worker_alarm()
+    try:
+        for tensors, items, problems in results:
+            for problem in problems:
+                report_unreadable(problem)
+                if skipped is not None:
+                    skipped.add(problem)
+            yield [_widened(x.to(device, non_blocking=True)) for x in tensors], np.array(items)
+    except (ConnectionError, EOFError, FileNotFoundError) as error:  # it died while it handed a batch over
+        raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from error
+    finally:
+        if loader.num_workers:  # they ignore SIGTERM, so after an error Python would wait for them for ever
+            results._shutdown_workers()
+
+
+def _remove_worker_alarm() -> None:
+    """DataLoader's signal handler would raise in the middle of a step, when nothing can be saved.
+
+    Without it, a dead worker is noticed within seconds of waiting for its batch.
+    """
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    if getattr(handler, "__module__", "").startswith("torch.") and current_thread() is main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _start_worker(device: torch.device, worker: int) -> None:
+    if device.type == "cpu" and hasattr(os, "nice"):
+        os.nice(10)  # a training thread that loses its core to a worker keeps all the others waiting
+    # A signal to the whole job must leave the workers alive until the training process has saved and ends them.
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+
+
+def as_floats(images: Tensor) -> Tensor:
+    return images.to(torch.get_default_dtype(), memory_format=torch.contiguous_format).div_(255)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Sound is read as float32, and follows torch's default type as the networks do."""
+    return x.to(torch.get_default_dtype()) if x.is_floating_point() else x
+
+
+def padded(sound: np.ndarray, window: int) -> tuple[np.ndarray, int]:
+    return np.pad(sound, (0, window - len(sound))), len(sound)
+
+
+def stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
+    return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]

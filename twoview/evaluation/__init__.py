@@ -1,0 +1,1 @@
+"""Evaluation: features, kNN, classifiers, the verdict and contact sheets."""

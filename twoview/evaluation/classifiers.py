@@ -1,0 +1,230 @@
+"""From labels to a classifier: a linear probe on frozen features or on augmented images, or a fine-tuned network.
+
+Each chooses its one setting on a held-out fifth of the training labels, then trains on all of them.
+None ever sees the test split.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import utils
+from config import Config
+from twoview import console, hardware, optim
+from twoview.data.dataset import UNLABELLED, Split, stratified
+from twoview.data.loader import TrainingBatches
+from twoview.evaluation import features
+from twoview.evaluation.metrics import accuracy
+from utils import UserError
+
+_DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+FINETUNE_LRS = (1e-4, 1e-3, 1e-2)
+SGD_LRS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # from DINO's to MoCo's, for a batch of 256
+SGD_EPOCHS = 90
+_HEAD_LR = 1e-2
+_MAX_COPIED = 2**25  # numbers
+_Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # one pass over some features and their labels
+
+
+def _held_out(labels: Tensor, seed: int) -> np.ndarray:
+    """Empty if every class has a single label."""
+    return stratified(labels, 0.2, seed, least=1, leave=1)
+
+
+def _merit(scores: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Accuracy first. The loss settles ties, which are common with few labels."""
+    return accuracy(scores, labels), -F.cross_entropy(scores, labels.to(scores.device)).item()
+
+
+@torch.no_grad()
+def _fold(head: nn.Linear, mean: Tensor, std: Tensor) -> nn.Linear:
+    """From a layer that takes (x - mean) / std, the layer that takes x."""
+    head.weight.div_(std)
+    head.bias.sub_(head.weight @ mean)
+    return head.requires_grad_(False)
+
+
+def _zero_head(width: int, n_classes: int, device: torch.device) -> nn.Linear:
+    head = nn.Linear(width, n_classes, device=device)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
+
+
+def linear_probe(vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0) -> tuple[nn.Linear, float]:
+    """Logistic regression on (N, D) features, and its weight decay.
+
+    The features are standardised and the problem is convex, so there is no learning rate to get wrong.
+    """
+    mean, std = vectors.mean(dim=0), vectors.std(dim=0)
+    std = std + 0.01 * std.mean() + 1e-30  # a feature that is nearly constant must not blow up
+    std = std.maximum(1e-6 * mean.abs())  # nor the rounding error of its mean, if all are constant
+    labels, held_out = labels.to(vectors.device), _held_out(labels, seed)
+
+    def standardized(rows: np.ndarray) -> _Chunks:
+        """Small features are standardised once. Large ones are at every pass, so that no second copy is held."""
+
+        def chunks() -> Iterator[tuple[Tensor, Tensor]]:
+            for part in torch.from_numpy(np.flatnonzero(rows)).split(2**13):
+                yield vectors[part].sub_(mean).div_(std), labels[part]
+
+        return partial(iter, list(chunks())) if vectors.numel() <= _MAX_COPIED else chunks
+
+    def path(rows: np.ndarray, decays: Sequence[float]) -> Iterator[nn.Linear]:
+        head = _zero_head(vectors.shape[1], n_classes, vectors.device)
+        return _logistic_path(head, standardized(rows), int(rows.sum()), decays)
+
+    decay = 1e-2
+    if held_out.any():
+        held_out_chunks, merits = standardized(held_out), []
+        for head in path(~held_out, _DECAYS):
+            with torch.no_grad():
+                merits.append(_merit(torch.cat([head(x) for x, _ in held_out_chunks()]), labels[held_out]))
+        _, decay = max(zip(merits, _DECAYS, strict=True))
+    *_, head = path(np.ones(len(labels), dtype=bool), [larger for larger in _DECAYS if larger >= decay])
+    return _fold(head, mean, std), decay
+
+
+def _logistic_path(head: nn.Linear, chunks: _Chunks, n: int, decays: Sequence[float]) -> Iterator[nn.Linear]:
+    """Minimise cross-entropy + decay / 2 |W|^2 on n items for each decay in turn, each from the last's solution."""
+
+    def objective(decay: float) -> Tensor:
+        head.zero_grad()
+        total = decay / 2 * head.weight.square().sum()
+        total.backward()
+        for rows, targets in chunks():
+            loss = F.cross_entropy(head(rows), targets, reduction="sum") / n
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    for decay in console.progress(decays, desc="linear probe"):
+        solver = torch.optim.LBFGS(head.parameters(), max_iter=100, history_size=20, line_search_fn="strong_wolfe")
+        solver.step(partial(objective, decay))
+        yield head
+
+
+def _crops_and_flips(config: Config, batch_size: int, min_crop: float) -> Config:
+    config = replace(config, batch_size=batch_size, image_size=config.eval_size, min_crop=min_crop)
+    return replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
+
+
+def sgd_probe(
+    backbone: Any,
+    train: Split,
+    n_classes: int,
+    config: Config,
+    workers: int = 0,
+    epochs: int = SGD_EPOCHS,
+    lrs: Sequence[float] = SGD_LRS,
+) -> tuple[nn.Linear, float]:
+    """The papers' probe, and its learning rate: SGD with momentum and no decay, on random crops and flips.
+
+    One pass of the backbone serves two heads for each of `lrs`. The first never learns from the held-out labels, which
+    choose among them. The second learns from all. No features are kept, so memory does not grow with the data.
+    """
+    device, held_out = next(backbone.parameters()).device, _held_out(train.labels, config.seed)
+    views = _crops_and_flips(config, batch_size=min(len(train), 256), min_crop=0.08)
+    trials, finals = ([_zero_head(backbone.width, n_classes, device) for _ in lrs] for _ in range(2))
+    groups = [
+        {"params": [*trial.parameters(), *final.parameters()], "lr_scale": lr * views.batch_size / 256}
+        for trial, final, lr in zip(trials, finals, lrs, strict=True)
+    ]
+    optimizer, total = torch.optim.SGD(groups, momentum=0.9), epochs * (len(train) // views.batch_size)
+    precision = "bf16" if hardware.pick_precision("auto", device) == "bf16" else "fp32"
+    trial_labels = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
+
+    backbone.eval()
+    loader = TrainingBatches(train.to(device), views, view_policies=views.view_policies()[:1])
+    with closing(loader(range(total), device, workers)) as batches:
+        for step, (inputs, items) in enumerate(console.progress(batches, total=total, desc="linear probe by SGD")):
+            with torch.no_grad(), hardware.autocast(device, precision):
+                vectors = backbone(*inputs).to(torch.get_default_dtype())
+            for heads, labels in (trials, trial_labels[items]), (finals, train.labels[items]):
+                if (labels != UNLABELLED).any():
+                    targets = labels.to(device)
+                    each = [F.cross_entropy(head(vectors), targets, ignore_index=UNLABELLED) for head in heads]
+                    torch.stack(each).sum().backward()
+            optim.set_learning_rate(optimizer, utils.learning_rate(step, total, peak=1.0, warmup_steps=0))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    best = _best_head(trials, backbone, train[held_out], config, workers) if held_out.any() else len(lrs) // 2
+    if not finals[best].weight.isfinite().all():
+        raise UserError("the probe diverged at every learning rate, or the features are not finite: try a lower --lr")
+    return finals[best].requires_grad_(False), lrs[best]
+
+
+@torch.no_grad()
+def _best_head(heads: list[nn.Linear], backbone: nn.Module, held_out: Split, config: Config, workers: int) -> int:
+    merits = np.zeros((len(heads), 2))
+    for start in range(0, len(held_out), 2**13):
+        part = held_out[start : start + 2**13]
+        vectors, kept = features.embed(backbone, part, config, workers)
+        if len(kept):
+            merits += len(kept) * np.array([_merit(head(vectors), part.labels[kept]) for head in heads])
+    merits[~np.isfinite(merits).all(axis=1)] = -np.inf  # a head that diverged
+    return max(range(len(heads)), key=lambda i: tuple(merits[i]))
+
+
+def finetune(
+    backbone: nn.Module,
+    train: Split,
+    n_classes: int,
+    config: Config,
+    workers: int = 0,
+    epochs: int | None = None,
+    lrs: Sequence[float] = FINETUNE_LRS,
+) -> tuple[nn.Module, nn.Linear, float]:
+    """A trained copy of the backbone, its head, and which of the `lrs` the backbone was trained at."""
+    lr, held_out = lrs[len(lrs) // 2], _held_out(train.labels, config.seed)
+
+    def merit(lr: float) -> tuple[float, float]:
+        tuned, head = _train_supervised(backbone, train[~held_out], n_classes, config, workers, epochs, lr)
+        vectors, kept = features.embed(tuned, train[held_out], config, workers)
+        return _merit(head(vectors), train.labels[held_out][kept])
+
+    if len(lrs) > 1 and held_out.any():
+        lr = max(lrs, key=merit)
+    return *_train_supervised(backbone, train, n_classes, config, workers, epochs, lr), lr
+
+
+def _train_supervised(
+    backbone: Any, train: Split, n_classes: int, config: Config, workers: int, epochs: int | None, lr: float
+) -> tuple[nn.Module, nn.Linear]:
+    """AdamW on crops and flips, at the size that evaluation uses. By default 10 epochs, and at least 200 steps."""
+    config = _crops_and_flips(config, batch_size=min(len(train), 64), min_crop=0.5)
+    steps_per_epoch = len(train) // config.batch_size
+    total = epochs * steps_per_epoch if epochs else max(10 * steps_per_epoch, 200)
+
+    device = next(backbone.parameters()).device
+    precision = "bf16" if hardware.pick_precision("auto", device) == "bf16" else "fp32"
+    backbone, head = copy.deepcopy(backbone).train(), _zero_head(backbone.width, n_classes, device)
+    # This makes the feature scale irrelevant. Its running statistics must catch up even in a very short run.
+    norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / total), affine=False, device=device)
+    optimizers = {
+        optim.build_optimizer(part, "adamw", lr, 0.05): peak for part, peak in [(backbone, lr), (head, _HEAD_LR)]
+    }
+
+    loader = TrainingBatches(train.to(device), config, view_policies=config.view_policies()[:1])
+    batches = loader(range(total), device, workers)
+    with closing(batches):
+        for step, (inputs, items) in enumerate(console.progress(batches, total=total, desc=f"fine-tuning at {lr:g}")):
+            utils.seed_dropout(config.seed, step)
+            with hardware.autocast(device, precision):
+                vectors = backbone(*inputs)
+            F.cross_entropy(head(norm(vectors.float())), train.labels[items].to(device)).backward()
+            for optimizer, peak in optimizers.items():
+                optim.set_learning_rate(optimizer, utils.learning_rate(step, total, peak, math.ceil(total / 10)))
+                optimizer.step()
+                optimizer.zero_grad()
+    return backbone.eval(), _fold(head, norm.running_mean, (norm.running_var + norm.eps).sqrt())

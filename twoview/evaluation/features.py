@@ -1,0 +1,55 @@
+"""A frozen backbone's features for a split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import Config
+from twoview import console, hardware
+from twoview.data.dataset import Split
+from twoview.data.plain import plain_batches
+from utils import UserError
+
+
+@torch.no_grad()
+def embed(
+    backbone: Any, split: Split, config: Config, workers: int, precision: str = "fp32"
+) -> tuple[Tensor, np.ndarray]:
+    """The features of the readable items, and which items those are. The backbone is left exactly as it was."""
+    device = next(backbone.parameters()).device
+    sums, counts = torch.zeros(len(split), backbone.width, device=device), np.zeros(len(split))
+    was_training = backbone.training
+    backbone.eval()
+    with console.progress(total=len(split), desc="features", unit=" items") as bar:
+        for inputs, items in plain_batches(split, config, device, workers):
+            with hardware.autocast(device, precision):
+                features = backbone(*inputs)
+            sums.index_add_(0, torch.from_numpy(items).to(device), features.to(sums))  # a long recording has many rows
+            np.add.at(counts, items, 1)
+            bar.update(items[-1] + 1 - bar.n)
+    backbone.train(was_training)
+    kept = np.flatnonzero(counts)
+    return (sums if len(kept) == len(sums) else sums[kept]).div_(torch.from_numpy(counts[kept, None]).to(sums)), kept
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The readable items of a split, and their features."""
+
+    split: Split
+    vectors: Tensor  # (N, width)
+
+
+def embed_checked(backbone: Any, split: Split, config: Config, workers: int) -> Embedded:
+    vectors, readable = embed(backbone, split, config, workers)
+    if len(readable) == 0:
+        raise UserError(f"no file of a split in {split.root} can be read: see the warnings above")
+    if not vectors.sum(dim=1).isfinite().all():
+        raise UserError("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
+    if len(readable) == len(split):
+        return Embedded(split, vectors)
+    console.warn(f"{len(split) - len(readable):,} of a split's {len(split):,} files cannot be read, and are left out")
+    return Embedded(split[readable], vectors)

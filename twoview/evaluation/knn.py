@@ -1,0 +1,134 @@
+"""The k-nearest-neighbour vote on frozen features."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import utils
+from config import Config
+from twoview import distributed
+from twoview.data.dataset import Dataset, Split
+from twoview.evaluation import features
+from twoview.evaluation.metrics import accuracy
+
+
+def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For one chunk of the queries at a time: its rows, and the cosines and indices of their k nearest in the bank.
+
+    The bank is never copied, and all chunks share one buffer, so memory does not grow with the queries.
+    """
+    inverse_norms = 1 / bank.norm(dim=1).clamp_(min=1e-12)
+    size = max(1, min(len(queries), 2**25 // len(bank)))
+    buffer = bank.new_empty(size, len(bank))
+    for start in range(0, len(queries), size):
+        chunk = F.normalize(queries[start : start + size], dim=1)
+        cosines = torch.mm(chunk, bank.T, out=buffer[: len(chunk)]).mul_(inverse_norms)
+        yield slice(start, start + size), *cosines.topk(min(k, len(bank)))
+
+
+@torch.no_grad()
+def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The cosines and the indices of each query's k nearest rows of the bank, (Q, k) each."""
+    cosines = queries.new_empty(len(queries), min(k, len(bank)))
+    indices = torch.empty_like(cosines, dtype=torch.long)
+    for rows, some_cosines, some_indices in _neighbours(queries, bank, k):
+        cosines[rows], indices[rows] = some_cosines, some_indices
+    return cosines, indices
+
+
+@torch.no_grad()
+def knn_scores(
+    queries: Tensor,
+    bank: Tensor,
+    bank_labels: Tensor,
+    n_classes: int,
+    k: int | None = None,
+    temperature: float = 0.1,
+) -> Tensor:
+    """(Q, classes): each of the k nearest neighbours votes for its class with the weight exp(cosine / T).
+
+    By default k is 200. A small bank gets a smaller k, a tenth of its size, or the vote would only count the classes.
+    """
+    votes, bank_labels = queries.new_zeros(len(queries), n_classes), bank_labels.to(queries.device)
+    for rows, cosines, indices in _neighbours(queries, bank, k or usual_k(len(bank))):
+        highest = cosines[:, :1] if temperature < 0.05 else 1  # or all of a row's weights could underflow to 0
+        votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - highest) / temperature).exp())
+    return votes
+
+
+def usual_k(bank_size: int) -> int:
+    return max(1, min(200, bank_size // 10))
+
+
+def _some(split: Split, count: int, rng: np.random.Generator) -> Split:
+    return split[np.sort(rng.permutation(len(split))[:count])]
+
+
+@dataclass(frozen=True)
+class KnnCheck:
+    """kNN accuracy on a fixed sample of labelled data, sharded over the processes."""
+
+    bank: Split
+    queries: Split
+    n_classes: int
+    config: Config
+
+    @classmethod
+    def sample(cls, dataset: Dataset, config: Config, budget: int) -> "KnnCheck | None":
+        """A check that embeds about `budget` items at most, or None if there are no labels."""
+        bank, queries = dataset.train.labelled(), dataset.test
+        if not len(bank) or not len(queries):
+            return None
+        fraction = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
+        if fraction < 1:
+            rng = np.random.default_rng(0)
+            bank, queries = (_some(split, math.ceil(fraction * len(split)), rng) for split in (bank, queries))
+        return cls(bank, queries, len(dataset.classes), config)
+
+    @classmethod
+    def limited(cls, dataset: Dataset, config: Config, max_bank: int, max_queries: int) -> "KnnCheck | None":
+        """A check with a limit on each side, or None if there are no labels."""
+        bank, queries = dataset.train.labelled(), dataset.test
+        if not len(bank) or not len(queries):
+            return None
+        rng = np.random.default_rng(0)
+        return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(dataset.classes), config)
+
+    def with_less_cache(self) -> "KnnCheck":
+        """For the check before training, whose large images could leave no room for those that every epoch needs."""
+        cache = replace(self.bank.cache, gigabytes=self.bank.cache.gigabytes / 4)
+        return replace(self, bank=replace(self.bank, cache=cache), queries=replace(self.queries, cache=cache))
+
+    def fingerprint(self) -> str:
+        return f"bank of {self.bank.labelled_fingerprint()}; queries of {self.queries.labelled_fingerprint()}"
+
+    def features(self, backbone: nn.Module, workers: int, precision: str) -> list[tuple[Tensor, Tensor]]:
+        """The features and the labels of the bank, and of the queries, in every process."""
+        device = next(backbone.parameters()).device
+
+        def embed_shards(split: Split) -> tuple[Tensor, Tensor]:
+            mine = split[utils.my_rows(len(split))]
+            vectors, kept = features.embed(backbone, mine, self.config, workers, precision)
+            every_vector, every_label = zip(
+                *distributed.gather_objects((vectors.cpu(), mine.labels[kept])), strict=True
+            )
+            return torch.cat(every_vector).to(device), torch.cat(every_label)
+
+        return [embed_shards(self.bank), embed_shards(self.queries)]
+
+    @torch.no_grad()
+    def accuracies(
+        self, backbone: nn.Module, workers: int, precision: str, probe: Callable[[Tensor], Tensor] | None = None
+    ) -> dict[str, float]:
+        """Of the kNN vote, and of any probe on the same queries."""
+        (bank, bank_labels), (queries, labels) = self.features(backbone, workers, precision)
+        if not len(bank) or not len(queries):
+            return {"knn_top1": math.nan}  # no file could be read, which is no reason to end the training
+        scores = {"knn_top1": knn_scores(queries, bank, bank_labels, self.n_classes)}
+        scores |= {"probe_top1": probe(queries)} if probe else {}
+        return {name: accuracy(each, labels) for name, each in scores.items()}

@@ -1,0 +1,121 @@
+"""What `linear_eval.py` evaluates, and the conditions that decide its figure."""
+
+import argparse
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from config import Config
+from twoview import console, flags, hardware
+from twoview.data import sources
+from twoview.data.dataset import Dataset, Split, stratified
+from twoview.data.holdout import SeenFiles
+from twoview.data.images import DecodeOptions
+from twoview.data.survey import warn_of_cut_edges
+from twoview.evaluation.model import open_to_use
+from twoview.files import check_new_files
+from twoview.weights.saved import Saved, SavedRun, load_backbone, seen_by, with_initial_weights
+from utils import UserError
+
+
+@dataclass(frozen=True)
+class Task:
+    """A backbone, and the labelled data to evaluate it on."""
+
+    backbone: Any
+    config: Config  # how to feed the backbone
+    train: Split
+    test: Split
+    classes: list[str]
+    seen: SeenFiles  # the history that a classifier from this task has
+    untrained: bool
+    origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
+
+    @property
+    def is_run(self) -> bool:
+        return self.origin["step"] is not None
+
+
+def load_task(args: argparse.Namespace) -> Task:
+    saved = open_to_use(args.checkpoint, args.arch, args.image_size, not (args.initial or args.random_init))
+    origin: dict[str, Any] = {"method": None, "seed": None, "checkpoint": str(args.checkpoint), "step": None}
+    if isinstance(saved, SavedRun):
+        origin |= {"method": saved.config.method, "seed": saved.config.seed, "step": saved.step}
+        if args.initial and saved.config.init:
+            saved = with_initial_weights(saved)
+    elif args.initial:
+        raise UserError(f"--initial is for a run, and {args.checkpoint} is none: leave it out")
+    if args.random_init and saved.config.init:
+        console.warn("this run began from pretrained weights, so random ones are no fair baseline: use --initial")
+    if args.neighbours and saved.config.audio:
+        raise UserError("--neighbours shows images, and this backbone takes audio: leave it out")
+
+    untrained = args.random_init or (args.initial and not saved.config.init)
+    backbone = hardware.place(load_backbone(saved, untrained), hardware.use_device(args.device))
+    dataset, config, seen = _load_labelled(args, saved)
+    chosen = stratified(dataset.train.labels, args.label_fraction, args.seed)
+    train = dataset.train if chosen.all() else dataset.train[chosen]
+    return Task(backbone, config, train, dataset.test, dataset.classes, seen, untrained, origin)
+
+
+def _load_labelled(args: argparse.Namespace, saved: Saved) -> tuple[Dataset, Config, SeenFiles]:
+    """The data, the settings with any pixel range that was found, and the model's history with this data in it."""
+    config = flags.with_image_flags(saved.config, args)
+    if not (name := args.data or config.data):
+        raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
+    seen = seen_by(saved, sources.locate(name))
+    dataset = sources.load(
+        name,
+        config.audio,
+        config.holdout or Config.holdout,
+        options=DecodeOptions.of(config),
+        find_range=config.data_rules > 1,
+        seen=seen,
+        cache_gb=args.cache_gb,
+    )
+    sources.check_labelled(dataset, f"--data {name}")
+    warn_of_cut_edges(dataset.test, config)
+    config = replace(config, pixel_range=dataset.train.options.pixel_range or config.pixel_range)
+    return dataset, config, seen.after(dataset.files_used)
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    if args.initial and args.random_init:
+        raise UserError("--initial and --random-init are two baselines: give one")
+    if args.save and args.mode == "knn":
+        raise UserError("--mode knn makes no classifier to --save: use --mode linear, sgd or finetune")
+    if args.mode not in ("sgd", "finetune") and (args.epochs or args.lr):
+        raise UserError(f"--mode {args.mode} has no use for --epochs or --lr: they are for --mode finetune and sgd")
+    if args.mode != "knn" and (args.knn_k or args.knn_temperature):
+        raise UserError(f"--mode {args.mode} has no use for --knn-k or --knn-temperature: they are for --mode knn")
+    check_new_files(args.save, args.neighbours)
+
+
+def describe_evaluation(args: argparse.Namespace, task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
+    """All that decides the figure: the weights, the mode's own settings, the labels, and how the files are read."""
+    read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
+    settings = protocol | {
+        "data": sources.locate(args.data or task.config.data),
+        "train_data": task.train.labelled_fingerprint(),
+        "test_data": task.test.labelled_fingerprint(),
+        "label_fraction": args.label_fraction,
+        "seed": args.seed,
+        "input": {name: getattr(task.config, name) for name in read},
+    }
+    return {
+        "mode": args.mode,
+        "random_init": task.untrained,
+        "initial": args.initial,
+        "image_size": None if task.config.audio else task.config.eval_size,
+        **task.origin,
+        "settings": settings,
+    }
+
+
+def neighbours_path(args: argparse.Namespace, task: Task) -> Path | None:
+    """Where to draw the nearest neighbours, if anywhere. A run's first evaluation does so unasked."""
+    default = args.checkpoint.with_name("neighbours.png")
+    is_usual = task.is_run and not (args.initial or args.random_init or args.mode == "sgd" or task.config.audio)
+    is_free = not default.exists() and os.access(default.parent, os.W_OK)
+    return args.neighbours or (default if is_usual and is_free else None)

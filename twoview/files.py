@@ -1,0 +1,48 @@
+"""Writing files so that nothing of the user's is lost."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from utils import UserError
+
+
+def check_new_files(*paths: Path | None) -> None:
+    """Refuse, before the work starts, outputs that exist, that cannot be written or that share a name."""
+    taken = set()
+    for path in filter(None, paths):
+        if path.exists():
+            raise UserError(f"{path} exists already: delete it or choose another name")
+        if path.resolve() in taken:
+            raise UserError(f"two outputs would both be {path}: choose another name for one")
+        taken.add(path.resolve())
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UserError(f"cannot write {path}, as {folder} is no writable folder: choose another place")
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old content or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise UserError(f"cannot write {path}: {error.strerror}. Free some space or choose another place") from None
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects of a .jsonl file, without any line that a kill cut short. A missing file has none."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            lines.append(json.loads(text))
+    return lines

@@ -1,0 +1,105 @@
+"""The flags that `config.Config`'s fields make, and those that several commands share."""
+
+import argparse
+from collections.abc import Container
+from dataclasses import Field, astuple, fields, replace
+from pathlib import Path
+from typing import Any
+
+from config import AUDIO_ARCHS, IMAGE_ARCHS, Config, Range
+from networks import is_hub_name
+from recipes import RECIPES
+from twoview import cli
+from utils import UserError
+
+_IMAGE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def method_names() -> tuple[str, ...]:
+    """Every method that has a recipe."""
+    return tuple(dict.fromkeys(method for _, method in RECIPES))
+
+
+def hub_name(source: str) -> str:
+    """One spelling for each of a hub's networks: a folder by its absolute path, and timm's without the hub's prefix."""
+    library, _, name = source.partition(":")
+    if library == "timm":
+        return "timm:" + name.removeprefix("timm/")
+    folder = Path(name).expanduser()
+    return f"hf:{folder.resolve()}" if name and folder.is_dir() else source
+
+
+def arch_name(text: str) -> str:
+    if is_hub_name(text):
+        return hub_name(text)
+    if text not in (ours := IMAGE_ARCHS + AUDIO_ARCHS):
+        raise argparse.ArgumentTypeError(f"use {', '.join(ours)}, timm:NAME or hf:NAME, not {text}")
+    return text
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Container[str] | None = None) -> None:
+    """A flag for each of these fields of `Config`, or for all, grouped by topic."""
+    groups: dict[str, Any] = {}
+    for setting in fields(Config):
+        topic, help = setting.metadata["topic"], setting.metadata["help"]
+        if setting.metadata["accepts"] is None or (names is not None and setting.name not in names):
+            continue
+        if topic.opt_in:
+            help += f" [{', '.join(name for name in method_names() if Config(method=name).reads(setting.name))}]"
+        if topic.title not in groups:
+            groups[topic.title] = parser.add_argument_group(topic.title, argument_default=argparse.SUPPRESS)
+        groups[topic.title].add_argument(flag(setting.name), help=help, **_options(setting))
+
+
+def _options(setting: Field[Any]) -> dict[str, Any]:
+    """How argparse reads the setting's value."""
+    recipe_names = tuple(dict.fromkeys(recipe for recipe, _ in RECIPES))
+    special = {"method": method_names(), "recipe": recipe_names, "arch": arch_name}
+    accepts = special.get(setting.name, setting.metadata["accepts"])
+    if accepts is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(accepts, tuple):
+        return {"choices": accepts}
+    if not isinstance(accepts, Range):
+        return {"type": accepts, "metavar": "NAME"}
+    options: dict[str, Any] = {"type": cli.number(*astuple(accepts)), "metavar": "N" if accepts.kind is int else "X"}
+    if setting.name == "pixel_range":
+        return options | {"nargs": 2, "metavar": ("LOW", "HIGH")}
+    return options | {"nargs": len(setting.default) if isinstance(setting.default, tuple) else None}
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were on the command line."""
+    given = {f.name: getattr(args, f.name) for f in fields(Config) if hasattr(args, f.name)}
+    if is_hub_name(given.get("init")):
+        given["init"] = hub_name(given["init"])
+    elif "init" in given:
+        given["init"] = str(cli.checkpoint(str(Path(given["init"]).expanduser())).resolve())
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+
+
+def add_source(parser: argparse.ArgumentParser) -> Any:
+    """The flags that name a saved network and say how to feed it. Returns their group."""
+    group = parser.add_argument_group("the backbone")
+    add = group.add_argument
+    add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")
+    add("--arch", type=arch_name, help="the network of another tool's weights, if they are not a ResNet's")
+    add("--image-size", type=cli.number(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)")
+    add_settings(parser, _IMAGE_SETTINGS)
+    return group
+
+
+def with_image_flags(config: Config, args: argparse.Namespace) -> Config:
+    """A saved model's settings, with those that `add_source`'s flags override."""
+    config = replace(config, **{name: value for name, value in given_settings(args).items() if name in _IMAGE_SETTINGS})
+    check_pixel_range(config.pixel_range)
+    return config
+
+
+def check_pixel_range(pixel_range: tuple[float, ...] | None) -> None:
+    if pixel_range and not pixel_range[0] < pixel_range[1]:
+        raise UserError(f"--pixel-range {pixel_range[0]:g} {pixel_range[1]:g} is empty: give the lower value first")

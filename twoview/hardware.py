@@ -1,0 +1,78 @@
+"""The device, the precision and the cores."""
+
+import math
+import os
+import shutil
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from twoview import console
+from utils import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("auto", *DTYPES)
+
+
+def usable_cores() -> int:
+    """The cores that this process is granted, which under Slurm or in a container are fewer than the machine has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # the quota is "max" if there is none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+
+
+def local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def pick_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            why = "cannot use it: check its driver" if torch.version.cuda else "is built without CUDA"
+            console.warn(
+                f"computing on the CPU. This machine seems to have a GPU, but PyTorch {torch.__version__} {why}"
+            )
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise UserError(f"unknown --device {name}: use cpu, cuda or cuda:N")
+    if index and local_processes() > 1:
+        raise UserError(f"the processes cannot share --device {name}: use --device cuda, which gives each its own")
+    needed, found = int(index) + 1 if index else local_processes(), torch.cuda.device_count()
+    if needed > found:
+        raise UserError(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
+    return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
+
+
+def use_device(name: str) -> torch.device:
+    """`pick_device`, and make it the current one, so that nothing touches another GPU."""
+    device = pick_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has it. Otherwise it is fp16 on a GPU and fp32 on a CPU."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if name == "bf16" and not native:
+            raise UserError("this GPU has no bf16: use --precision fp16")
+        return name if name != "auto" else "bf16" if native else "fp16"
+    return name if name != "auto" else "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.amp.autocast(device.type, dtype=DTYPES[precision])
+
+
+def place(model: Any, device: torch.device) -> Any:
+    """Move to the device, in the memory layout that its convolutions run fastest in."""
+    return model.to(device, memory_format=torch.channels_last)

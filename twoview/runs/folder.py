@@ -1,0 +1,92 @@
+"""A run's folder: finding a new one, and making sure that one live run has it to itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from twoview import console
+from twoview.data.audio import AUDIO_SUFFIXES
+from twoview.data.folders import RUN_LOCK, walk
+from twoview.data.images import IMAGE_SUFFIXES
+from twoview.data.label_tables import is_table
+from twoview.files import check_new_files
+from twoview.weights.saved import SavedRun, open_ours
+from utils import UserError
+
+SETTINGS = "settings.json"
+
+
+def new_folder(method: str) -> Path:
+    """runs/METHOD-1, or the next number that no other run has taken."""
+    number = 1
+    while True:
+        try:
+            (folder := Path("runs", f"{method}-{number}")).mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            number += 1
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Hold the folder's lock. The system frees it when this process ends, however that happens.
+
+    The loader's workers do not inherit it, so those of a killed run block nothing.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(out / RUN_LOCK, blocking=False, preserve_lock_file=True, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"another run is training in {out}: stop it first, or choose another --out") from None
+    except OSError as error:
+        console.warn(f"{out} cannot be locked ({error.strerror}), so take care to start only one run in it")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def find_checkpoint(out: Path | None, resume: bool) -> SavedRun | None:
+    if out is None:
+        if resume:
+            raise UserError("--resume continues the run in --out: add --out with that folder")
+        return None
+    check_not_live(out)
+    path = out / "checkpoint.pt"
+    if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
+        raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
+    if not path.exists():
+        check_new_files(path, None if (out / RUN_LOCK).exists() else out / SETTINGS)
+        return None
+    checkpoint = open_ours(path)
+    if not isinstance(checkpoint, SavedRun) or not checkpoint.optimizer:
+        raise UserError(f"{path} lacks the state of a run: start a new one, with this file as --init")
+    return checkpoint
+
+
+def check_not_live(out: Path) -> None:
+    """An early refusal, before the data is read."""
+    if (out / RUN_LOCK).exists():
+        with console.quiet(), locked(out):
+            pass
+
+
+def stamp(out: Path | None) -> list[int]:
+    """Changes whenever a run writes to the folder."""
+    files = [out / "checkpoint.pt", out / "metrics.jsonl"] if out else []
+    return [file.stat().st_mtime_ns for file in files if file.is_file()]
+
+
+def check_apart(out: Path | None, data: str | None) -> None:
+    """A run's own folder inside the data is never read as data. So it must not be one that holds any."""
+    if not (out and data and out.is_dir() and Path(data).is_absolute()):
+        return
+    root = Path(data).parent if is_table(data) else Path(data)
+    if not out.resolve().is_relative_to(root) or (out.resolve() != root and (out / RUN_LOCK).exists()):
+        return
+    files = (file for file in walk(str(out)) if file not in ("views.png", "neighbours.png"))
+    if any(file.lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES) for file in files):
+        raise UserError(f"--out {out} holds files of {data}: give the run a new folder of its own")

@@ -1,0 +1,222 @@
+"""What happens around the training loop: logging, saving, the kNN check and stopping, and when each is due."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from typing import Any, Self
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+import utils
+from config import Schedule
+from models import Method
+from twoview import console, distributed, hardware
+from twoview.data.dataset import UNLABELLED
+from twoview.data.loader import TrainingBatches
+from twoview.data.unreadable import unreadable_below
+from twoview.evaluation import sheets, verdict
+from twoview.evaluation.knn import KnnCheck
+from twoview.files import write_atomically
+from twoview.runs import folder
+from twoview.runs.monitor import LOG_EVERY, Monitor
+from twoview.runs.probe import OnlineProbe
+from twoview.runs.setup import Experiment
+from twoview.runs.state import State
+from twoview.signals import Interruptions
+from twoview.weights.saved import INITIAL, load_backbone, open_ours, save_backbone
+from utils import UserError
+
+
+class Run:
+    """A context around the loop, which takes `remaining_batches` and calls `record_step` after each.
+
+    Every process makes the same calls. Only a step that is logged, saved or checked waits for the device.
+    """
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        experiment: Experiment,
+        model: Method,
+        optimizer: Optimizer,
+        scaler: GradScaler,
+        precision: str,
+    ) -> None:
+        self._args, self._experiment, self._model, self._precision = args, experiment, model, precision
+        self._config, dataset = experiment.config, experiment.dataset
+        self.schedule = Schedule.of(self._config, len(dataset.train))
+        self._state = State(experiment, model, optimizer, scaler)
+        self._backbone = model.get_submodule(model.evaluated_backbone)
+        self._device = next(model.parameters()).device
+        self._interruptions = Interruptions(args.save_every)
+        self._failure: Exception | None = None  # of the loader
+        self._diagnosis: str | None = None  # the method's latest
+
+        if args.eval_every is None:
+            self._check_every = math.ceil(self.schedule.total_steps / 4)
+        else:
+            self._check_every = args.eval_every * self.schedule.steps_per_epoch
+        # A check embeds half as many images as were trained on since the last, which costs under a tenth of the run.
+        budget = min(self._check_every, self.schedule.total_steps) * self._config.batch_size // 2
+        self._knn = KnnCheck.sample(experiment.labelled, self._config, budget) if self._check_every else None
+        if self._knn:  # so that compare.py knows which figures belong together
+            self._state.attachments["monitor"] = self._knn.fingerprint()
+
+        self._probe: OnlineProbe | None = None
+        has_labels = len(dataset.classes) > 1 and bool((dataset.train.labels != UNLABELLED).any())
+        if has_labels and not args.no_online_probe:
+            self._probe = OnlineProbe(model, dataset.train.labels, len(dataset.classes))
+            if "probe" in self._state.attachments:
+                self._probe.load_state_dict(self._state.attachments["probe"])
+
+    def __enter__(self) -> Self:
+        config, step = self._config, self._state.step
+        self._out = self._args.out or distributed.on_rank_zero(lambda: folder.new_folder(config.method))
+        with ExitStack() as stack:
+            distributed.on_rank_zero(lambda: self._claim_folder(stack))
+            stack.enter_context(self._interruptions.catching_signals())
+            self._describe()
+            distributed.on_rank_zero(self._write_first_files)
+            monitor = Monitor(self._out, self._model.encoder, config.batch_size, step, self.schedule.total_steps)
+            self._monitor = stack.enter_context(closing(monitor))
+            if self._check_due() and not self._monitor.has_line(step):  # before training, or one that a kill cut short
+                self._monitor.write(step, self._check())
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._open.close()
+        if error is None:
+            self._conclude()
+
+    def remaining_batches(self, loader: TrainingBatches) -> Iterator[tuple[int, list[Tensor]]]:
+        """Each step's views, read one step early. If reading fails, all processes can then save and stop together."""
+        steps = range(self._state.step, self.schedule.total_steps)
+        batches = self._open.enter_context(closing(loader(steps, self._device, self._args.workers)))
+        upcoming = next(batches, None)
+        while upcoming is not None:
+            views, self._items = upcoming
+            try:
+                upcoming = next(batches, None)
+            except (UserError, RuntimeError, OSError) as error:
+                self._failure, upcoming = error, None
+                self._interruptions.stop()
+            yield self._state.step, views
+
+    def record_step(self, loss: Tensor, lr: float) -> None:
+        self._state.step += 1
+        step = self._state.step
+        probe_terms = self._probe.step(self._items, lr / self._config.lr) if self._probe else []
+        self._monitor.count(loss, self._model.logged_terms, probe_terms)
+
+        timer_due, stop_signal = self._interruptions.poll()
+        stopping = stop_signal > 0 and not self._finished()
+        save_due = timer_due or stopping or self._finished() or self._check_due() or self._keep_due()
+        if save_due or step % LOG_EVERY == 0:
+            metrics = self._training_metrics() | {"lr": lr}
+            if save_due:
+                self._save()
+            if self._check_due() and not stopping:
+                metrics |= self._check()
+            self._monitor.write(step, metrics)
+        if stopping:
+            console.print0(f"Stopped and saved at step {step:,}. To go on, add: --out {self._out} --resume")
+            for failure in filter(None, distributed.gather_objects(self._failure)):
+                raise failure
+            raise SystemExit(128 + stop_signal)
+        self._monitor.estimate_time()
+
+    def _finished(self) -> bool:
+        return self._state.step == self.schedule.total_steps
+
+    def _keep_due(self) -> bool:
+        epochs = self._args.keep_every
+        return bool(epochs and self._state.step % (epochs * self.schedule.steps_per_epoch) == 0)
+
+    def _check_due(self) -> bool:
+        return self._knn is not None and (self._state.step % self._check_every == 0 or self._finished())
+
+    def _training_metrics(self) -> dict[str, float]:
+        """Fetch the figures from the device, and make sure that they are finite."""
+        step = self._state.step
+        metrics = self._monitor.training_metrics(step)
+        may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
+        if not self._state.is_finite() or not (math.isfinite(metrics["loss"]) or may_recover):
+            if self._config.init:
+                verdict.announce("worse", self._out, diverged_by_step=step)
+            raise UserError(f"the loss is not finite by step {step}, so nothing more is saved: lower --lr")
+        diagnosis = self._model.diagnose(metrics)
+        if diagnosis and diagnosis != self._diagnosis:
+            console.warn(f"at step {step}, {diagnosis}")
+        self._diagnosis = diagnosis
+        return metrics
+
+    def _save(self) -> None:
+        if self._probe:
+            self._state.attachments["probe"] = self._probe.state_dict()
+        if self._keep_due():  # first, as a run that resumes from the next file never comes back to this step
+            self._state.save(self._out / f"checkpoint-{self._state.step // self.schedule.steps_per_epoch:04}.pt")
+        self._state.save(self._out / "checkpoint.pt")
+
+    def _check(self) -> dict[str, float]:
+        """The accuracies of the kNN vote and of the online probe."""
+        assert self._knn
+        experiment, has_trained = self._experiment, self._state.step > 0
+        probe = self._probe if has_trained and experiment.labelled.classes == experiment.dataset.classes else None
+        knn = self._knn if has_trained else self._knn.with_less_cache()
+        accuracies = knn.accuracies(self._backbone, self._args.workers, self._precision, probe)
+        if self._config.init and (earlier := self._monitor.accuracies()):
+            verdict.warn_of_harm(earlier[0], accuracies["knn_top1"], len(knn.queries), self._config)
+        return accuracies
+
+    def _claim_folder(self, stack: ExitStack) -> None:
+        stack.enter_context(folder.locked(self._out))
+        if folder.stamp(self._args.out) != self._experiment.folder_stamp:
+            raise UserError(f"another run wrote to {self._out} while this one was starting: start it again")
+
+    def _write_first_files(self) -> None:
+        config, out = self._config, self._out
+        if self._state.step == 0 or not (out / folder.SETTINGS).exists():
+            write_atomically(out / folder.SETTINGS, (json.dumps(asdict(config), indent=2) + "\n").encode())
+        if not config.audio and not (out / "views.png").exists():
+            sheets.save_views(
+                out / "views.png", self._experiment.dataset.train, config, self._model.view_policies(config)
+            )
+        if config.init and self._state.step == 0:
+            save_backbone(out / INITIAL, self._backbone, config, self._experiment.seen)
+
+    def _describe(self) -> None:
+        c, train, knn, steps = self._config, self._experiment.dataset.train, self._knn, self.schedule.total_steps
+        millions = sum(parameter.numel() for parameter in self._backbone.parameters()) / 1e6
+        sizes = " + ".join(str(policy.size) for policy in self._model.view_policies(c))
+        inputs = f"clips of {c.window:,} samples" if c.audio else f"views of {sizes} px"
+        lines = {
+            "data": f"{c.data}: {len(train):,} training items, {'streamed' if train.images is None else 'in memory'}",
+            "method": f"{c.method}, with the {c.recipe} recipe and seed {c.seed}",
+            "network": f"{c.arch} ({millions:.1f} million weights) on {inputs}"
+            + (f", from {c.init}" if c.init else ""),
+            "steps": f"{steps:,} of {c.batch_size:,} items, by {c.optimizer} at a learning rate of {c.lr:.3g}",
+            "hardware": f"{utils.world_size()} x {self._device.type} in {self._precision}",
+            "folder": f"{self._out}, where {folder.SETTINGS} has all the settings",
+            "monitor": f"kNN of {len(knn.queries):,} queries in a bank of {len(knn.bank):,}" if knn else "off",
+        }
+        console.print0("\n".join(f"{name:9}{text}" for name, text in lines.items()))
+        if train.images is None and not c.audio:
+            train.cache.announce()
+        if self._state.step:
+            console.print0(f"Resuming after step {self._state.step:,}")
+
+    def _conclude(self) -> None:
+        experiment, initial = self._experiment, self._out / INITIAL
+        if skipped := set().union(*distributed.gather_objects(unreadable_below(experiment.dataset.train.root))):
+            console.print0(f"{len(skipped):,} unreadable files were skipped, and are named above")
+        saved = distributed.on_rank_zero(lambda: open_ours(initial) if self._config.init and initial.exists() else None)
+        if saved:
+            start = hardware.place(load_backbone(saved), self._device)
+            verdict.give(start, self._backbone, experiment.labelled, self._config, self._args.workers, self._out)
+        self._monitor.summarise(bool(experiment.dataset.classes), experiment.eval_data, bool(saved))

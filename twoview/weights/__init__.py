@@ -1,0 +1,1 @@
+"""Weights: our saved files and their upgrades, other tools' files, hubs and exports."""

@@ -1,0 +1,53 @@
+"""The JSON file beside exported weights, which says how to feed them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from config import Config
+from twoview.weights.upgrade import FORMAT_VERSION, upgrade
+from utils import UserError
+
+_KEYS = {"eval_resize": "resize", "eval_size": "crop", "eval_whole": "whole"}  # where a setting has another name there
+_AUDIO_SETTINGS = ("sample_rate", "window")
+_IMAGE_SETTINGS = (
+    *("small_stem", "eval_resize", "eval_size", "eval_whole", "interpolation", "mean", "std"),
+    *("pixel_range", "ignore_alpha", "data_rules"),
+)
+
+
+def description_path(weights: Path) -> Path:
+    return weights.parent / f"{weights.stem}.json"
+
+
+def describe(config: Config, width: int) -> dict[str, Any]:
+    facts = {"format_version": FORMAT_VERSION, "arch": config.arch, "features": width}
+    for name in _AUDIO_SETTINGS if config.audio else _IMAGE_SETTINGS:
+        facts[_KEYS.get(name, name)] = getattr(config, name)
+    if config.arch_config:
+        facts["arch_config"] = json.loads(config.arch_config)
+    return facts
+
+
+def read_description(weights: Path) -> dict[str, Any] | None:
+    """What `describe` wrote, with its settings under "config". None if there is no such file, or it is not ours."""
+    if not (path := description_path(weights)).is_file():
+        return None
+    try:
+        facts = json.loads(path.read_bytes())
+    except ValueError:
+        raise UserError(f"{path} is damaged: export the weights again") from None
+    if not isinstance(facts, dict) or "format_version" not in facts:
+        return None
+
+    settings: dict[str, Any] = {"method": "cpc" if "sample_rate" in facts else "simclr", "data": ""}
+    for name in "arch", *_AUDIO_SETTINGS, *_IMAGE_SETTINGS:
+        if (key := _KEYS.get(name, name)) in facts:
+            settings[name] = tuple(facts[key]) if isinstance(facts[key], list) else facts[key]
+    if "arch_config" in facts:
+        settings["arch_config"] = json.dumps(facts["arch_config"], sort_keys=True)
+    description = upgrade(facts | {"config": settings}, path)
+    needed = _AUDIO_SETTINGS if "sample_rate" in facts else _IMAGE_SETTINGS
+    if not {"arch", *needed} <= set(description["config"]):
+        raise UserError(f"{path} is damaged: export the weights again")
+    return description

@@ -1,0 +1,102 @@
+"""A backbone, or a classifier, as the bytes of a PyTorch pickle, a safetensors file or an ONNX model."""
+
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from config import Config
+from twoview import console
+from twoview.extras import import_extra
+from twoview.files import write_atomically
+from twoview.weights.description import describe, description_path
+from twoview.weights.hubs import unwrapped
+from utils import UserError
+
+
+def write_weights(path: Path, backbone: Any, head: nn.Linear | None, classes: list[str] | None, config: Config) -> None:
+    """The weights, and beside them their description, which an export in another format may share."""
+    facts = describe(config, backbone.width)
+    if head:
+        facts |= {"classes": classes, "head": head_name(backbone)}
+    description, text = description_path(path), (json.dumps(facts, indent=2) + "\n").encode()
+    if description.exists() and description.read_bytes() != text:
+        raise UserError(f"{description} exists already, and describes other weights: choose another name")
+    write_atomically(path, encode(path, backbone, head, config))
+    write_atomically(description, text)
+    console.print0(f"Wrote the {config.arch} weights to {path}, and their preprocessing to {description}")
+
+
+def head_name(backbone: nn.Module) -> str:
+    """What the network's own library calls its last layer."""
+    return getattr(unwrapped(backbone), "pretrained_cfg", {}).get("classifier") or "fc"
+
+
+def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: Config) -> bytes:
+    """In the format that the name's suffix gives."""
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return _onnx(backbone, head, config)
+    tensors = unwrapped(backbone).state_dict() | (head.state_dict(prefix=f"{head_name(backbone)}.") if head else {})
+    if suffix == ".safetensors":
+        own_copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        return import_extra("safetensors.torch").save(own_copies, metadata={"format": "pt"})
+    if suffix not in (".pt", ".pth", ".bin", ".tar"):
+        console.warn(f"{path} will be a PyTorch pickle: the other formats are .safetensors and .onnx")
+    torch.save(dict(tensors), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+class _Whole(nn.Module):
+    """Images -> features, and a classifier's logits too."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Linear | None) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features = self.backbone(images)
+        return (features, self.head(features)) if self.head else (features,)
+
+
+def _onnx(backbone: nn.Module, head: nn.Linear | None, config: Config) -> bytes:
+    """Any batch size, at the size of evaluation. It is run in onnxruntime, and refused if that differs from PyTorch."""
+    if config.audio:
+        raise UserError("ONNX is for image networks: export this one as .safetensors or .pt")
+    _, _, onnxruntime = import_extra("onnx"), import_extra("onnxscript"), import_extra("onnxruntime")
+    model = _Whole(backbone, head).eval()
+    images = torch.randn(3, 3, config.eval_size, config.eval_size, generator=torch.Generator().manual_seed(0))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the exporter's remarks on its own insides
+            program: Any = torch.onnx.export(
+                model,
+                (images[:2],),
+                input_names=["images"],
+                output_names=["features", "logits"] if head else ["features"],
+                dynamic_shapes=({0: "batch"},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise UserError(f"PyTorch cannot write {config.arch} as ONNX ({cause}): export it as .safetensors") from None
+    content = program.model_proto.SerializeToString()
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    worst = 0.0
+    for batch in images[:1], images:
+        with torch.no_grad():
+            for ours, theirs in zip(model(batch), session.run(None, {"images": batch.numpy()}), strict=True):
+                relative_error = ((ours - torch.from_numpy(theirs)).norm() / ours.norm().clamp(min=1e-12)).item()
+                if not relative_error < 1e-3:
+                    raise UserError(f"the ONNX model is {relative_error:.1e} off PyTorch's: export it as .safetensors")
+                worst = max(worst, relative_error)
+    console.note(f"onnxruntime agrees with PyTorch to {worst:.0e}, at batches of 1 and 3")
+    return content

@@ -1,0 +1,119 @@
+"""A backbone's weights in another tool's checkpoint.
+
+There is one rule, and no table of tools: find the tensors that fit the network, under any container and any prefix.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from config import IMAGE_ARCHS
+from networks import build_backbone
+from twoview import console
+from twoview.weights import hubs
+from twoview.weights.hubs import unwrapped
+from twoview.weights.tensors import Weights, misfits
+from utils import UserError
+
+# Where a file holds several copies: DINO's teacher is the one to take, and other momentum encoders are not.
+_FIRST_CHOICE, _LAST_CHOICE = "teacher", r"momentum|encoder_k|key|target|\bema|_ema"
+
+
+def _flatten(content: dict[Any, Any], prefix: str = "") -> Weights:
+    """Every tensor in nested dicts, by its dotted path."""
+    tensors = {}
+    for name, value in content.items():
+        if isinstance(value, Tensor):
+            tensors[f"{prefix}{name}"] = value
+        elif isinstance(value, dict):
+            tensors |= _flatten(value, f"{prefix}{name}.")
+    return tensors
+
+
+def _candidates(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
+    """For each prefix under which the network might lie, the tensors there that its own layers would own."""
+    wanted = network.state_dict()
+    by_name = {name.partition(".")[0]: name.partition(".")[0] for name in wanted}
+    # In `nn.Sequential(*resnet.children())`, as in lightly's examples, the layers have numbers for names.
+    by_number = {str(i): name for i, (name, _) in enumerate(network.named_children()) if name in by_name}
+    landmarks = [name for name, tensor in wanted.items() if tensor.ndim > 1][:3]  # by which a prefix is found
+
+    found: dict[str, Weights] = {}
+    for layers in by_name, by_number:
+        spelling = {ours: theirs for theirs, ours in layers.items()}
+        for name in landmarks:
+            layer, dot, rest = name.partition(".")
+            ending = spelling.get(layer, layer) + dot + rest
+            for prefix in (key.removesuffix(ending) for key in tensors if f".{key}".endswith(f".{ending}")):
+                found[prefix] = max(_under(prefix, tensors, layers), found.get(prefix, {}), key=len)
+    return found
+
+
+def _under(prefix: str, tensors: Weights, layers: dict[str, str]) -> Weights:
+    """The tensors of these layers, which map the file's name for each to ours. A head beside them is left."""
+    weights = {}
+    for key, tensor in tensors.items():
+        layer, dot, rest = key.removeprefix(prefix).partition(".")
+        if key.startswith(prefix) and layer in layers:
+            weights[layers[layer] + dot + rest] = tensor
+    return weights
+
+
+def _fitting(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
+    """The candidates that fit, best first."""
+    fitting = {prefix: found for prefix, found in _candidates(tensors, network).items() if not misfits(found, network)}
+    order = sorted(fitting, key=lambda prefix: (_FIRST_CHOICE not in prefix, bool(re.search(_LAST_CHOICE, prefix))))
+    return {prefix: fitting[prefix] for prefix in order}
+
+
+def network_of(saved: dict[str, Any], arch: str | None = None) -> dict[str, Any] | None:
+    """The `arch` and `small_stem` of the one of our networks that a file holds, if any."""
+    tensors = _flatten(saved)
+    for name in [arch] if arch else IMAGE_ARCHS:
+        for small_stem in (False, True) if name.startswith("resnet") else (False,):
+            with torch.device("meta"):
+                network = build_backbone(name, small_stem)
+            if _fitting(tensors, network):
+                return {"arch": name, "small_stem": small_stem}
+    return None
+
+
+def unknown_network(saved: dict[str, Any], path: Path) -> UserError:
+    if not (tensors := _flatten(saved)):
+        return UserError(f"{path} holds no tensors: give a file of weights")
+    fix = (
+        f"give hf:{path.parent} in its place"
+        if path.with_name("config.json").exists()
+        else "name its network with --arch"
+    )
+    example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
+    return UserError(f"{path} holds none of {', '.join(IMAGE_ARCHS)}, but tensors such as {example}: {fix}")
+
+
+def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: str, arch_config: str | None) -> Weights:
+    """The state dict for `hubs.unwrapped(backbone)`. Says which tensors it took, or why none fit."""
+    tensors, network = _flatten(saved), unwrapped(backbone)
+    if fitting := _fitting(tensors, network):
+        (prefix, weights), *others = fitting.items()
+        where = f"under {prefix}" if prefix else "with no prefix"
+        rivals = f", though those under {' and '.join(other for other, _ in others)} fit too" if others else ""
+        console.note(f"{path}: took the {len(weights)} tensors {where} for {arch}, of {len(tensors)}{rivals}")
+        return weights
+    if arch.startswith("hf:") and arch_config and (translated := hubs.renamed(tensors, arch, arch_config)):
+        console.note(f"{path}: took {len(translated)} tensors for {arch}, as transformers renames them")
+        return translated
+
+    if found := network_of(saved):
+        stem = "--small-stem" if found["small_stem"] else "--no-small-stem"
+        raise UserError(
+            f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave out --arch and the stem"
+        )
+    if differences := min(
+        (misfits(found, network) for found in _candidates(tensors, network).values()), key=len, default=[]
+    ):
+        raise UserError(f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check --arch")
+    first = next(iter(network.state_dict()))
+    raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check --arch")

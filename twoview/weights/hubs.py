@@ -1,0 +1,242 @@
+"""Backbones from timm and transformers, named `timm:NAME` and `hf:NAME_OR_FOLDER`.
+
+`describe` asks the library once for all that a network needs besides its weights. A run stores the answer, so its
+checkpoint opens later with no hub and no folder. No code from a hub is ever run.
+"""
+
+import inspect
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from augment import MEAN, STD
+from twoview import console
+from twoview.extras import import_extra
+from utils import UserError
+
+_DROPPED = ("id2label", "label2id", "auto_map", "dtype", "torch_dtype", "_name_or_path")  # of a transformers config
+
+
+class LibraryBackbone(nn.Module):
+    """(N, 3, H, W) -> (N, width): the library's pooled output, or the class token of a model that has none."""
+
+    def __init__(self, arch: str, model: Any, size: int) -> None:
+        super().__init__()
+        self.arch, self.model = arch, model
+        takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if takes_any_size else {}
+        self.width = self.check_size(size)
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(images, **self._options)
+        if isinstance(output, Tensor):
+            return output
+        pooled = getattr(output, "pooler_output", None)
+        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+
+    def check_size(self, size: int) -> int:
+        """Refuse a size of image that the network cannot take whole. Returns the number of features."""
+        if size % (patch := patch_size(self.model)):
+            lower = max(patch, size - size % patch)
+            raise UserError(
+                f"{self.arch} takes patches of {patch} px, and not {size} px images: use {lower} or {lower + patch}"
+            )
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                features = self.eval()(next(self.parameters()).new_zeros(1, 3, size, size))
+        except (AssertionError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{self.arch} cannot take RGB images of {size} px ({_brief(error)}): try its own size"
+            ) from None
+        finally:
+            self.train(was_training)
+        if features.ndim != 2:
+            raise UserError(f"{self.arch} gives no pooled features: use another network")
+        return features.shape[1]
+
+    def freeze_unused(self, size: int) -> None:
+        """DistributedDataParallel would wait for the gradient of a parameter, such as a mask token, that gets none."""
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        total = self.eval()(trainable[0].new_zeros(1, 3, size, size)).sum()
+        for parameter, gradient in zip(
+            trainable, torch.autograd.grad(total, trainable, allow_unused=True), strict=True
+        ):
+            parameter.requires_grad_(gradient is not None)
+        self.train()
+
+
+def unwrapped(backbone: nn.Module) -> nn.Module:
+    """The network as its own library knows it, which is what files of weights fit."""
+    return backbone.model if isinstance(backbone, LibraryBackbone) else backbone
+
+
+def patch_size(model: Any) -> int:
+    """What an image's side must be a multiple of: 1 for a network with no patches."""
+    holder = getattr(model, "patch_embed", None) or getattr(model, "config", None)
+    size = getattr(holder, "patch_size", None) or 1
+    return size if isinstance(size, int) else size[0]
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+@contextmanager
+def _asking(source: str) -> Iterator[Any]:
+    """The source's library, whose errors become one line."""
+    library = import_extra("timm" if source.startswith("timm:") else "transformers")
+    if source.startswith("hf:"):
+        library.logging.disable_progress_bar()
+        verbosity = library.logging.get_verbosity()
+        library.logging.set_verbosity_error()  # its report on unused weights, such as a classifier's
+    try:
+        yield library
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client and the libraries raise many kinds
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{source} needs code from its repository, which is never run: use another network"
+            ) from None
+        raise UserError(f"cannot load {source} ({_brief(error)}): check its name, and the connection") from None
+    finally:
+        if source.startswith("hf:"):
+            library.logging.set_verbosity(verbosity)
+
+
+def describe(arch: str, image_size: int | None = None) -> dict[str, Any]:
+    """Settings of `config.Config`: how to build the network, and its own preprocessing at its own size."""
+    name = arch.partition(":")[2]
+    with _asking(arch) as library:
+        if arch.startswith("timm:"):
+            blueprint, settings = _describe_timm(library, name, image_size)
+        else:
+            blueprint, settings = _describe_transformers(library, name)
+    return settings | {"arch": arch, "arch_config": json.dumps(blueprint, sort_keys=True)}
+
+
+def _describe_timm(timm: Any, name: str, image_size: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not timm.is_model(name):
+        raise UserError(f"timm has no network called {name}: see timm.list_models()")
+    with torch.device("meta"):
+        model = timm.create_model(name, num_classes=0)
+        facts, options = model.pretrained_cfg, {}
+        size = facts["input_size"][-1]
+        if facts.get("fixed_input_size"):
+            # It can be built for one size, or better: interpolate its position embeddings to each image.
+            with suppress(TypeError):
+                timm.create_model(name, img_size=image_size or size)
+                options = {"img_size": image_size or size}
+            with suppress(TypeError):
+                if getattr(timm.create_model(name, dynamic_img_size=True), "dynamic_img_size", False):
+                    options = {"dynamic_img_size": True}
+    size = options.get("img_size", size)
+    settings = {
+        "mean": tuple(facts["mean"]),
+        "std": tuple(facts["std"]),
+        "interpolation": "bicubic" if facts.get("interpolation") == "bicubic" else "bilinear",
+        "eval_size": size,
+        "eval_resize": max(size, math.floor(size / facts.get("crop_pct", 1))),
+    }
+    return {"options": options, "patch_size": patch_size(model)}, settings
+
+
+def _describe_transformers(transformers: Any, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    saved_as = (config.architectures or [None])[0]
+    config = getattr(config, "vision_config", config)  # the image half of CLIP and its kin
+    if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each image
+        config.mask_ratio = 0.0
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    if model.main_input_name != "pixel_values":
+        raise UserError(f"hf:{name} is a {config.model_type} model, which does not take images: use a vision model")
+    # A ViT that was saved with a classifier has no weights for its pooler's dense layer, which would stay random.
+    has_dense_pooler = hasattr(getattr(model, "pooler", None), "dense")
+    options = {"add_pooling_layer": False} if has_dense_pooler and saved_as != type(model).__name__ else {}
+
+    try:
+        facts, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+    except OSError:
+        console.warn(f"hf:{name} has no preprocessor_config.json, so it gets ImageNet's mean and std")
+        facts = {}
+
+    def side(size: Any) -> int:
+        return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
+
+    size = resize = side(facts.get("size") or getattr(config, "image_size", 224))
+    if facts.get("do_center_crop") and facts.get("crop_size"):
+        size = side(facts["crop_size"])
+    elif facts.get("crop_pct"):
+        resize = int(size / facts["crop_pct"])
+    normalized = facts.get("do_normalize", True)
+    settings = {
+        "mean": tuple(facts.get("image_mean", MEAN)) if normalized else (0.0,) * 3,
+        "std": tuple(facts.get("image_std", STD)) if normalized else (1.0,) * 3,
+        "interpolation": "bicubic" if facts.get("resample") == 3 else "bilinear",
+        "eval_size": size,
+        "eval_resize": max(size, resize),
+        "eval_whole": bool(facts) and not (facts.get("do_center_crop") or facts.get("crop_pct")),
+    }
+    kept = {
+        key: value for key, value in json.loads(config.to_json_string(use_diff=False)).items() if key not in _DROPPED
+    }
+    return {"config": kept, "options": options, "patch_size": patch_size(model)}, settings
+
+
+def _transformers_config(transformers: Any, blueprint: dict[str, Any]) -> Any:
+    values = dict(blueprint["config"])
+    return transformers.AutoConfig.for_model(values.pop("model_type"), **values)
+
+
+def build(arch: str, arch_config: str | None = None, size: int | None = None) -> LibraryBackbone:
+    """The untrained network. With an `arch_config` from `describe`, this reads no file and asks no hub."""
+    if arch_config is None or size is None:
+        described = describe(arch, size)
+        arch_config, size = arch_config or described["arch_config"], size or described["eval_size"]
+    blueprint = json.loads(arch_config)
+    with _asking(arch) as library:
+        if arch.startswith("timm:"):
+            model = library.create_model(arch.removeprefix("timm:"), num_classes=0, **blueprint["options"])
+        else:
+            config = _transformers_config(library, blueprint)
+            model = library.AutoModel.from_config(config, trust_remote_code=False, **blueprint["options"])
+    return LibraryBackbone(arch, model, size)
+
+
+def download(source: str, arch_config: str) -> dict[str, Tensor]:
+    """The library's pretrained weights for the network that `build` makes."""
+    name, blueprint = source.partition(":")[2], json.loads(arch_config)
+    with _asking(source) as library:
+        if source.startswith("timm:"):
+            return library.create_model(name, pretrained=True, num_classes=0, **blueprint["options"]).state_dict()
+        weights, missing = _through_transformers(library, blueprint, name)
+    if missing:
+        raise UserError(f"{source} lacks weights that its network needs, such as {missing[0]}: use another")
+    return weights
+
+
+def renamed(tensors: dict[str, Tensor], arch: str, arch_config: str) -> dict[str, Tensor] | None:
+    """transformers' files and other versions name tensors otherwise than its models do. None if they don't fit."""
+    with suppress(UserError), _asking(arch) as transformers:
+        weights, missing = _through_transformers(transformers, json.loads(arch_config), None, state_dict=dict(tensors))
+        return None if missing else weights
+    return None
+
+
+def _through_transformers(
+    transformers: Any, blueprint: dict[str, Any], name: str | None, **source: Any
+) -> tuple[dict[str, Tensor], list[str]]:
+    config = _transformers_config(transformers, blueprint)
+    model, report = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True, **blueprint["options"], **source
+    )
+    needed = (key for key in report["missing_keys"] if not key.endswith(("mask_token", "num_batches_tracked")))
+    return model.state_dict(), sorted(needed)

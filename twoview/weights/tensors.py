@@ -1,0 +1,79 @@
+"""Files of tensors, and loading them into a network."""
+
+import argparse
+import io
+import re
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from twoview.extras import import_extra
+from twoview.files import write_atomically
+from utils import UserError
+
+Weights = dict[str, Tensor]
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    """Write tensors and plain values atomically, from the CPU, so that any machine can open them."""
+    buffer = io.BytesIO()
+    torch.save(_on_cpu(content), buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _harmless_classes() -> list[Any]:
+    """What other tools save beside their weights: their flags, and NumPy's numbers and arrays."""
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    builders = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    renamed = [(f, f"numpy.{core}.multiarray.{cast(Any, f).__name__}") for f in builders for core in ("core", "_core")]
+    return [argparse.Namespace, np.dtype, np.ndarray, *dtypes, *renamed]
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Open a checkpoint, a classifier or a state dict, pickled or as safetensors. No code in the file is run."""
+    if not path.is_file():
+        raise UserError(f"there is no file {path}: give a run's folder, a file of weights, timm:NAME or hf:NAME")
+    if path.suffix.lower() == ".onnx":
+        raise UserError(f"{path} is ONNX, which twoview only writes: give the file that it was exported from")
+    safetensors = import_extra("safetensors.torch") if path.suffix.lower() == ".safetensors" else None
+    try:
+        with torch.serialization.safe_globals(_harmless_classes()):
+            content = safetensors.load_file(path) if safetensors else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # a damaged file can make the unpickler raise almost anything
+        if pickled := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(
+                f"{path} pickles whole Python objects ({pickled[1]}), and opening those would run their code: "
+                "save just the state dict"
+            ) from None
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")
+    return content
+
+
+def misfits(weights: Weights, network: nn.Module) -> list[str]:
+    """A phrase for each missing, extra or misshapen tensor. Batch norm's counter, which older files lack, is none."""
+    ours = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    theirs = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    return [
+        f"for {name} it has {theirs.get(name, 'none')} and the network has {ours.get(name, 'none')}"
+        for name in dict.fromkeys([*ours, *theirs])
+        if ours.get(name) != theirs.get(name) and not name.endswith("num_batches_tracked")
+    ]
+
+
+def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
+    if differences := misfits(weights, network):
+        raise UserError(
+            f"{source} does not fit the network: {differences[0]}. Use weights of the same --arch and --small-stem"
+        )
+    network.load_state_dict(weights, strict=False)  # which can only lack those counters
