@@ -3,7 +3,12 @@
 A `Policy` describes a view. `draw` makes all its random choices, per sample, and `make_view` then applies them:
 random resized crop, flip, colour jitter, grayscale, Gaussian blur, solarisation, any extras, and normalisation.
 
-Images are (N, 3, H, W) floats in [0, 1]. A function whose name ends in `_` works in place.
+Only the order of the four jitter operations is shared by a batch. recipes.py has each paper's views; SimCLR's are
+
+    Policy(224, min_crop=0.08, jitter=(0.8, 0.8, 0.8, 0.2), jitter_prob=0.8, gray_prob=0.2, blur_prob=0.5)
+
+Images are (N, 3, H, W). They come in as uint8, and from the crop on they are floats in [0, 1]. A function whose name
+ends in `_` works in place.
 """
 
 from collections.abc import Callable

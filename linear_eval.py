@@ -1,6 +1,7 @@
 """Evaluate a backbone by how well its features classify labelled data.
 
-python linear_eval.py runs/simclr-1/checkpoint.pt
+python linear_eval.py runs/simclr-1/checkpoint.pt               # logistic regression on fixed features: quick
+python linear_eval.py runs/simclr-1/checkpoint.pt --mode sgd    # the papers' protocol, to compare with their figures
 python linear_eval.py runs/simclr-1/checkpoint.pt --data LABELLED --mode finetune --save classifier.pt
 """
 
@@ -43,7 +44,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     task = load_task(args)  # the backbone, and the labelled training and test splits
 
     classifier = fit(task, args)
-    if args.save:
+    if args.save:  # with the files that the model has seen, so that it is never tested on one of them
         save_classifier(args.save, classifier.backbone, classifier.head, task.classes, task.config, task.seen)
 
     test = embed_checked(classifier.backbone, task.test, task.config, args.workers)
@@ -109,9 +110,8 @@ def score(scores: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
 
 def report(result: dict[str, Any]) -> None:
     ranked = sorted(result["per_class"].items(), key=lambda pair: pair[1])
-    console.print0(
-        "Accuracy by class" + (f", the {_CLASSES_SHOWN} worst" if len(ranked) > _CLASSES_SHOWN else "") + ":"
-    )
+    which = f", the {_CLASSES_SHOWN} worst" if len(ranked) > _CLASSES_SHOWN else ""
+    console.print0(f"Accuracy by class{which}:")
     for name, percent in ranked[:_CLASSES_SHOWN]:
         console.print0(f"{percent:7.1f}%  {name}")
     chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())

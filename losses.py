@@ -1,9 +1,10 @@
-"""The objectives, as pure functions on tensors. N is the global batch, D the size of an embedding, T the temperature.
+"""The objectives, as pure functions on tensors. N is a batch size, D the size of an embedding, T the temperature.
 
 Each one takes raw embeddings and computes in float32, whatever autocast is doing around it. Two keywords recur:
 
-    anchors   the images to average over. A process passes its own; all N still serve as negatives.
+    anchors   the images to average over. A process passes its own, and the whole batch gives the negatives.
     log       is called with named terms for the monitor, and has no effect on the loss. A method passes `self.log`.
+              `positive_wins` is the contrastive top-1 accuracy.
 """
 
 from collections.abc import Callable
@@ -23,16 +24,16 @@ def no_log(**terms: Tensor) -> None:
 
 
 def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Widen half-precision arguments and turn autocast off, or it would narrow them again."""
+    """Upcast half-precision arguments and turn autocast off, or it would downcast them again."""
 
-    def widen(x: Any) -> Any:
+    def upcast(x: Any) -> Any:
         return x.float() if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) else x
 
     @wraps(loss)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         device = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)).device.type
         with torch.amp.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
-            return loss(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
+            return loss(*map(upcast, args), **{name: upcast(x) for name, x in kwargs.items()})
 
     return wrapped
 

@@ -31,13 +31,13 @@ _METHODS: dict[str, type["Method"]] = {}
 class Method(nn.Module):
     """All that the training loop knows of a method. `class New(Method, name="new")` makes it `--method new`.
 
-    A method needs an `encoder`, `from_config` and `forward`. MoCo and BYOL add `after_step`, and only their relatives
-    need the hooks below that.
+    A method needs an `encoder`, `from_config` and `forward`. MoCo and BYOL add `after_step`. The hooks below that are
+    for their relatives, so on a first reading skip from there to `SimCLR`.
     """
 
     encoder: Any  # the trained network: a backbone and its projection head
     evaluated_backbone = "encoder.backbone"  # the submodule that is evaluated and exported
-    n_global = 2  # how many of the views are full-size; any others follow them
+    n_global = 2  # multi-crop's "global views": how many are full-size; any others follow them
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -80,7 +80,7 @@ class Method(nn.Module):
         """Called in each step, for each of the optimiser's groups. May change the group's "lr" or "weight_decay"."""
 
     def find_networks(self) -> list[nn.Module]:
-        """The modules that map a batch row by row, and so can be compiled and run in micro-batches."""
+        """The modules that give one output for each input row, and so can be compiled and run in micro-batches."""
         return networks.networks_in(self)
 
     def diagnose(self, terms: dict[str, float]) -> str | None:
@@ -97,9 +97,10 @@ class Method(nn.Module):
 
 
 class SimCLR(Method, name="simclr"):
-    """Tell an image's other view from every other view in the batch.
+    """Distinguish an image's other view from every other view in the batch.
 
     Chen et al. (2020), algorithm 1: https://arxiv.org/abs/2002.05709
+    On ImageNet it has a batch of 4096, a temperature of 0.1, LARS, and batch norm over all processes.
     """
 
     def __init__(self, encoder: nn.Module, temperature: float) -> None:
@@ -127,9 +128,10 @@ class SimCLR(Method, name="simclr"):
 
 
 class MoCo(Method, name="moco"):
-    """Tell a query's key from a queue of earlier keys, which a momentum encoder made.
+    """Distinguish a query's key from a queue of earlier keys, which a momentum encoder made.
 
     He et al. (2020), algorithm 1: https://arxiv.org/abs/1911.05722
+    On ImageNet, v2 has a batch of 256, a queue of 65,536, a momentum of 0.999, a temperature of 0.2, and SGD.
     """
 
     queue: Tensor  # (K, D) keys, oldest first; the loss normalises them
@@ -148,7 +150,8 @@ class MoCo(Method, name="moco"):
 
     @classmethod
     def from_config(cls, config: Config, backbone: Any) -> Self:
-        # The batch is cut into groups with their own batch-norm statistics, which stand for the paper's GPUs.
+        # Runs of consecutive rows get their own batch-norm statistics. These groups stand for the paper's 8 GPUs, so
+        # that the shuffle has an effect on one device too.
         encoder = group_batch_norm(build_encoder(config, backbone), group_size=config.batch_size // config.bn_groups)
         return cls(
             encoder, config.embedding_dim, config.queue_size, config.momentum, config.temperature, config.symmetric
@@ -159,7 +162,7 @@ class MoCo(Method, name="moco"):
         if len(views) > 2:
             return self.multi_crop(views)
         x1, x2 = views
-        if self.symmetric:
+        if self.symmetric:  # not in the paper, but in its authors' CIFAR-10 demo; both views' keys are enqueued
             return (self.contrast(x1, x2) + self.contrast(x2, x1)) / 2
         return self.contrast(x1, x2)
 
@@ -172,7 +175,7 @@ class MoCo(Method, name="moco"):
 
     @torch.no_grad()
     def shuffled_keys(self, x_k: Tensor) -> Tensor:
-        """`key_encoder(x_k)` with shuffling BN (section 3.3): a key is normalised among other images than its query.
+        """`key_encoder(x_k)` with shuffling BN (section 3.3): a key gets other BN statistics than its query.
 
         Otherwise the two would share a trace of their group's statistics, which would give the right key away.
         """
@@ -221,6 +224,7 @@ class BYOL(Method, name="byol"):
     """Predict the embedding that a target network, an EMA of the online one, gives the other view.
 
     Grill et al. (2020), algorithm 1: https://arxiv.org/abs/2006.07733
+    On ImageNet it has a batch of 4096, a momentum that rises from 0.996 to 1, and LARS.
     """
 
     def __init__(self, encoder: nn.Module, predictor: nn.Module, momentum: float, final_momentum: float = 1.0) -> None:
@@ -445,7 +449,7 @@ class LeJEPA(Method, name="lejepa"):
 
 
 class DeepInfoMax(Method, name="dim"):
-    """From an image's summary, tell its own patches from the patches of other images.
+    """From an image's summary, distinguish its own patches from the patches of other images.
 
     Hjelm et al. (2019), section 3.2, without the global and the prior term: https://arxiv.org/abs/1808.06670
     """
@@ -467,7 +471,7 @@ class DeepInfoMax(Method, name="dim"):
 
 
 class CPC(Method, name="cpc"):
-    """Contrastive Predictive Coding: from the sound so far, tell the next frames from all other frames.
+    """Contrastive Predictive Coding: from the sound so far, distinguish the next frames from all other frames.
 
     van den Oord et al. (2018), section 2: https://arxiv.org/abs/1807.03748
     """
@@ -493,7 +497,7 @@ def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = n
     head = mlp(
         [backbone.width, *config.head_widths],
         norm=config.head_norm,
-        last_norm=config.embedding_norm,
+        last_norm=config.embedding_norm,  # a final batch norm; the losses do the L2 normalisation
         last_bias=config.embedding_bias,
         last_scale=config.embedding_scale,
         init_std=config.head_init_std,

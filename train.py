@@ -47,17 +47,18 @@ def training_loop(
         model.begin_step(config.seed, step, epochs_done=step / schedule.steps_per_epoch)
         lr = utils.learning_rate(step, schedule.total_steps, config.lr, schedule.warmup_steps, config.lr_decay)
         for group in optimizer.param_groups:
-            group["lr"] = lr * group["lr_scale"]
+            group["lr"] = lr * group["lr_scale"]  # 1, unless biases or a pretrained backbone learn more slowly
             model.schedule_group(group, progress)
 
         with torch.autocast(device_type, hardware.DTYPES[precision], enabled=precision != "fp32"):
             loss = ddp_model(views)
 
         # In fp16 the scaler multiplies the loss, so that small gradients do not round to 0. Otherwise it does nothing.
+        # The loss weight is 1, unless a recipe follows code that sums the two directions where we average them.
         scaler.scale(loss * config.loss_weight).backward()
         scaler.unscale_(optimizer)
         if config.clip_norm:
-            optim.clip_each_gradient(model, config.clip_norm)
+            optim.clip_each_gradient(model, config.clip_norm)  # tensor by tensor, as in DINO
         model.before_step()
 
         scaler.step(optimizer)  # optimizer.step(), unless the gradients overflowed in fp16
@@ -66,13 +67,13 @@ def training_loop(
 
         if not scaler.overflowed:
             model.after_step(progress)  # the EMA, and MoCo's queue
-            batching.average_statistics(model)  # so that all processes keep the same batch-norm running statistics
+            batching.sync_batch_norm_buffers(model)  # so that all processes keep the same running statistics
         yield loss.detach(), lr
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     precision = hardware.pick_precision(args.precision, device)  # bf16, fp16 or fp32
-    experiment = setup.prepare(args)  # the settings and the data: from a recipe and the flags, or from a stopped run
+    experiment = setup.prepare(args)  # the data, and the settings: a row of recipes.py with the flags' changes
     config = experiment.config
     model, optimizer, scaler = build(config, device, precision, args.compile)
 
@@ -90,8 +91,11 @@ def build(
     config: Config, device: torch.device, precision: str, compiled: bool = False
 ) -> tuple[Method, Optimizer, LossScaler]:
     model = build_method(config)
-    setup.prepare_model(model, config, device, compiled)  # global batch norm, any micro-batches, and torch.compile
-    optimizer = optim.for_method(model, config)
+    # Batch norm becomes SyncBatchNorm across the processes, but for MoCo's, which keeps its groups. With
+    # --micro-batch-size, the networks instead take the batch in parts, each with its own statistics, under gradient
+    # checkpointing. The loss still sees the whole batch, and so every negative.
+    setup.prepare_model(model, config, device, compiled)
+    optimizer = optim.for_method(model, config)  # LARS, SGD, Adam, AdamW, LAMB or Muon
     scaler = LossScaler(model, device, enabled=precision == "fp16")  # a torch.amp.GradScaler
     return model, optimizer, scaler
 

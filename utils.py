@@ -32,7 +32,10 @@ def my_rows(N: int) -> slice:
 
 
 def gather(x: Tensor) -> Tensor:
-    """(n, ...) from each process -> (N, ...), the global batch in rank order. Gradients flow back to their owners."""
+    """(n, ...) from each process -> (N, ...), the global batch in rank order. Gradients flow back to their owners.
+
+    n must be the same in every process.
+    """
     return _Gather.apply(x) if world_size() > 1 else x
 
 
@@ -47,6 +50,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         # Every process's loss depends on our rows, so add up all their gradients before taking ours.
+        # DistributedDataParallel then divides by the world size, which gives the gradient of the processes' mean loss.
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(gradient)
         return gradient[my_rows(len(gradient))]
@@ -90,8 +94,11 @@ def seed_dropout(seed: int, step: int) -> None:
 
 
 def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int, decay: str = "cosine") -> float:
-    """The learning rate of a step, counted from 0: a linear rise to the peak, then a cosine or a line down to 0."""
-    warmup_steps = min(warmup_steps, total_steps // 4)  # so that a shortened run is not all warm-up
+    """The learning rate of a step, counted from 0: a linear rise to the peak, then a cosine or a line down to 0.
+
+    The rise takes at most a quarter of the steps, so that a shortened run is not all warm-up.
+    """
+    warmup_steps = min(warmup_steps, total_steps // 4)
     if step < warmup_steps:
         return peak * (step + 1) / warmup_steps
     if decay == "linear":

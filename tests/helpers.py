@@ -35,7 +35,12 @@ ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 def sweep(methods):
     """For a guarantee that takes whole runs to check. SimCLR, MoCo, BYOL and a fork's own methods always get it."""
-    return [pytest.param(method, marks=pytest.mark.slow) if method in RELATIVES else method for method in methods]
+    return [slow(method) if method in RELATIVES else method for method in methods]
+
+
+def slow(*case):
+    """One case of a parametrised test, which only `-m slow` runs."""
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def random_image(rng, colour=(128, 128, 128), size=(32, 32)):

@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from twoview import distributed
-
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
@@ -23,6 +21,7 @@ import losses
 import train
 import utils
 from recipes import RECIPES
+from twoview import distributed
 
 import demanding
 from helpers import stop_at

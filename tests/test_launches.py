@@ -37,6 +37,7 @@ def test_the_operations_of_a_cifar_step(method, limit):
     assert 200 < operations.count <= limit
 
 
+@pytest.mark.slow
 def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
     counts, record_step = [], Run.record_step
 

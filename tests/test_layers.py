@@ -7,10 +7,9 @@ import subprocess
 import sys
 from graphlib import TopologicalSorter
 
-import numpy as np
 import pytest
 
-from helpers import ENVIRONMENT, METHODS, ROOT
+from helpers import ENVIRONMENT, METHODS, ROOT, slow
 
 CORE = ["losses", "models", "augment", "utils", "networks", "config", "recipes"]
 SCRIPTS = ["train", "linear_eval", "export", "compare"]
@@ -73,10 +72,9 @@ def test_the_core_alone_trains_every_method(alone):
     assert alone("-c", EVERY_METHOD, *METHODS) == "True False\n" * len(METHODS)
 
 
-@pytest.mark.parametrize("method", ["simclr", *(pytest.param(m, marks=pytest.mark.slow) for m in ("moco", "byol"))])
-def test_the_minimal_example_lowers_its_loss_beside_the_core_alone(method, alone, tmp_path):
-    with np.load(ROOT / "assets" / "sample.npz") as sample:
-        np.savez(tmp_path / "some.npz", **{name: sample[name][::5] for name in sample})
-    said = alone("minimal.py", method, "--steps", "41", "--data", "some.npz")
+@pytest.mark.parametrize(("method", "steps"), [("simclr", 21), slow("byol", 21), slow("moco", 401)])
+def test_the_minimal_example_lowers_its_loss_beside_the_core_alone(method, steps, alone):
+    """MoCo's loss first rises, as real keys replace the random ones."""
+    said = alone("minimal.py", method, "--steps", str(steps), "--data", ROOT / "assets" / "sample.npz")
     losses, accuracies = (list(map(float, re.findall(rf"{word} ([\d.]+)", said))) for word in ("loss", "accuracy"))
-    assert losses[-1] < losses[1] - 0.1 and len(accuracies) == 2 and min(accuracies) > 60
+    assert losses[-1] < max(losses) - 0.3 and len(accuracies) == 2 and min(accuracies) > 60

@@ -29,7 +29,7 @@ from twoview.runs import settings
 from twoview.weights.saved import open_ours
 from twoview.weights.tensors import save_tensors
 
-from helpers import assert_identical, call, flags, refusal, stop_at
+from helpers import assert_identical, call, flags, refusal, slow, stop_at
 
 CPU = torch.device("cpu")
 VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
@@ -103,7 +103,7 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
         assert named in refusal(lambda arch: twoview.load(tmp_path / "w.pt", arch=arch), arch)
 
 
-@pytest.mark.parametrize("method", ["simclr", pytest.param("moco", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["simclr", slow("moco")])
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
     method, resnets, resnet_file, images, tmp_path
 ):
@@ -206,6 +206,7 @@ def test_code_from_a_repository_is_never_run(hf_folder, tmp_path):
     assert "never run" in refusal(twoview.load, f"hf:{folder}") and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_an_adapted_run_outlives_its_source_and_loads_back_into_transformers(hf_folder, images, tmp_path, capsys):
     transformers, load_file = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch").load_file
     source = shutil.copytree(hf_folder, tmp_path / "source")
@@ -342,6 +343,7 @@ def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys, monke
     assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
 
 
+@pytest.mark.slow
 def test_initial_gives_the_verdicts_figure_for_the_start(garments, tmp_path, capsys):
     words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 4, "--lr", 10]
     adapt("simclr", garments / "data", tmp_path, *words)

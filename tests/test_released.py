@@ -19,7 +19,19 @@ import train
 import twoview
 import utils
 
-from helpers import ENVIRONMENT, ROOT, assert_identical, call, flags, in_float64, metrics, relative_error, run
+from helpers import (
+    ENVIRONMENT,
+    METHODS,
+    ROOT,
+    assert_identical,
+    call,
+    flags,
+    in_float64,
+    metrics,
+    relative_error,
+    run,
+    slow,
+)
 from released.write_files import RUNS, SINCE_FORMAT_2, flags_of
 
 FIRST, SECOND = "8a66019", "88d819e"
@@ -42,7 +54,7 @@ def needs_its_extra(name):
         pytest.importorskip(EXTRAS[name])
 
 
-@pytest.mark.parametrize(("release", "name"), STOPPED)
+@pytest.mark.parametrize(("release", "name"), [case if case[1] in METHODS[:3] else slow(*case) for case in STOPPED])
 def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release, name, old, tmp_path, monkeypatch):
     needs_its_extra(name)
     if name == "moco":  # the releases drew this one shuffle at every step

@@ -15,7 +15,20 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import train
 from twoview.weights.tensors import save_tensors
 
-from helpers import ENVIRONMENT, METHODS, ROOT, assert_identical, call, flags, metrics, refusal, run, stop_at, sweep
+from helpers import (
+    ENVIRONMENT,
+    METHODS,
+    ROOT,
+    assert_identical,
+    call,
+    flags,
+    metrics,
+    refusal,
+    run,
+    slow,
+    stop_at,
+    sweep,
+)
 
 
 @pytest.mark.parametrize("method", sweep(METHODS))
@@ -34,7 +47,7 @@ def test_stopping_in_mid_epoch_the_monitor_and_the_online_probe_change_no_bit(me
 
 
 @pytest.mark.parametrize(
-    "more", [["--precision", "fp16"], ["--optimizer", "lars", "--micro-batch-size", 4], ["--workers", 2]], ids=str
+    "more", [slow(["--precision", "fp16"]), ["--optimizer", "lars", "--micro-batch-size", 4], ["--workers", 2]], ids=str
 )
 def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tmp_path):
     words = ["--max-steps", 6, "--resume", *more]
@@ -46,6 +59,7 @@ def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tm
     assert resumed["scaler"] == unbroken["scaler"]
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
     words = flags("byol", images, tmp_path / "killed", "--max-steps", 70, "--resume", "--save-every", 1000)
     words += ["--batch-size", "4", "--optimizer", "sgd"]

@@ -24,6 +24,7 @@ def test_labelled_files_train_the_same_weights_and_the_same_online_probe(photos,
     assert_identical(spawned["probe"]["weight"], alone["probe"]["weight"])
 
 
+@pytest.mark.slow
 def test_evaluation_reads_the_same_images(checkpoint, photos, tmp_path):
     for n in 0, 1:  # at this size, the files are two jobs
         words = ["--data", photos, "--image-size", 200, "--workers", n, "--device", "cpu"]

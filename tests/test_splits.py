@@ -17,7 +17,7 @@ from twoview.evaluation import classifiers
 from twoview.evaluation.knn import knn_scores
 from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, random_image, run, write_images
+from helpers import COLOURS, call, random_image, run, slow, write_images
 
 
 def contents(split):
@@ -32,7 +32,7 @@ def loaded(monkeypatch):
     return datasets
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
 def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     folder, model = write_images(tmp_path / "data", 15, seed=seed), tmp_path / "0" / "checkpoint.pt"

@@ -21,7 +21,7 @@ from twoview.data.loader import TrainingBatches
 from twoview.runs import settings
 from twoview.scaler import LossScaler
 
-from helpers import IMAGE_METHODS, METHODS, assert_identical, run, stepper, stop_at, sweep
+from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stepper, stop_at, sweep
 
 CPU = torch.device("cpu")
 
@@ -37,9 +37,7 @@ def views(c):
     return list(torch.randn(len(c.view_policies()), 16, 3, c.image_size, c.image_size))
 
 
-ROWS = [
-    row if RECIPES[row]["arch"] in ("quick", "fast") else pytest.param(*row, marks=pytest.mark.slow) for row in RECIPES
-]
+ROWS = [row if RECIPES[row]["arch"] in ("quick", "fast") else slow(*row) for row in RECIPES]
 
 
 @pytest.mark.parametrize(("recipe", "method"), ROWS)
@@ -153,6 +151,7 @@ def test_micro_batches_add_up_their_gradients_in_float32():
     assert layer.weight.grad.item() == 1024
 
 
+@pytest.mark.slow
 def test_compiled_micro_batches_may_have_two_sizes(images, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # needs no C++ compiler
     words = ["--batch-size", 7, "--micro-batch-size", 6, "--optimizer", "sgd", "--lr", 1e-3, "--max-steps", 1]

@@ -46,6 +46,7 @@ def saved_step(out):
     return torch.load(out / "checkpoint.pt")["step"]
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_folder_and_a_dead_one_blocks_nothing(photos, tmp_path):
     with live_run(photos, tmp_path, "--workers", 1) as job:
         for more in [], ["--resume"]:

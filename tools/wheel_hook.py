@@ -21,7 +21,6 @@ class PackageHook(BuildHookInterface):
             included[str(copy)] = place
         if not is_editable:
             included |= {str(file): f"twoview/assets/{file.name}" for file in Path(self.root).glob("assets/sample.*")}
-            included["twoview/py.typed"] = "twoview/py.typed"
 
     def _package(self) -> dict[str, str]:
         root, packaged = Path(self.root), runpy.run_path(str(_INSTALLING))["packaged"]

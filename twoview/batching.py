@@ -55,7 +55,7 @@ def _batch_norm_buffers(model: nn.Module) -> list[Tensor]:
     return [buffer for layer in live for buffer in layer.buffers()]
 
 
-def average_statistics(model: nn.Module) -> None:
+def sync_batch_norm_buffers(model: nn.Module) -> None:
     """Give every process the mean of all processes' running statistics, which groups and micro-batches set apart."""
     if world_size() > 1 and (buffers := [b for b in _batch_norm_buffers(model) if b.is_floating_point()]):
         mean = gather(torch.cat(buffers)[None]).mean(dim=0)

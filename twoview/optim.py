@@ -85,10 +85,10 @@ class LAMB(torch.optim.Optimizer):
             torch._foreach_mul_(squares, beta2)
             torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
 
-            deviations = torch._foreach_div(squares, 1 - beta2 ** group["step"])
-            torch._foreach_sqrt_(deviations)
-            torch._foreach_add_(deviations, 1e-8)
-            updates = torch._foreach_div(means, deviations)
+            stds = torch._foreach_div(squares, 1 - beta2 ** group["step"])
+            torch._foreach_sqrt_(stds)
+            torch._foreach_add_(stds, 1e-8)
+            updates = torch._foreach_div(means, stds)
             torch._foreach_div_(updates, 1 - beta1 ** group["step"])
             torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
             if group["adapt"]:

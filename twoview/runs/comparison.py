@@ -1,0 +1,132 @@
+"""Reading finished runs for `compare.py`, and finding which of them are one experiment."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from config import Config, Schedule
+from twoview import console
+from twoview.evaluation import records
+from twoview.files import read_lines
+from twoview.runs import settings
+from twoview.weights.saved import SavedRun, open_ours
+from utils import UserError
+
+
+class Measure(NamedTuple):
+    """A column. Two figures share one only if all of this is equal."""
+
+    name: str
+    protocol: str = ""
+
+
+SECONDS = Measure("training, s")
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    folder: Path
+    config: Config
+    data: str  # the fingerprint of what it trained on
+    step: int
+    total_steps: int
+    figures: dict[Measure, float]  # of its last step
+    curve: list[tuple[int, float, float]]  # the monitor's (step, seconds, kNN accuracy)
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.total_steps
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """All that defines it but the seed. Its data counts by content, as a folder may move."""
+        in_use = self.config.in_use() | {"data": self.data}
+        return {name: value for name, value in in_use.items() if name != "seed"}
+
+
+def read_run(checkpoint: Path) -> RunSummary:
+    saved, folder = open_ours(checkpoint), checkpoint.parent
+    if checkpoint.name != "checkpoint.pt" or not isinstance(saved, SavedRun):
+        raise UserError(f"{checkpoint} is not the checkpoint.pt of a run: give the folders that train.py wrote")
+    config, data, step = saved.config, saved.data_fingerprint, saved.step
+    lines = [line for line in read_lines(folder / "metrics.jsonl") if line["step"] <= step]
+
+    timed = [{"step": 0}, *(line for line in lines if "images_per_second" in line)]
+    spans = ((b["step"] - a["step"]) * config.batch_size / b["images_per_second"] for a, b in pairwise(timed))
+    seconds = dict(zip((line["step"] for line in timed), accumulate(spans, initial=0.0), strict=True))
+    checks = [line for line in lines if "knn_top1" in line and line["step"] in seconds]
+
+    figures = {SECONDS: seconds[step]} if step in seconds else {}
+    for last in (line for line in checks if line["step"] == step):
+        budget = config.batch_size * next(line["step"] for line in checks if line["step"])  # sets the sample's size
+        unrecorded = f"a sample for {budget:,} training images of {saved.eval_data or data}"  # by format 1
+        protocol = f"{_input(vars(config))}; {saved.monitor or unrecorded}"
+        for key, name in ("knn_top1", "monitor kNN"), ("probe_top1", "online probe"):
+            figures |= {Measure(name, protocol): last[key]} if key in last else {}
+    for result in records.read(folder):  # a later one replaces an earlier one of the same protocol
+        if result["step"] == step or result["initial"] or result["random_init"]:
+            figures[_measure(result)] = result["top1"]
+
+    total_steps = Schedule.of(config, int(data.split()[0])).total_steps
+    curve = [(line["step"], seconds[line["step"]], line["knn_top1"]) for line in checks]
+    return RunSummary(folder, config, data, step, total_steps, figures, curve)
+
+
+def _input(facts: dict[str, Any]) -> str:
+    if facts["method"] == "cpc":
+        return f"{facts['sample_rate']} Hz"
+    words = f"{facts['eval_size']} px of " + ("the whole" if facts["eval_whole"] else str(facts["eval_resize"]))
+    words += f", pixel range {short(facts['pixel_range'])}" if facts["pixel_range"] else ""
+    return words + (", alpha ignored" if facts["ignore_alpha"] else "")
+
+
+def _measure(result: dict[str, Any]) -> Measure:
+    used = result["settings"]
+    name = result["mode"] + (", untrained" if result["random_init"] else ", at the start" if result["initial"] else "")
+    rest = {name: value for name, value in used.items() if name not in ("data", "test_data", "train_data", "input")}
+    if used["label_fraction"] == 1:  # the seed then picks no labels, and is one more source of the spread
+        del rest["seed"], rest["label_fraction"]
+    words = [f"{name} {short(value)}" for name, value in rest.items()]
+    protocol = ", ".join([*words, _input(used["input"])])
+    return Measure(name, f"{protocol}; labels of {used['train_data']}; tested on {used['test_data']}")
+
+
+def group(runs: list[RunSummary]) -> list[list[RunSummary]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[repr(run.experiment)].append(run)
+    return list(groups.values())
+
+
+def differing_settings(groups: list[list[RunSummary]]) -> dict[str, list[Any]]:
+    """Each group's value of the settings that differ. Those that differ only with the method or recipe are implied."""
+    firsts = [runs[0] for runs in groups]
+    experiments, usual = [run.experiment for run in firsts], [_recipe(run.config) for run in firsts]
+    columns = {}
+    for name in vars(firsts[0].config):
+        values = [experiment.get(name) for experiment in experiments]
+        read_values = {value for value, run in zip(values, firsts, strict=True) if run.config.reads(name)}
+        implied = all(value == recipe.get(name) for value, recipe in zip(values, usual, strict=True))
+        if len(read_values) > 1 and (name in ("method", "recipe") or not implied):
+            columns[name] = values
+    if "data" in columns:
+        names = [run.config.data for run in firsts]
+        is_ambiguous = len(set(names)) < len(set(zip(names, columns["data"], strict=True)))
+        columns["data"] = [f"{run.config.data} ({run.data})" if is_ambiguous else run.config.data for run in firsts]
+    return columns or {"method": [firsts[0].config.method] * len(firsts)}
+
+
+def _recipe(c: Config) -> dict[str, Any]:
+    try:
+        with console.quiet():
+            return settings.resolve(c.method, c.recipe, init=c.init).in_use()
+    except UserError:  # a fork's
+        return {}
+
+
+def short(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(short, value))
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

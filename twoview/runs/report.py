@@ -1,0 +1,119 @@
+"""`compare.py`'s table, spreadsheet and plot."""
+
+import io
+import statistics
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from twoview import tables
+from twoview.extras import import_extra
+from twoview.runs.comparison import SECONDS, Measure, RunSummary, differing_settings, short
+from utils import UserError
+
+
+def _titles(groups: list[list[RunSummary]]) -> dict[Measure, str]:
+    """The columns, in order. Those that would share a title get numbers."""
+    found = dict.fromkeys(measure for runs in groups for run in runs if run.finished for measure in run.figures)
+    measures = sorted(found, key=lambda measure: measure == SECONDS)
+    count, numbered = Counter(measure.name for measure in measures), Counter[str]()
+    titles = {}
+    for measure in measures:
+        numbered[measure.name] += 1
+        titles[measure] = measure.name + (f" ({numbered[measure.name]})" if count[measure.name] > 1 else "")
+    return titles
+
+
+def _figures(runs: list[RunSummary], measure: Measure) -> list[float]:
+    return [run.figures[measure] for run in runs if run.finished and measure in run.figures]
+
+
+def _seeds(runs: list[RunSummary]) -> str:
+    return " ".join(f"{run.config.seed}{'' if run.finished else ' (unfinished)'}," for run in runs).rstrip(",")
+
+
+def _cell(runs: list[RunSummary], measure: Measure) -> str:
+    values, finished = _figures(runs, measure), sum(run.finished for run in runs)
+    if not values:
+        return "not evaluated" if finished else "unfinished"
+    digits = 0 if measure == SECONDS and min(values) >= 10 else 1
+    text = f"{statistics.mean(values):.{digits}f}"
+    text += f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return text + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
+
+
+def markdown(groups: list[list[RunSummary]]) -> str:
+    columns, titles = differing_settings(groups), _titles(groups)
+    rows = [
+        [*(short(values[i]) for values in columns.values()), _seeds(runs), *(_cell(runs, each) for each in titles)]
+        for i, runs in enumerate(groups)
+    ]
+    notes = [f"{title}: {measure.protocol}" for measure, title in titles.items() if measure.protocol]
+    for runs in groups:
+        seeds = Counter(run.config.seed for run in runs)
+        for run in runs:
+            if not run.finished:
+                notes.append(f"{run.folder} is unfinished, at step {run.step:,} of {run.total_steps:,}, and left out")
+            elif not set(run.figures) - {SECONDS}:
+                notes.append(f"{run.folder} is not evaluated: run linear_eval.py on it")
+            if seeds[run.config.seed] > 1:
+                notes.append(f"{run.folder} has the seed of another run in its row, so the std is too small")
+    table = tables.as_markdown([*columns, "seeds", *titles.values()], rows)
+    legend = "Top-1 accuracy in per cent, as the mean ± the standard deviation of the seeds."
+    return "\n".join([table, "", legend, "", *(f"- {tables.escaped(note)}" for note in notes)]).rstrip()
+
+
+def spreadsheet(groups: list[list[RunSummary]]) -> bytes:
+    columns, titles = differing_settings(groups), _titles(groups)
+    header = [*columns, "runs", "seeds"]
+    for title in titles.values():
+        header += [title, f"{title}: deviation", f"{title}: runs", f"{title}: protocol"]
+    rows: list[list[Any]] = [header]
+    for i, runs in enumerate(groups):
+        row = [values[i] for values in columns.values()]
+        row = [value if isinstance(value, int | float) else tables.as_text(short(value)) for value in row]
+        row += [tables.as_text("; ".join(str(run.folder) for run in runs)), tables.as_text(_seeds(runs))]
+        for measure in titles:
+            values = _figures(runs, measure)
+            mean = round(statistics.mean(values), 3) if values else ""
+            std = round(statistics.stdev(values), 3) if len(values) > 1 else ""
+            row += [mean, std, len(values), tables.as_text(measure.protocol)]
+        rows.append(row)
+    return tables.as_csv(rows)
+
+
+def mean_curve(runs: list[RunSummary]) -> np.ndarray:
+    """(checks, 5): the step, the mean seconds, and the least, mean and greatest accuracy, at the shared steps."""
+    points = defaultdict(list)
+    for run in runs:
+        for step, seconds, accuracy in run.curve:
+            points[step].append((seconds, accuracy))
+    shared = {step: np.array(values).T for step, values in sorted(points.items()) if len(values) == len(runs)}
+    return np.array([(step, time.mean(), y.min(), y.mean(), y.max()) for step, (time, y) in shared.items()])
+
+
+def plot(groups: list[list[RunSummary]], suffix: str) -> bytes:
+    figure = import_extra("matplotlib.figure").Figure(figsize=(11, 4.2), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    columns = differing_settings(groups)
+    monitors = {measure: title for measure, title in _titles(groups).items() if measure.name == "monitor kNN"}
+    for i, runs in enumerate(groups):
+        shown = {name: short(values[i]) for name, values in columns.items() if values[i] is not None}
+        label = ", ".join(value if name == "method" else f"{name} {value}" for name, value in shown.items())
+        for measure, title in monitors.items():
+            if not (checked := [run for run in runs if run.finished and measure in run.figures]):
+                continue
+            steps, seconds, low, mean, high = mean_curve(checked).T
+            name = (label + (f": {title}" if len(monitors) > 1 else "")).replace("$", r"\$")
+            for axes, x in (by_time, seconds), (by_step, steps):
+                (line,) = axes.plot(x, mean, marker=".", label=name if axes is by_step else None)
+                axes.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    if not monitors:
+        raise UserError("no finished run has kNN checks to plot: leave --plot out, or train with labels to monitor by")
+    by_step.set(xlabel="steps", ylabel="kNN accuracy, % (mean and range of the seeds)")
+    by_time.set(xlabel="seconds of training")
+    figure.legend(loc="outside right upper")
+    image = io.BytesIO()
+    figure.savefig(image, format=suffix, dpi=110)
+    return image.getvalue()
