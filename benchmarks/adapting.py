@@ -1,12 +1,11 @@
-"""`adapt` against its starting weights, the `photos` recipe and lightly's SimCLR, from the same start.
+"""`adapt` against its starting weights at its size and their own, and against the `photos` recipe and lightly.
 
 python -m benchmarks.adapting --data sample --init timm:resnet18.a1_in1k --image-size 64
 python -m benchmarks.adapting --data CIFAR10_FOLDER --init hf:facebook/dinov2-small --image-size 56
 
 Each trains on 5,000 images without labels. The other two get the time that `adapt` took. They are evaluated by kNN
-with 3,000 of their labels, and by the mean of four probes on 200, on 2,000 test images.
-Flags that it does not know go to
-`adapt`, such as `--max-steps 40`. To choose settings, add `--held-out`, which evaluates on other training images.
+with 3,000 of their labels, and by the mean of four probes on 200, on 2,000 test images. Flags that it does not know go
+to `adapt`, such as `--max-steps 40`. To choose settings, add `--held-out`, which uses other training images.
 """
 
 import argparse
@@ -36,7 +35,7 @@ from twoview.flags import add_settings, given_settings
 from twoview.runs import settings
 from twoview.weights.saved import load_backbone, open_source
 
-_PARTS = ("adapt", "photos", "lightly")
+_PARTS = ("own-size", "adapt", "photos", "lightly")
 _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
 
@@ -49,7 +48,7 @@ def _evaluate(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
         few = stratified(bank_labels, _FEW_LABELS / len(bank), draw)
         head, _ = classifiers.linear_probe(bank[few], bank_labels[few], check.n_classes)
         probes.append(accuracy(head(queries), labels))
-    knn = accuracy(knn_scores(queries, bank, bank_labels, check.n_classes), labels)
+    knn = accuracy(knn_scores(queries, bank, bank_labels, check.n_classes, k=min(200, len(bank))), labels)
     return {"kNN": round(knn, 2), "probe": round(statistics.mean(probes), 2)}
 
 
@@ -81,6 +80,13 @@ def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Resu
     check = KnnCheck(train[np.arange(_LABELS)], tested, len(dataset.classes), c)
     start = load_backbone(open_source(cli.checkpoint(str(c.init)), image_size=c.eval_size))
     results["start"] = _evaluate(hardware.place(start, CPU), check)
+
+    if "own-size" in args.parts:
+        original = open_source(cli.checkpoint(str(c.init)))
+        as_it_comes = hardware.place(load_backbone(original), CPU)
+        results[f"start at {original.config.eval_size} px"] = _evaluate(
+            as_it_comes, replace(check, config=original.config)
+        )
 
     runs: dict[str, list[dict[str, float]]] = defaultdict(list)
 
@@ -118,7 +124,7 @@ if __name__ == "__main__":
     flags.add_argument("--held-out", action="store_true")
     flags.allow_abbrev = False
     args, for_adapt = flags.parse_known_args()
-    if "adapt" not in args.parts and not args.seconds:
+    if "adapt" not in args.parts and {"photos", "lightly"} & set(args.parts) and not args.seconds:
         flags.error("without adapt, give --seconds")
     add_settings(setting_flags := argparse.ArgumentParser())
     given = given_settings(setting_flags.parse_args(for_adapt))
