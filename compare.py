@@ -8,8 +8,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+import models  # noqa: F401 (it tells `Config` which methods inherit which settings)
 from twoview import cli, console
-from twoview.files import check_new_files, write_atomically
+from twoview.files import check_new_files, read_lines, write_atomically
 from twoview.runs import comparison, report
 from utils import UserError
 
@@ -20,12 +21,17 @@ def compare(args: argparse.Namespace) -> None:
     check_new_files(args.csv, args.plot)
     runs = []
     for path in {path.resolve(): path for path in args.runs}.values():
-        if not path.exists() and path.with_name("metrics.jsonl").exists():
-            console.warn(f"{path.parent} is unfinished, with no checkpoint yet, and is left out")
-        else:
+        if path.name == "checkpoint.pt" and path.exists():
             runs.append(comparison.read_run(path))
+        elif lines := read_lines(path.with_name("metrics.jsonl")) if path.name == "checkpoint.pt" else []:
+            state = "diverged" if "diverged" in lines[-1] else "is unfinished"
+            console.warn(f"{path.parent} {state}, with no checkpoint, and is left out")
+        elif path.exists() or path.name == "checkpoint.pt":
+            console.warn(f"{path.parent if path.name == 'checkpoint.pt' else path} is no run, and is left out")
+        else:
+            raise UserError(f"there is no folder {path}: give the folders that train.py wrote")
     if not runs:
-        raise UserError("no run has a checkpoint yet: try again when one has")
+        raise UserError("none of these is a run with a checkpoint: give the folders that train.py wrote")
     groups = comparison.group(runs)
     print(report.markdown(groups))
     if args.csv:

@@ -16,6 +16,7 @@ from utils import UserError
 
 IMAGE_ARCHS = ("quick", "resnet18", "resnet34", "resnet50", "dcgan", "fast")
 AUDIO_ARCHS = ("quick-audio", "audio")
+PARENTS: dict[str, list[str]] = {}  # the methods that each one inherits from; models.py fills it in
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class Config:
         0.2, Range(float, 0, 0.9),
         "the fraction of a labelled folder with no split that is held out (default: 0.2; 0 with --eval-data)")
     seed: int = _experiment(0, SEED, "fixes the initial weights, the order of the data and the views")
-    data_rules: int = _experiment(2, None, "the version of the rules by which its files are listed, split and decoded")
+    columns: tuple[str, ...] = _experiment(
+        (), str, "a label table's own headings, as in: path=image_name label=target group=patient split=fold")
+    data_rules: int = _experiment(3, None, "the version of the rules by which its files are listed, split and decoded")
 
     epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
     max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
@@ -153,9 +156,11 @@ class Config:
     eval_resize: int = _files(256, _PIXELS, "evaluation resizes an image's shorter side to this many pixels")
     eval_size: int = _files(224, _PIXELS, "the side of the central square that evaluation cuts from the resized image")
     eval_whole: bool = _files(False, bool, "evaluate on the whole image, squeezed to a square, and not on its centre")
+    eval_squash: bool = _files(False, None, "evaluation resizes both sides to eval_resize, and not the shorter alone")
     pixel_range: tuple[float, ...] | None = _files(
         None, Range(float, -math.inf),
         "the values that are black and white in files that are not plain 8-bit (default: found from the data)")
+    found_pixel_range: bool = _files(False, None, "whether that range was found from the data, and not given")
     ignore_alpha: bool = _files(False, bool, "drop a fourth channel, such as infrared, that is no transparency")
 
     # SimCLR, MoCo and BYOL; DINO has the first three too
@@ -197,19 +202,23 @@ class Config:
         """Whether a setting has an effect on this method: it reads the shared ones, and those that its rows name."""
         topic = self.__dataclass_fields__[setting].metadata["topic"]
         if topic.opt_in:
-            rows = (row for (_, method), row in RECIPES.items() if method == self.method)
+            rows = (row for (_, method), row in RECIPES.items() if self.is_a(method))
             return any((topic.named_as or setting) in row for row in rows)
-        return self.method not in topic.not_for
+        return not any(map(self.is_a, topic.not_for))
+
+    def is_a(self, method: str) -> bool:
+        """Whether this is that method, or a subclass of it."""
+        return method == self.method or method in PARENTS.get(self.method, ())
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
-        idle = ["arch_config"] if self.local_views else ["arch_config", "local_size", "local_crop"]
+        idle = ["arch_config", "found_pixel_range"] + ([] if self.local_views else ["local_size", "local_crop"])
         values = {name: value for name, value in vars(self).items() if value is not None and name not in idle}
         return {name: value for name, value in values.items() if self.reads(name)}
 
     @property
     def audio(self) -> bool:
-        return self.method == "cpc"
+        return self.is_a("cpc")
 
     @property
     def head_widths(self) -> list[int]:
@@ -219,7 +228,7 @@ class Config:
     def view_policies(self) -> list[Policy]:
         """The views that these settings describe, with any local ones last."""
         if not self.reads("views"):
-            return [self._global_view(i) for i in range(1 if self.method == "dim" else 2)]
+            return [self._global_view(i) for i in range(1 if self.is_a("dim") else 2)]
         return [self._global_view(i) for i in range(self.views)] + [self._local_view()] * self.local_views
 
     def _global_view(self, index: int) -> Policy:
@@ -259,13 +268,15 @@ class Schedule:
     steps_per_epoch: int
     total_steps: int
     warmup_steps: int
+    stretch: float = 1.0  # how many passes over little data count as one of the run's epochs
 
     @classmethod
     def of(cls, config: Config, n_items: int) -> Self:
         steps_per_epoch = n_items // config.batch_size  # an epoch's last, short batch is left out
         stretched_epoch = max(steps_per_epoch, config.min_steps / config.epochs)
         total_steps = config.max_steps or round(config.epochs * stretched_epoch)
-        return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * stretched_epoch))
+        warmup_steps = round(config.warmup_epochs * stretched_epoch)
+        return cls(steps_per_epoch, total_steps, warmup_steps, stretched_epoch / steps_per_epoch)
 
 
 def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:

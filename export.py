@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from twoview import cli, console, flags, hardware, tables
 from twoview.data import sources
-from twoview.data.images import DecodeOptions
 from twoview.data.survey import warn_of_cut_edges
 from twoview.evaluation import features
 from twoview.evaluation.model import open_to_use
@@ -33,14 +32,13 @@ def export(args: argparse.Namespace) -> None:
     check_flags(args)
     device = hardware.use_device(args.device)
     saved = open_to_use(args.checkpoint, args.arch, args.image_size)
-    backbone, config = load_backbone(saved), flags.with_image_flags(saved.config, args)
+    backbone, config = load_backbone(saved), flags.with_data_flags(saved.config, args)
     head = load_head(saved, backbone.width)
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
     files: Any = None
     if args.data:  # first, so that a mistake in it leaves nothing half written
-        options, find_range = DecodeOptions.of(config), config.data_rules > 1
-        files = sources.everything_in(args.data, config.audio, options, find_range, args.cache_gb)
+        files = sources.everything_in(args.data, config, args.cache_gb)
         warn_of_cut_edges(files, config)
 
     if args.weights:
@@ -50,6 +48,7 @@ def export(args: argparse.Namespace) -> None:
     vectors, readable = features.embed(hardware.place(backbone, device), files, config, args.workers)
     if len(readable) == 0:
         raise UserError(f"no file in {args.data} can be read: see the warnings above")
+    features.check_finite(vectors)
     paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()

@@ -13,14 +13,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from config import SEED
 from twoview import cli, console, flags
+from twoview.data.dataset import Split
 from twoview.evaluation import classifiers, records, sheets
 from twoview.evaluation.features import Embedded, embed_checked
 from twoview.evaluation.knn import knn_scores, usual_k
-from twoview.evaluation.metrics import accuracy, accuracy_interval
+from twoview.evaluation.metrics import accuracy, accuracy_interval, effective_units, guessing
 from twoview.evaluation.task import Task, check_flags, describe_evaluation, load_task, neighbours_path
 from twoview.weights.saved import save_classifier
 from utils import UserError
@@ -36,6 +39,7 @@ class Classifier:
     protocol: dict[str, Any]  # the mode's own settings
     chosen: dict[str, float]  # those that a held-out fifth of the training labels chose; the test split has no say
     bank: Embedded | None = None  # this backbone's features of the training split, if fitting needed them
+    probe: Any = None  # beside a fine-tuned network: the linear probe on the backbone as it was
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,14 +48,14 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     task = load_task(args)  # the backbone, and the labelled training and test splits
 
     classifier = fit(task, args)
-    if args.save:  # with the files that the model has seen, so that it is never tested on one of them
-        save_classifier(args.save, classifier.backbone, classifier.head, task.classes, task.config, task.seen)
-
     test = embed_checked(classifier.backbone, task.test, task.config, args.workers)
-    result = score(classifier.head(test.vectors), test.split.labels, task.classes)
-    result |= {"n_train": classifier.n_train, "chosen": classifier.chosen}
+    scores = classifier.head(test.vectors)
+    result = score(scores, test.split, task.classes) | {"n_train": classifier.n_train, "chosen": classifier.chosen}
+    result |= alternatives(task, args, classifier, scores, test.split.labels)
     result |= describe_evaluation(args, task, classifier.protocol)
 
+    if args.save:  # with the files that the model has seen, so that it is never tested on one of them
+        save_classifier(args.save, classifier.backbone, classifier.head, task.classes, task.config, task.seen)
     if task.is_run:
         records.record(args.checkpoint, result)
     if path := neighbours_path(args, task):
@@ -74,38 +78,52 @@ def fit(task: Task, args: argparse.Namespace) -> Classifier:
     if len(train.labels.unique()) < 2:
         raise UserError("the readable training files are all of one class: add files of another")
 
-    if args.mode == "linear":  # logistic regression on those features
-        head, weight_decay = classifiers.linear_probe(bank.vectors, train.labels, n_classes, args.seed)
-        return Classifier(backbone, head, len(train), {}, {"weight_decay": weight_decay}, bank)
-
     if args.mode == "knn":  # the k nearest of them vote
-        k, temperature = args.knn_k or usual_k(len(train)), args.knn_temperature or 0.1
+        k, temperature = args.knn_k or usual_k(train.labels), args.knn_temperature or 0.1
         if k > len(train):
             raise UserError(f"--knn-k {k} is more than the {len(train):,} labelled items: use fewer")
         protocol: dict[str, Any] = {"k": k, "temperature": temperature}
         vote = partial(knn_scores, bank=bank.vectors, bank_labels=train.labels, n_classes=n_classes, **protocol)
         return Classifier(backbone, vote, len(train), protocol, {}, bank)
 
-    lrs = args.lr or classifiers.FINETUNE_LRS  # fine-tuning trains a copy of the whole network
+    probe, weight_decay = classifiers.linear_probe(bank.vectors, train.labels, n_classes, args.seed, train.groups)
+    if args.mode == "linear":  # logistic regression on those features
+        return Classifier(backbone, probe, len(train), {}, {"weight_decay": weight_decay}, bank)
+
+    lrs = args.lr or classifiers.finetune_lrs(backbone)  # fine-tuning trains a copy of the whole network
     tuned, head, lr = classifiers.finetune(backbone, train, n_classes, config, args.workers, args.epochs, lrs)
-    return Classifier(tuned, head, len(train), {"epochs": args.epochs, "rates": list(lrs)}, {"lr": lr})
+    return Classifier(tuned, head, len(train), {"epochs": args.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 
 
-def score(scores: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
-    """Accuracies in per cent, from the test items' scores (N, classes) and labels (N,)."""
-    per_class = {}
-    for label in labels.unique().tolist():
-        members = labels == label
-        per_class[classes[label]] = accuracy(scores[members], labels[members])
-    top1 = accuracy(scores, labels)
+def score(scores: Tensor, test: Split, classes: list[str]) -> dict[str, Any]:
+    """Accuracies in per cent, from the test items' scores (N, classes). In the interval, a group counts as one."""
+    members = {classes[label]: test.labels == label for label in test.labels.unique().tolist()}
+    per_class = {name: accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()}
+    top1 = accuracy(scores, test.labels)
     return {
         "top1": top1,
-        "top1_interval": accuracy_interval(top1, len(labels)),
+        "top1_interval": accuracy_interval(top1, effective_units(np.ones(len(test)), test.groups)),
         "balanced": sum(per_class.values()) / len(per_class),
-        "top5": accuracy(scores, labels, top=5),
+        "top5": accuracy(scores, test.labels, top=5),
         "per_class": per_class,
-        "n_test": len(labels),
+        "n_per_class": {name: int(rows.sum()) for name, rows in members.items()},
+        "n_test": len(test),
     }
+
+
+def alternatives(
+    task: Task, args: argparse.Namespace, classifier: Classifier, scores: Tensor, labels: Tensor
+) -> dict[str, Any]:
+    """The top-1 accuracies to read this one beside."""
+    found: dict[str, Any] = {"guess": guessing(task.train.labelled().labels, labels)}
+    if classifier.probe:  # fine-tuning can do worse than leaving the backbone frozen
+        frozen = embed_checked(task.backbone, task.test, task.config, args.workers)
+        found["probe_top1"] = accuracy(classifier.probe(frozen.vectors), frozen.split.labels)
+    if task.copies:  # what the test split would score with its copies of training images left in
+        copies = embed_checked(classifier.backbone, task.copies, task.config, args.workers)
+        top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.split.labels]))
+        found["with_copies"] = {"top1": top1, "n_copies": len(copies.split), "list": str(task.copies_list or "")}
+    return found
 
 
 def report(result: dict[str, Any]) -> None:
@@ -113,18 +131,28 @@ def report(result: dict[str, Any]) -> None:
     which = f", the {_CLASSES_SHOWN} worst" if len(ranked) > _CLASSES_SHOWN else ""
     console.print0(f"Accuracy by class{which}:")
     for name, percent in ranked[:_CLASSES_SHOWN]:
-        console.print0(f"{percent:7.1f}%  {name}")
-    chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
-    low, high = result["top1_interval"]
-    protocol = result["mode"]
+        console.print0(f"{percent:7.1f}% of {result['n_per_class'][name]:<6,} {name}")
+
+    protocol, (low, high) = result["mode"], result["top1_interval"]
     if result["random_init"] or result["initial"]:
         protocol += ", untrained backbone" if result["random_init"] else ", starting weights"
+    top5 = f", top-5 {result['top5']:.2f}%" if len(ranked) > 5 else ""
+    chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
     console.print0(
-        f"{protocol}: "
-        f"top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}), "
-        f"balanced {result['balanced']:.2f}%, top-5 {result['top5']:.2f}% "
+        f"{protocol}: top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}), "
+        f"balanced {result['balanced']:.2f}%{top5} "
         f"({result['n_train']:,} training and {result['n_test']:,} test items{chosen})"
     )
+    console.print0(
+        f"always guessing the largest class: top-1 {result['guess']:.2f}%, balanced {100 / len(ranked):.2f}%"
+    )
+    if "probe_top1" in result:
+        advice = ", so fine-tuning did worse: use --mode linear" if result["probe_top1"] > result["top1"] else ""
+        console.print0(f"a linear probe on the frozen backbone: top-1 {result['probe_top1']:.2f}%{advice}")
+    if copies := result.get("with_copies"):
+        console.print0(
+            f"with {copies['n_copies']:,} copies of training images in the test: top-1 {copies['top1']:.2f}%"
+        )
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -148,14 +176,14 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         default="linear",
         help="how to classify (default: linear); sgd is the papers' linear probe, on augmented images",
     )
-    add("--epochs", type=cli.number(int, 1), help="the length of sgd (default: 90) or finetune (10, or 200 steps)")
+    add("--epochs", type=cli.number(int, 1), help="the length of sgd (default: 90) or finetune (10)")
     add(
         "--lr",
         type=positive,
         nargs="+",
-        help="the learning rates to try (default: ten from 0.001 to 30 for sgd, and 1e-4, 1e-3 and 1e-2 for finetune)",
+        help="the learning rates to try (default: ten from 0.001 to 30 for sgd; three or four for finetune)",
     )
-    add("--knn-k", type=cli.number(int, 1), metavar="K", help="neighbours that vote (default: 200, or 1/10 of labels)")
+    add("--knn-k", type=cli.number(int, 1), metavar="K", help="neighbours that vote (default: up to 200)")
     add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
 
     add = parser.add_argument_group("the results").add_argument

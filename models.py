@@ -21,7 +21,7 @@ import losses
 import networks
 import utils
 from augment import Policy, to_device
-from config import Config
+from config import PARENTS, Config
 from networks import Encoder, PatchEncoder, SequenceEncoder, build_backbone, group_batch_norm, mlp
 from utils import UserError, all_reduce_mean, cosine_schedule, gather, my_rows
 
@@ -42,6 +42,7 @@ class Method(nn.Module):
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         if name:
+            PARENTS[name] = [other for other, kind in _METHODS.items() if issubclass(cls, kind)]
             _METHODS[name] = cls
 
     def __init__(self) -> None:

@@ -40,7 +40,8 @@ _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
 
 def _evaluate(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
-    (bank, bank_labels), (queries, labels) = check.features(backbone, 0, hardware.pick_precision("auto", CPU))
+    labelled, tested = check.features(backbone, 0, hardware.pick_precision("auto", CPU))
+    bank, bank_labels, queries, labels = labelled.vectors, labelled.split.labels, tested.vectors, tested.split.labels
     if not (bank.isfinite().all() and queries.isfinite().all()):
         return {"kNN": math.nan, "probe": math.nan}  # the training diverged
     probes = []

@@ -113,7 +113,7 @@ if __name__ == "__main__":
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TWOVIEW_CACHE"] = scratch
-        results, originals = Results(args.out, "loading"), sources.everything_in(args.data, audio=False)
+        results, originals = Results(args.out, "loading"), sources.everything_in(args.data, Config())
         photos = [Path(shutil.copy(originals.path(row), scratch)) for row in range(min(len(originals), 1000))]
         for part in args.parts:
             parts[part](photos, Path(scratch), results)

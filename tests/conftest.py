@@ -1,7 +1,12 @@
+import json
+
 import pytest
 import torch
 
-from helpers import run, write_images, write_sounds
+import linear_eval
+from twoview.data import sources
+
+from helpers import call, run, write_images, write_sounds
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +50,28 @@ def data(request, method):
     return request.getfixturevalue("sounds" if method == "cpc" else "images")
 
 
+@pytest.fixture
+def evaluate(capsys):
+    """What linear_eval.py --json prints."""
+
+    def result(*words):
+        capsys.readouterr()
+        call(linear_eval, *words, "--json", "--workers", 0, "--device", "cpu")
+        return json.loads(capsys.readouterr().out)
+
+    return result
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory, images):
     out = tmp_path_factory.mktemp("run")
     run("simclr", images, out)
     return out / "checkpoint.pt"
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Every data set that a command loads."""
+    datasets, load = [], sources.load
+    monkeypatch.setattr(sources, "load", lambda *args, **more: datasets.append(load(*args, **more)) or datasets[-1])
+    return datasets

@@ -1,5 +1,6 @@
 """Small data and small runs for the tests."""
 
+import functools
 import itertools
 import json
 import os
@@ -59,6 +60,42 @@ def write_images(folder, per_class, mixed_sizes=False, seed=0):
     return folder
 
 
+@functools.cache
+def garments(label):
+    """The bundled sample's gray images of one class, (1000, 28, 28)."""
+    with np.load(ROOT / "assets" / "sample.npz") as sample:
+        return sample["train_images"][sample["train_labels"] == label]
+
+
+def save_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_table(path, header, rows):
+    path.write_text(header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+    return path
+
+
+def write_shots(folder, seed, n_objects=60, n_shots=6):
+    """Shots of bags, with labels that mean nothing: other exposures, shifts of up to 2 px, noise, and JPEG or PNG.
+
+    grouped.csv lists them with their objects. Returns its rows.
+    """
+    rng, rows = np.random.default_rng(seed), []
+    for number, pixels in enumerate(garments(8)[rng.permutation(1000)[:n_objects]]):
+        for shot in range(n_shots):
+            top, left = rng.integers(3, size=2)
+            shifted = np.pad(pixels, 1)[top : top + 28, left : left + 28]
+            noisy = shifted * rng.uniform(0.6, 1) + rng.integers(9, size=(28, 28))
+            file = f"{'ab'[number % 2]}/{number}-{shot}.{['png', 'jpg'][shot % 2]}"
+            save_image(folder / file, noisy.clip(0, 255).astype("u1"), quality=90)
+            rows.append((file, file[0], f"object {number}"))
+    write_table(folder / "grouped.csv", "path,label,group", rows)
+    return rows
+
+
 def write_sounds(folder, per_class, seed=0):
     soundfile = pytest.importorskip("soundfile")
     rng = np.random.default_rng(seed)
@@ -84,6 +121,14 @@ def flags(method, data, out, *more):
 def run(method, data, out, *more):
     """Train in this process, and return the checkpoint."""
     train.main(flags(method, data, out, *more))
+    return torch.load(out / "checkpoint.pt")
+
+
+def adapt(method, data, out, *more):
+    """`run` without a --recipe."""
+    words = flags(method, data, out, *more)
+    del words[words.index("--recipe") : words.index("--recipe") + 2]
+    train.main(words)
     return torch.load(out / "checkpoint.pt")
 
 

@@ -17,7 +17,7 @@ import export
 import linear_eval
 import train
 from twoview import console
-from twoview.data import cache
+from twoview.data import cache, identity
 from twoview.data.cache import ImageCache
 from twoview.data.images import DecodeOptions, read_image
 from twoview.data.unreadable import UnreadableError
@@ -164,12 +164,12 @@ def test_a_run_is_the_same_with_the_cache_off_small_cold_or_warm(photos, tmp_pat
     assert sorted(photos.rglob("*")) == files
 
 
-def test_training_the_monitor_and_evaluation_decode_a_file_once_between_them(photos, tmp_path, decoded, monkeypatch):
+def test_training_the_monitor_and_evaluation_share_what_they_decode(photos, tmp_path, decoded, monkeypatch):
     monkeypatch.setattr("twoview.data.sources.hold_if_small", lambda split: split)  # which looks at the first files
     run("simclr", photos, tmp_path, "--max-steps", 7, "--eval-every", 1)
     call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
     call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")
-    assert len(decoded) == 63 and set(decoded.values()) == {1}
+    assert len(decoded) == 63 and set(decoded.values()) == {2}  # for its identity, and for its pixels
 
 
 def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path, folder):
@@ -177,7 +177,9 @@ def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path,
         (tmp_path / "data" / str(i % 2)).mkdir(parents=True, exist_ok=True)
         photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))  # 16 kB for training, 52 kB for the monitor
     run("simclr", tmp_path / "data", tmp_path / "run", "--eval-every", 2, "--cache-gb", 0.0015)
-    assert sum(entry.stat().st_size < 20_000 for entry in kept(folder)) == 32
+    assert (
+        sum(12_000 < entry.stat().st_size < 20_000 and b"3]" in entry.read_bytes()[:40] for entry in kept(folder)) == 32
+    )
 
 
 def test_an_image_that_another_program_let_through_truncated_is_not_served(tmp_path):
@@ -205,9 +207,25 @@ def test_a_read_only_cache_still_serves(tmp_path, decoded):
 
 def test_a_run_says_where_the_images_go_or_why_they_cannot(photos, folder, tmp_path, monkeypatch, capsys):
     cached = run("simclr", photos, tmp_path / "cached", "--cache-gb", 2)
-    assert f"kept in {folder}, up to --cache-gb 2\n" in capsys.readouterr().out
+    assert f"kept in {folder}, up to --cache-gb 2\n" in capsys.readouterr().err
     (tmp_path / "file").touch()
     monkeypatch.setenv("TWOVIEW_CACHE", str(tmp_path / "file"))
     assert_identical(run("simclr", photos, tmp_path / "streamed")["model"], cached["model"])
     said = capsys.readouterr()
-    assert "Not a directory): set TWOVIEW_CACHE" in said.err and "are kept in" not in said.out
+    assert "Not a directory): set TWOVIEW_CACHE" in said.err and "are kept in" not in said.err
+
+
+def test_export_says_where_images_go_and_follows_the_xdg_convention(checkpoint, photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("TWOVIEW_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    call(export, checkpoint, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0)
+    folder = tmp_path / "twoview" / "decoded"
+    assert f"kept in {folder}" in capsys.readouterr().err and len(kept(folder)) == 63
+
+
+def test_a_new_file_costs_only_its_own_chunk_of_identities(tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr(identity, "_CHUNK", 4)
+    paths = [photo(tmp_path / f"{i:03}.png", i, (8, 8)) for i in range(100)]
+    first = identity.identify(paths[1:], DecodeOptions(), ImageCache(), 0)
+    decoded.clear()
+    assert (identity.identify(paths, DecodeOptions(), ImageCache(), 0)[1:] == first).all() and 0 < len(decoded) < 60

@@ -6,14 +6,17 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import compare
 import linear_eval
+import losses
+import train
 from twoview import tables
 from twoview.runs import comparison, report
 
-from helpers import call, metrics, refusal, run, stop_at, write_images
+from helpers import call, flags, metrics, random_image, refusal, run, stop_at, write_images
 
 
 @pytest.fixture(scope="module")
@@ -119,5 +122,34 @@ def test_the_curve_has_the_seeds_range_and_the_time_of_training(runs, tmp_path, 
 def test_bad_input_gets_one_line(runs, tmp_path):
     (tmp_path / "table.csv").write_text("mine")
     assert "exists already" in refusal(call, compare, runs / "byol-0", "--csv", tmp_path / "table.csv")
-    assert "there is no file" in refusal(call, compare, tmp_path)
+    assert "none of these is a run" in refusal(call, compare, tmp_path)
+    assert "there is no folder" in refusal(call, compare, tmp_path / "misspelt")
     assert ".png" in refusal(call, compare, runs / "byol-0", "--plot", tmp_path / "curves.txt")
+
+
+def test_a_folder_that_is_no_run_is_skipped_and_a_diverged_run_is_called_so(runs, images, capsys, monkeypatch):
+    (runs / "notes").mkdir()
+    (runs / "table.csv").touch()
+    nt_xent, factors = losses.nt_xent, iter([1, torch.nan, 1])
+    monkeypatch.setattr(losses, "nt_xent", lambda *args, **more: nt_xent(*args, **more) * next(factors))
+    refusal(train.main, flags("simclr", images, runs / "hot", "--lr", 9))
+    capsys.readouterr()
+    call(compare, *sorted(runs.iterdir()))
+    said = capsys.readouterr()
+    assert "notes is no run" in said.err and "table.csv is no run" in said.err
+    assert "| 0 (diverged) | diverged |" in said.out and "always guessing gives 33.3" in said.out
+
+
+def test_streamed_data_counts_by_its_pixels_and_not_by_its_names(photos, tmp_path, table):
+    other = shutil.copytree(photos, tmp_path / "other")
+    for seed, file in enumerate(sorted(other.rglob("*.png"))):
+        random_image(np.random.default_rng(seed), size=Image.open(file).size).save(file)
+    with stop_at(1), pytest.raises(SystemExit):
+        run("simclr", photos, out := tmp_path / "runs" / "photos")
+    assert "--data has changed" in refusal(call, train, "--out", out, "--resume", "--data", other)
+    run("simclr", photos, out, "--resume")
+    run("simclr", other, tmp_path / "runs" / "other", "--seed", 1)
+    for data in photos, other:
+        call(linear_eval, out, "--mode", "knn", "--data", data, "--workers", 0)
+    rows, _ = table(tmp_path / "runs")
+    assert [row["seeds"] for row in rows] == ["1", "0"] and {"knn (1)", "knn (2)"} < set(rows[0])

@@ -109,3 +109,12 @@ def test_a_forks_extra_setting_gives_a_warning_and_stays_in_its_checkpoint(image
     torch.save(saved, tmp_path / "fork.pt")
     call(linear_eval, tmp_path / "fork.pt", "--mode", "knn")
     assert "top-1" in capsys.readouterr().out
+
+
+def test_a_subclass_has_its_parents_settings(capsys, monkeypatch):
+    class Child(models.BYOL, name="child"):
+        pass
+
+    monkeypatch.setitem(RECIPES, ("quick", "child"), RECIPES["quick", "byol"])
+    assert settings.resolve("child", rising_momentum=False).in_use()["rising_momentum"] is False
+    assert not capsys.readouterr().err

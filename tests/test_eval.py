@@ -1,7 +1,7 @@
 """linear_eval.py, and the classifiers under it."""
 
-import json
 import math
+import re
 import shutil
 
 import pytest
@@ -10,23 +10,16 @@ import torch.nn.functional as F
 import torchvision
 from PIL import Image
 
+import export
 import linear_eval
+import twoview
+from twoview.data.dataset import Split
 from twoview.evaluation import classifiers
 from twoview.evaluation.knn import knn_scores
 from twoview.evaluation.metrics import accuracy
 from twoview.weights.saved import open_ours
 
-from helpers import COLOURS, assert_identical, call, refusal, run
-
-
-@pytest.fixture
-def evaluate(capsys):
-    def result(*words):
-        capsys.readouterr()
-        call(linear_eval, *words, "--json", "--workers", 0, "--device", "cpu")
-        return json.loads(capsys.readouterr().out)
-
-    return result
+from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 
 
 def blobs(n):
@@ -47,8 +40,9 @@ def test_knn_matches_a_loop():
 
 def test_the_scores_of_a_small_case():
     scores, labels = torch.arange(7.0).repeat(5, 1), torch.tensor([6, 6, 5, 2, 1])
-    result = linear_eval.score(scores, labels, list("abcdefg"))
+    result = linear_eval.score(scores, Split(labels), list("abcdefg"))
     assert (result["top1"], result["top5"], result["balanced"]) == (40, 80, 25)
+    assert result["n_per_class"] == {"b": 1, "c": 1, "f": 1, "g": 2}
     assert result["per_class"] == {"b": 0, "c": 0, "f": 0, "g": 100}
 
 
@@ -60,14 +54,14 @@ def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
     assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
 
 
-@pytest.mark.parametrize("mode", [["linear"], ["knn"], ["finetune", "--epochs", 12, "--lr", 1e-3]], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], ["knn"], ["finetune", "--epochs", 1, "--lr", 1e-3]], ids=lambda m: m[0])
 def test_each_mode_tells_three_colours_apart(mode, checkpoint, evaluate):
     result = evaluate(checkpoint, "--mode", *mode)
     assert (result["n_train"], result["n_test"]) == (48, 15)
     assert result["top1"] > 90 and list(result["per_class"]) == list(COLOURS)
 
 
-@pytest.mark.parametrize("mode", [["linear"], ["finetune", "--epochs", 3]], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1])], ids=lambda m: m[0])
 def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoint, images, tmp_path, evaluate):
     swapped = shutil.copytree(images, tmp_path / "swapped")
     for old, new in ("red", "was-red"), ("blue", "red"), ("was-red", "blue"):
@@ -80,9 +74,10 @@ def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoi
     assert_identical(*(torch.load(tmp_path / f"{d.name}.pt")["head"] for d in (images, swapped)))
 
 
+@pytest.mark.slow
 def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkpoint, tmp_path, evaluate):
     evaluate(checkpoint, "--save", tmp_path / "probe.pt")
-    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 2, "--lr", 1e-3)
+    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 1, "--lr", 1e-3)
     paths = checkpoint, tmp_path / "probe.pt", tmp_path / "tuned.pt"
     before, probed, tuned = (open_ours(path).tensors for path in paths)
     assert_identical(probed, before)
@@ -127,7 +122,7 @@ def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_pa
     assert ("saw these test images" in capsys.readouterr().err) == (holdout == 0)
 
 
-@pytest.mark.parametrize("mode", [["linear"], ["finetune", "--epochs", 8, "--lr", 1e-3]], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1, "--lr", 1e-3])], ids=lambda m: m[0])
 def test_audio_is_evaluated_too(mode, sounds, tmp_path, evaluate):
     run("cpc", sounds, tmp_path)
     assert evaluate(tmp_path / "checkpoint.pt", "--mode", *mode)["top1"] >= 90
@@ -145,3 +140,52 @@ def test_bad_input_gets_one_line(checkpoint, images, tmp_path):
         ([checkpoint, "--epochs", 3], "--mode finetune"),
     ]:
         assert named in refusal(call, linear_eval, *words)
+
+
+def test_the_report_has_counts_and_the_guess_and_no_top_5_of_three_classes(checkpoint, capsys):
+    call(linear_eval, checkpoint, "--mode", "knn")
+    said = capsys.readouterr().out
+    assert "top-5" not in said and re.search(r"% of 5 +red", said) and "largest class: top-1 33.33%" in said
+
+
+def test_knn_finds_a_small_class_beside_a_large_one():
+    labels = (torch.arange(2000) < 30).long()
+    bank, queries = (
+        torch.randn(2000, 8) + 8 * labels[:, None] * torch.eye(8)[0] + 9,
+        torch.randn(50, 8) + 8 * torch.eye(8)[0] + 9,
+    )
+    assert knn_scores(queries, bank, labels, 2).argmax(dim=1).float().mean() > 0.9
+    assert knn_scores(queries, bank, labels, 2, k=200).argmax(dim=1).sum() == 0
+
+
+@pytest.mark.slow
+def test_ten_epochs_of_few_labels_are_enough_steps_to_learn_and_the_probe_stands_beside(checkpoint, tmp_path, evaluate):
+    for label in 4, 5, 8:
+        for i, pixels in enumerate(garments(label)[:46]):
+            save_image(tmp_path / ("train" if i < 16 else "test") / str(label) / f"{i}.png", pixels)
+    result = evaluate(
+        checkpoint, "--data", tmp_path, "--mode", "finetune", "--epochs", 10, "--lr", 1e-3, "--image-size", 16
+    )
+    assert (
+        result["top1"] > 80
+        and result["probe_top1"] == evaluate(checkpoint, "--data", tmp_path, "--image-size", 16)["top1"]
+    )
+
+
+def test_fine_tuning_below_the_probe_says_so(checkpoint, evaluate, capsys):
+    linear_eval.report(evaluate(checkpoint) | {"top1": 60, "probe_top1": 72})
+    assert "top-1 72.00%, so fine-tuning did worse" in capsys.readouterr().out
+
+
+def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoint, images, tmp_path, evaluate):
+    words = [checkpoint, "--mode", "finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e12]
+    assert evaluate(*words, 1e-3)["chosen"] == {"lr": 1e-3}
+    assert "not finite" in refusal(call, linear_eval, *words, "--save", tmp_path / "c.pt")
+    saved = torch.load(checkpoint)
+    saved["model"] = {key: x * 1e12 if key.endswith("0.weight") else x for key, x in saved["model"].items()}
+    torch.save(saved, tmp_path / "diverged.pt")
+    assert "not finite" in refusal(
+        call, export, tmp_path / "diverged.pt", "--embeddings", tmp_path / "e.npz", "--data", images
+    )
+    assert "not finite" in refusal(twoview.load(tmp_path / "diverged.pt").embed, images / "test")
+    assert [path.name for path in tmp_path.iterdir()] == ["diverged.pt"]

@@ -75,9 +75,25 @@ def test_predictions_name_the_right_files_and_stay_text(checkpoint, photos, tmp_
 
 
 def test_only_names_that_a_spreadsheet_would_change_get_an_apostrophe():
-    for name in "=1+1", "+a", "-a", "@a", " =a", "\ta", "'a", "007", "1e5", "3-4", "1/2", "1.50", "12:30", "1" * 16:
+    for name in (
+        "=1+1",
+        "+a",
+        "-a",
+        "@a",
+        " =a",
+        "\ta",
+        "'a",
+        "007",
+        "1e5",
+        "3-4",
+        "1/2",
+        "-1+2",
+        "00.5",
+        "12:30",
+        "1" * 16,
+    ):
         assert tables.as_text(name) == "'" + name
-    for name in "cat", "7", "0", "120", "a=b", "2024/1.jpg", "e":
+    for name in "cat", "7", "0", "120", "0.5", "1.0", "-1", "a=b", "2024/1.jpg", "e":
         assert tables.as_text(name) == name
 
 

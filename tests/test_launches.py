@@ -69,7 +69,7 @@ def test_nothing_is_compiled_after_the_first_step(method, data, tmp_path, monkey
 @pytest.mark.parametrize(("kind", "method"), [("photos", "simclr"), ("sounds", "cpc")])
 def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, request, monkeypatch):
     c = config.resolve(method, batch_size=30)
-    batches = TrainingBatches(sources.load(str(request.getfixturevalue(kind)), c.audio).train, c, slice(15, 30))
+    batches = TrainingBatches(sources.load(str(request.getfixturevalue(kind)), c).train, c, slice(15, 30))
     expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], loader.stream
 
     def measuring(*arguments):

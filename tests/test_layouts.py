@@ -1,8 +1,10 @@
 """Folders and tables as people keep them give the clean layout's splits, or a refusal that says what to change."""
 
+import csv
 import json
 import zlib
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -10,7 +12,7 @@ import export
 import linear_eval
 from twoview.data import sources
 
-from helpers import call, refusal, run
+from helpers import call, garments, refusal, run, save_image, write_table
 
 ITEMS = [(label, "train" if i < 4 else "test", f"{10 * c + i:03}") for c, label in enumerate("abc") for i in range(6)]
 CLEAN = {part: {name: label for label, where, name in ITEMS if where == part} for part in ("train", "test")}
@@ -71,6 +73,7 @@ def test_it_is_read_as_the_clean_layout(train, test, more, tmp_path):
         ("train/{c}", "other/{c}", [], "train looks like a split"),
         ("seg_train/{c}", "seg_other/{c}", [], "seg_train looks like a split"),
         ("{c}", "test", [], "test looks like a split"),
+        ("IMAGES", "Validation_Images", [], "Validation_Images looks like a split"),
         ("val/{c}", "test/{c}", [], "test looks like a split"),
         ("train/{c}", "test/{c}s", [], "test has as, bs, cs, and training has a, b, c"),
         (
@@ -106,9 +109,41 @@ def test_it_says_how_it_read_the_data(tmp_path, capsys):
     assert "left out: val (6 files), which has no classes" in said and "(1 .txt)" in said
 
 
-def test_masks_beside_images_get_a_warning(tmp_path, capsys):
-    sources.load(str(write(tmp_path, ["images/1.png", "masks/1.png"])))
-    assert "warning: masks is taken for a class" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("{c}/{i}.jpg", "{c}/{i}.png"), ("{c}/{i}.png", "{c}/{i}_mask.png"), ("images/{c}{i}.png", "masks/{c}{i}.png")],
+)
+def test_masks_are_refused_and_photos_in_their_place_are_not(image, mask, tmp_path):
+    for kind, second in ("masks", lambda x: (x > 99).astype("u1") * 255), ("photos", np.fliplr):
+        for c in 4, 8:
+            for i, pixels in enumerate(garments(c)[:5]):
+                save_image(tmp_path / kind / image.format(c=c, i=i), pixels)
+                save_image(tmp_path / kind / mask.format(c=c, i=i), second(pixels))
+    assert "masks" in refusal(sources.load, str(tmp_path / "masks")).removeprefix(f"in {tmp_path / 'masks'}")
+    dataset = sources.load(str(tmp_path / "photos"))
+    assert len(dataset.train) + len(dataset.test) == 20
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "_classes.csv"])
+def test_a_table_in_each_split_gives_the_labels(name, tmp_path):
+    lay_out(tmp_path, "{part}")
+    for part in "train", "test":
+        rows = [(f"{file}.png", label) for label, where, file in ITEMS if where == part]
+        if name == "metadata.csv":
+            write_table(tmp_path / part / name, "file_name,label", rows)
+        else:
+            write_table(
+                tmp_path / part / name, "filename, a, b, c", [(f, *(int(c == x) for x in "abc")) for f, c in rows]
+            )
+    assert understood(sources.load(str(tmp_path))) == CLEAN
+
+
+def test_a_file_with_two_classes_is_refused_and_captions_are_no_labels(tmp_path):
+    write(tmp_path, ["1.png", "2.png"])
+    write_table(tmp_path / "metadata.csv", "file_name,text", [("1.png", "a cat")])
+    assert not sources.load(str(tmp_path)).classes
+    write_table(tmp_path / "_classes.csv", "filename,a,b", [("1.png", 1, 0), ("2.png", 1, 1)])
+    assert "line 3" in refusal(sources.load, str(tmp_path))
 
 
 @pytest.fixture
@@ -139,6 +174,9 @@ def table(tmp_path):
         {"header": "Labels; of the garments, 2024\n\npath,label,split", "below": ",,\n\n  \npath,label,split\n"},
         {"header": 'sep=;\n"A title";;\n;;\npath;label;split', "row": "images/{name}.png;{label};{part}\n;;"},
         {"header": ",id,note,label,split,,", "row": '7,{n},"a; b, c\nd",{label},{part},,'},  # and no leading zeros
+        {"header": "id,image_path,label,split", "row": "{n}1,images/{name}.png,{label},{part}"},
+        {"header": "filepath,label,split", "row": "/data/project/images/{name}.png,{label},{part}"},
+        {"header": "file_name,label,split", "row": "D:\\scans\\{name}.png,{label},{part}"},
         {"header": "id,split,path,label", "row": "7,{part},images/{name}.png,{label}", "below": "8,train,000.png,a"},
     ],
     ids=str,
@@ -152,6 +190,10 @@ def test_a_table_as_people_save_it(form, table):
     [
         ({"code": "utf-16"}, "CSV UTF-8"),
         ({"header": "image,kind,split"}, "no header with a file column"),
+        ({"header": "image_name,target,split"}, "but image_name, target, split: add --columns"),
+        ({"header": "id,photo,label", "row": "{n},images/{name}.png,{label}"}, "add --columns path=photo"),
+        ({"header": "path,label,Patient ID", "row": "images/{name}.png,{label},{n}"}, "--columns group=patientid"),
+        ({"header": "path,label,group", "row": "{name},{label},", "below": "extra,a,g"}, "line 2, has no group"),
         ({"header": "path,label,label"}, "two columns called label"),
         ({"below": "images/000.png,b,train"}, "images/000.png (lines 2 and 20)"),
         ({"below": "images/000.png,a,b,train"}, "line 20, has more cells"),
@@ -160,7 +202,7 @@ def test_a_table_as_people_save_it(form, table):
         ({"below": "extra.png,N/A,train"}, "is N/A a class"),
         ({"below": "extra.png,a,fold1"}, "line 20: the split is fold1"),
         ({"below": "extra.png,a,"}, "line 20: the split is empty"),
-        ({"below": "twice,a,train"}, "could be x/twice.png, y/twice.png"),
+        ({"row": "{name},{label},{part}", "below": "twice,a,train"}, "could be x/twice.png, y/twice.png"),
         ({"row": "elsewhere/{name}.png,{label},{part}"}, "elsewhere/000.png (line 2)"),
         ({"header": "path,label,split,group", "row": "{name},{label},{part},{label}"}, "group a both in training"),
     ],
@@ -178,10 +220,35 @@ def test_a_missing_file_is_named_and_an_empty_class_is_unlabelled(table, tmp_pat
     assert "gone.png (line 20)" in capsys.readouterr().err
 
 
-def test_a_group_stays_on_one_side(tmp_path):
+def test_a_missing_file_is_not_replaced_by_its_namesake(table, tmp_path, capsys):
+    write(tmp_path, ["masks/gone.png"])
+    assert understood(sources.load(table(below="gone.png,a,train"))) == CLEAN
+    assert "gone.png (line 20)" in capsys.readouterr().err
+
+
+def test_columns_names_a_tables_own_headings_in_every_command(table, tmp_path, evaluate):
+    path = table(header="Image Name,target,fold,patient", row="{name},{label},{part},{n}")
+    words = ["--columns", "path=Image Name", "label=target", "split=fold", "group="]
+    run("simclr", path, tmp_path / "run", "--batch-size", 4, *words)
+    assert evaluate(tmp_path / "run")["n_test"] == evaluate(tmp_path / "run", "--data", path, *words)["n_test"] == 6
+    call(export, tmp_path / "run", "--embeddings", tmp_path / "e.npz", "--data", path, *words[:2])
+    assert len(np.load(tmp_path / "e.npz")["paths"]) == 18
+    assert "no column site" in refusal(call, linear_eval, tmp_path / "run", *words[:4], "group=site")
+    assert "path=" in refusal(call, linear_eval, tmp_path / "run", "--columns", "file=name")
+
+
+def test_a_long_table_without_a_header_is_refused_from_its_first_lines(tmp_path, monkeypatch):
+    sniffed, sniff = [], csv.Sniffer.sniff
+    monkeypatch.setattr(csv.Sniffer, "sniff", lambda *given: sniffed.append(1) or sniff(*given))
+    path = write_table(tmp_path / "t.csv", "name,target", [(i, "a") for i in range(5000)])
+    assert "name, target" in refusal(sources.load, str(path)) and len(sniffed) <= 100
+
+
+@pytest.mark.parametrize("heading", ["group", "group_id"])
+def test_a_group_stays_on_one_side(heading, tmp_path):
     rows = [(f"{patient}-{i}", "ab"[(patient + i // 3) % 2], patient) for patient in range(10) for i in range(4)]
     write(tmp_path, [f"{name}.png" for name, *_ in rows])
-    (tmp_path / "t.csv").write_text("id,label,group\n" + "".join(f"{n},{c},{g}\n" for n, c, g in rows))
+    (tmp_path / "t.csv").write_text(f"id,label,{heading}\n" + "".join(f"{n},{c},{g}\n" for n, c, g in rows))
     dataset = sources.load(str(tmp_path / "t.csv"))
     trained, tested = ({file.split(b"-")[0] for file in split.files} for split in (dataset.train, dataset.test))
     assert len(tested) == 2 and not trained & tested and set(dataset.test.labels.tolist()) == {0, 1}

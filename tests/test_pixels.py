@@ -2,9 +2,11 @@
 
 import json
 import struct
+import sys
 import tracemalloc
 import zlib
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ from twoview.data.images import DecodeOptions, find_pixel_range, read_image
 from twoview.data.plain import plain_batches, plain_images
 from twoview.data.unreadable import UnreadableError
 
-from helpers import call, flags, refusal, run
+from helpers import call, flags, random_image, refusal, run, save_image
 
 KINDS = {
     "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
@@ -42,15 +44,15 @@ def every_warning_is_new():
 
 
 @pytest.fixture(scope="module")
-def garments():
+def dim_and_bright():
     """(class, gray pixels) for 20 images of each of three classes. Half are dim, and must stay so."""
     sample = sources.load("sample").train
     chosen = [(label, x) for label in (4, 5, 8) for x in sample.images[sample.labels == label][:20, 0].numpy()]
     return [(label, x // (1 + i % 2)) for i, (label, x) in enumerate(chosen)]
 
 
-def write(folder, garments, convert=np.copy, suffix="png"):
-    for i, (label, pixels) in enumerate(garments):
+def write(folder, dim_and_bright, convert=np.copy, suffix="png"):
+    for i, (label, pixels) in enumerate(dim_and_bright):
         (path := folder / ("test" if i % 5 == 0 else "train") / str(label) / f"{i}.{suffix}").parent.mkdir(
             parents=True, exist_ok=True
         )
@@ -63,9 +65,9 @@ def read(path, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_files_of_high_bit_depth_have_the_contrast_of_their_8_bit_copies(kind, garments, tmp_path, capsys):
-    clean = sources.load(str(write(tmp_path / "clean", garments)))
-    wide = sources.load(str(write(tmp_path / "wide", garments, KINDS[kind], kind[-3:])))
+def test_files_of_high_bit_depth_have_the_contrast_of_their_8_bit_copies(kind, dim_and_bright, tmp_path, capsys):
+    clean = sources.load(str(write(tmp_path / "clean", dim_and_bright)))
+    wide = sources.load(str(write(tmp_path / "wide", dim_and_bright, KINDS[kind], kind[-3:])))
     assert torch.equal(wide.train.images, clean.train.images) and torch.equal(wide.test.images, clean.test.images)
     said = capsys.readouterr().err
     assert said.count("pixel range") == 1 and "warning" not in said
@@ -78,8 +80,11 @@ def test_a_fill_value_hot_pixels_and_nan_do_not_set_the_range():
     assert find_pixel_range(np.array([0] * 9999 + [4000])) == (0, 4000)
 
 
-def test_the_range_travels_with_the_run_the_classifier_and_the_export(garments, tmp_path, capsys):
-    clean, kelvin = write(tmp_path / "clean", garments), write(tmp_path / "k", garments, KINDS["kelvin.tif"], "tif")
+def test_the_range_travels_with_the_run_the_classifier_and_the_export(dim_and_bright, tmp_path, capsys):
+    clean, kelvin = (
+        write(tmp_path / "clean", dim_and_bright),
+        write(tmp_path / "k", dim_and_bright, KINDS["kelvin.tif"], "tif"),
+    )
     saved = run("simclr", kelvin, tmp_path / "run")
     assert saved["config"]["pixel_range"] == (280, 320)
     torch.testing.assert_close(saved["model"], run("simclr", clean, tmp_path / "clean-run")["model"], rtol=0, atol=0)
@@ -87,27 +92,67 @@ def test_the_range_travels_with_the_run_the_classifier_and_the_export(garments, 
     call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "w.pt")
     assert json.loads((tmp_path / "w.json").read_text())["pixel_range"] == [280, 320]
 
-    dim = write(tmp_path / "dim", garments[1:2], KINDS["kelvin.tif"], "tif")  # alone, it would get a range of its own
+    dim = write(
+        tmp_path / "dim", dim_and_bright[1:2], KINDS["kelvin.tif"], "tif"
+    )  # alone, it would get a range of its own
     call(export, tmp_path / "w.pt", "--embeddings", tmp_path / "e.npz", "--data", dim, "--device", "cpu")
     model = twoview.load(tmp_path / "w.pt", device="cpu")
-    expected = model.embed(Image.fromarray(garments[1][1]))
+    expected = model.embed(Image.fromarray(dim_and_bright[1][1]))
     np.testing.assert_allclose(np.load(tmp_path / "e.npz")["embeddings"], expected, atol=1e-5)
     np.testing.assert_allclose(model.embed(dim.rglob("*.tif")), expected, atol=1e-5)
 
-    capsys.readouterr()
-    call(
-        linear_eval,
-        tmp_path / "run",
-        "--mode",
-        "knn",
-        "--data",
-        write(tmp_path / "f", garments, KINDS["signed.tif"], "tif"),
+    other_units = write(tmp_path / "f", dim_and_bright, KINDS["signed.tif"], "tif")
+    assert "outside the model's pixel range of 280 to 320" in refusal(
+        call, linear_eval, tmp_path / "run", "--data", other_units
     )
-    assert "outside the pixel range of 280 to 320" in capsys.readouterr().err
+    assert run("simclr", dim.parent / "k", tmp_path / "more", "--init", tmp_path / "run")["config"]["found_pixel_range"]
 
 
-def test_the_flag_sets_the_range(garments, tmp_path, capsys):
-    folder = write(tmp_path / "data", garments, KINDS["twelve-bit.png"])
+def test_a_given_range_stays_with_the_model_on_other_data(dim_and_bright, tmp_path):
+    first, other = (write(tmp_path / name, dim_and_bright, KINDS["twelve-bit.png"]) for name in ("first", "other"))
+    run("simclr", first, tmp_path / "run", "--pixel-range", 100, 3000, "--max-steps", 1)
+    for flag in "--init", "--like":
+        saved = run("simclr", other, tmp_path / flag, flag, tmp_path / "run", "--max-steps", 1)
+        assert saved["config"]["pixel_range"] == (100, 3000)
+
+
+def test_a_model_without_a_range_refuses_files_that_need_one(checkpoint, dim_and_bright, tmp_path):
+    folder = write(tmp_path / "data", dim_and_bright[:4], KINDS["twelve-bit.png"])
+    words = [checkpoint, "--embeddings", tmp_path / "e.npz", "--data", folder, "--device", "cpu"]
+    assert "add --pixel-range 0 4095" in refusal(call, export, *words)
+    for image in (path := next(folder.rglob("*.png"))), Image.open(path):
+        assert "pixel_range=" in refusal(twoview.load(checkpoint).embed, image)
+    call(export, *words, "--pixel-range", 0, 4095)
+    alone = [
+        twoview.load(checkpoint, device="cpu", pixel_range=(0, 4095)).embed(folder / name)
+        for name in np.load(tmp_path / "e.npz")["paths"]
+    ]
+    np.testing.assert_allclose(np.concatenate(alone), np.load(tmp_path / "e.npz")["embeddings"], atol=1e-5)
+
+
+def test_16_bit_colour_that_pillow_has_cut_is_refused(checkpoint, tmp_path):
+    levels = np.random.default_rng(0).integers(256, size=(32, 32, 3))
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", (levels * 4).astype("u2"), photometric="rgb")
+    model = twoview.load(checkpoint, device="cpu", pixel_range=(0, 1020))
+    for image in Image.open(tmp_path / "a.tif"), Image.open(tmp_path / "a.tif").convert("RGB"):
+        assert "pass its path" in refusal(model.embed, image)
+    for image in levels.astype("u1"), Image.open(save_image(tmp_path / "8-bit.png", levels.astype("u1"))):
+        np.testing.assert_allclose(model.embed(image), model.embed(tmp_path / "a.tif"), atol=1e-5)
+
+
+def test_heic_photos_are_read_or_their_extra_is_named(tmp_path, monkeypatch):
+    image = random_image(np.random.default_rng(0))
+    image.save(tmp_path / "a.jpg")
+    (tmp_path / "b.HEIC").touch()
+    with mock.patch.dict(sys.modules, pillow_heif=None):
+        assert "pip install pillow-heif" in refusal(sources.load, str(tmp_path))
+    pytest.importorskip("pillow_heif").from_pillow(image).save(tmp_path / "b.HEIC", quality=100)
+    jpeg, heic = sources.load(str(tmp_path)).train.images.float()
+    assert (jpeg - heic).abs().mean() < 6
+
+
+def test_the_flag_sets_the_range(dim_and_bright, tmp_path, capsys):
+    folder = write(tmp_path / "data", dim_and_bright, KINDS["twelve-bit.png"])
     assert run("simclr", folder, tmp_path / "a", "--pixel-range", -5, 65535)["config"]["pixel_range"] == (-5, 65535)
     assert "lose contrast" in capsys.readouterr().err
     assert "lower value first" in refusal(train.main, flags("simclr", folder, tmp_path / "b", "--pixel-range", 9, 9))
@@ -136,14 +181,14 @@ def test_a_16_bit_colour_png_keeps_its_low_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
-def test_a_turned_gray_tiff_is_upright(dtype, garments, tmp_path):
-    upright = np.pad(garments[0][1], ((0, 0), (6, 6)))
+def test_a_turned_gray_tiff_is_upright(dtype, dim_and_bright, tmp_path):
+    upright = np.pad(dim_and_bright[0][1], ((0, 0), (6, 6)))
     Image.fromarray(np.rot90(upright).astype(dtype)).save(tmp_path / "a.tif", tiffinfo={274: 6})
     assert (read(tmp_path / "a.tif", pixel_range=(0, 255)) == upright[:, :, None]).all()
 
 
-def test_a_fourth_channel_gets_a_warning_and_can_be_ignored(garments, tmp_path, capsys):
-    x = garments[0][1]
+def test_a_fourth_channel_gets_a_warning_and_can_be_ignored(dim_and_bright, tmp_path, capsys):
+    x = dim_and_bright[0][1]
     Image.fromarray(np.dstack([x, x, x, np.where(x > 0, 255, 0).astype("u1")])).save(tmp_path / "cut-out.png")
     read(tmp_path / "cut-out.png")
     assert not capsys.readouterr().err
@@ -171,22 +216,22 @@ def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
     assert "extra channel" in capsys.readouterr().err
 
 
-def test_every_format_of_pillow_is_read_and_every_other_file_is_counted(garments, tmp_path, capsys):
+def test_every_format_of_pillow_is_read_and_every_other_file_is_counted(dim_and_bright, tmp_path, capsys):
     suffixes = ["pgm", "ppm", "jp2", "jpe", "gif", "avif", "tga"]
     for suffix in suffixes:
-        Image.fromarray(garments[0][1]).convert("RGB").save(tmp_path / f"a.{suffix}", quality=100)
-    for name in "a.HEIC", "b.heic", "notes.txt", "README":
+        Image.fromarray(dim_and_bright[0][1]).convert("RGB").save(tmp_path / f"a.{suffix}", quality=100)
+    for name in "a.DNG", "b.dng", "notes.txt", "README":
         (tmp_path / name).touch()
     images = sources.load(str(tmp_path)).train.images
-    assert len(images) == len(suffixes) and abs(images.numpy().astype(int) - garments[0][1]).max() < 4
-    assert "2 .heic, 1 without a suffix, 1 .txt" in capsys.readouterr().err
+    assert len(images) == len(suffixes) and abs(images.numpy().astype(int) - dim_and_bright[0][1]).max() < 4
+    assert "2 .dng, 1 without a suffix, 1 .txt" in capsys.readouterr().err
 
 
 def test_compressed_sounds_are_read(tmp_path):
     soundfile, tone = pytest.importorskip("soundfile"), 0.5 * np.sin(np.arange(16000) / 5)
     for name, kind in ("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"):
         soundfile.write(tmp_path / name, tone, 16000, format=kind)
-    split = sources.load(str(tmp_path), audio=True).train
+    split = sources.load(str(tmp_path), config.resolve("cpc")).train
     loudness = [read_audio(split.path(row), 8000, 2000, 0.5).std() for row in range(len(split))]
     assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
 
@@ -194,7 +239,7 @@ def test_compressed_sounds_are_read(tmp_path):
 def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
     samples = np.linspace(0, 1, 8000 * 1200, dtype="f4")
     pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)
-    split, total, count = sources.everything_in(str(tmp_path), audio=True), 0, 0
+    split, total, count = sources.everything_in(str(tmp_path), config.resolve("cpc")), 0, 0
     tracemalloc.start()
     for (pieces, lengths), _ in plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
         total, count = total + pieces.sum().item(), count + lengths.sum().item()
@@ -228,7 +273,7 @@ def test_eval_whole_sees_a_class_at_the_edge_of_tall_images(checkpoint, tmp_path
         (tmp_path / "tall" / label).mkdir(parents=True)
         for i in range(20):
             pixels = np.zeros((120, 32, 3), "u1")
-            pixels[end, :, int(label == "top")] = rng.integers(200, 256, (15, 32))
+            pixels[end, :, int(label == "top")] = rng.integers(256, size=(3, 8)).repeat(5, axis=0).repeat(4, axis=1)
             Image.fromarray(pixels).save(tmp_path / "tall" / label / f"{i}.png")
     call(linear_eval, checkpoint, "--data", tmp_path / "tall", "--json")
     said = capsys.readouterr()
@@ -237,3 +282,27 @@ def test_eval_whole_sees_a_class_at_the_edge_of_tall_images(checkpoint, tmp_path
     said = capsys.readouterr()
     assert json.loads(said.out)["top1"] == 100 and "--eval-whole" not in said.err
     assert twoview.load(tmp_path / "c.pt").predict(sorted(tmp_path.glob("tall/*/0.png"))) == ["bottom", "top"]
+
+
+def test_a_run_on_tall_images_evaluates_them_whole(tmp_path, evaluate):
+    rng = np.random.default_rng(0)
+    for i in range(40):
+        pixels = np.zeros((120, 32, 3), "u1")
+        pixels[slice(15) if i % 2 else slice(-15, None), :, i % 2] = rng.integers(256, size=(3, 8)).repeat(5, axis=0).repeat(4, axis=1)
+        save_image(tmp_path / "tall" / str(i % 2) / f"{i}.png", pixels)
+    run("simclr", tmp_path / "tall", tmp_path / "run", "--max-steps", 1)
+    assert evaluate(tmp_path / "run")["top1"] == 100 > evaluate(tmp_path / "run", "--no-eval-whole")["top1"]
+
+
+def test_a_flac_with_no_length_is_skipped_by_name_and_a_long_recording_fills_an_epoch(tmp_path, capsys):
+    soundfile, tone = pytest.importorskip("soundfile"), 0.1 * np.sin(np.arange(16_500) / 5)
+    (folder := tmp_path / "data").mkdir()
+    for i in range(3):
+        soundfile.write(folder / f"{i}.flac", tone * (i + 1), 8000)
+    saved = run("cpc", folder, tmp_path / "run", "--max-steps", 1)  # in windows of 1,600 samples
+    assert saved["data_fingerprint"].startswith("30 items")
+    content = bytearray((folder / "0.flac").read_bytes())
+    content[22:26] = bytes(4)  # the count of samples, which a streaming encoder leaves at 0
+    (folder / "0.flac").write_bytes(content)
+    call(export, tmp_path / "run", "--embeddings", tmp_path / "e.npz", "--data", folder, "--workers", 0)
+    assert np.load(tmp_path / "e.npz")["paths"].tolist() == ["1.flac", "2.flac"] and "0.flac" in capsys.readouterr().err

@@ -22,25 +22,13 @@ import train
 import twoview
 from config import Schedule
 from twoview import optim
-from twoview.data import sources
-from twoview.evaluation import verdict
-from twoview.evaluation.knn import KnnCheck
 from twoview.runs import settings
 from twoview.weights.saved import open_ours
-from twoview.weights.tensors import save_tensors
 
-from helpers import assert_identical, call, flags, refusal, slow, stop_at
+from helpers import adapt, assert_identical, call, flags, refusal, slow, stop_at
 
 CPU = torch.device("cpu")
 VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
-
-
-def adapt(method, data, out, *more):
-    """`run` without a --recipe."""
-    words = flags(method, data, out, *more)
-    del words[words.index("--recipe") : words.index("--recipe") + 2]
-    train.main(words)
-    return torch.load(out / "checkpoint.pt")
 
 
 def under(prefix, state):
@@ -121,7 +109,7 @@ def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given()
         return Schedule.of(config.resolve(recipe="adapt", init="any", **given), n_images)
 
     assert plan(6400) == Schedule(steps_per_epoch=100, total_steps=400, warmup_steps=30)
-    assert plan(320) == Schedule(steps_per_epoch=5, total_steps=100, warmup_steps=8)
+    assert plan(320) == Schedule(steps_per_epoch=5, total_steps=100, warmup_steps=8, stretch=5)
     assert (plan(320, epochs=3).total_steps, plan(320, max_steps=7).total_steps) == (15, 7)
 
 
@@ -291,63 +279,3 @@ def test_the_backbone_has_its_own_learning_rate():
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
     assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.2}
     assert {rates[p] for p in model.encoder.head.parameters()} == {2.0}
-
-
-def test_the_paired_interval_covers_the_truth_and_decides():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(1000):  # both right, only before, only after, neither: the true gain is 4 points
-        outcome = torch.from_numpy(rng.choice(4, 300, p=[0.7, 0.04, 0.08, 0.18]))
-        change = verdict.Change.of(outcome < 2, outcome % 2 == 0)
-        covered += change.low <= 4 <= change.high
-    assert 935 <= covered <= 970
-    up, down, flat, dip = (verdict.Change(70, 70 + d, d - 2, d + 2) for d in (3, -3, 1, -1))
-    said = [verdict.decide(pair) for pair in ([up, flat], [up, down], [flat, flat], [up, dip])]
-    assert said == ["better", "worse", "no clear difference", "no clear difference"]
-
-
-@pytest.fixture(scope="module")
-def garments(tmp_path_factory):
-    """A seventh of the bundled sample in class folders, and the untrained `quick` network as a file."""
-    root, sample = tmp_path_factory.mktemp("garments"), sources.load("sample").train
-    for i in range(0, len(sample), 7):
-        (folder := root / "data" / str(sample.labels[i].item())).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(sample.images[i, 0].numpy()).save(folder / f"{i}.png")
-    torch.manual_seed(0)
-    save_tensors(root / "start.pt", networks.build_backbone("quick").state_dict())
-    return root
-
-
-@pytest.mark.parametrize(
-    ("more", "word"),
-    [
-        (["--lr", 1e-9], "no clear difference"),
-        (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
-        (["--backbone-lr-scale", 30, "--trained-blocks", 0], "worse"),
-        (["--lr", 1e30], "worse"),
-    ],
-    ids=str,
-)
-@pytest.mark.slow
-def test_a_run_ends_with_a_verdict(more, word, garments, tmp_path, capsys, monkeypatch):
-    sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
-    monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))
-    words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
-    if more[1] == 1e30:
-        assert "not finite" in refusal(adapt, "simclr", garments / "data", tmp_path, *words)
-    else:
-        adapt("simclr", garments / "data", tmp_path, *words)
-    said = capsys.readouterr()
-    assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
-    assert ("is harming the weights" in said.err) == (more[1] == 30)
-    twoview.load(tmp_path, device="cpu")
-    assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
-
-
-@pytest.mark.slow
-def test_initial_gives_the_verdicts_figure_for_the_start(garments, tmp_path, capsys):
-    words = ["--init", garments / "start.pt", "--image-size", 24, "--max-steps", 4, "--lr", 10]
-    adapt("simclr", garments / "data", tmp_path, *words)
-    assert "--initial" in capsys.readouterr().out
-    call(linear_eval, tmp_path, "--initial", "--json", "--device", "cpu")
-    before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
-    assert json.loads(capsys.readouterr().out)["top1"] == pytest.approx(before)

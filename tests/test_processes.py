@@ -94,9 +94,6 @@ def launch(request, tmp_path_factory, images, photos):
 def test_several_processes_train_the_same_model_as_one(processes, job, launch, tmp_path):
     (out, data), (method, more) = launch(processes, job), JOBS[job]
     alone, together = run(method, data, tmp_path, *more), torch.load(out / "checkpoint.pt")
-    for state in alone, together:  # with micro-batches, each process counts and averages its own
-        if job.startswith("micro"):
-            state["model"] = {k: v for k, v in state["model"].items() if "running" not in k and "tracked" not in k}
     assert relative_error(together["model"], alone["model"]) < 1e-9
     torch.testing.assert_close(together["probe"]["weight"], alone["probe"]["weight"], rtol=0, atol=1e-7)
     for rank in range(1, processes):  # weights, statistics, queue and target
@@ -135,10 +132,12 @@ def test_one_process_downloads_while_the_others_wait_past_a_steps_timeout(launch
 def test_what_the_processes_cannot_share_is_refused_with_values_that_work():
     assert "use 255 or 258" in refusal(checks.check_shards, config.resolve("simclr"), 3)
     assert "--bn-groups 8: use 9 or 12" in refusal(checks.check_shards, config.resolve("moco"), 3)
+    assert "128 images" in refusal(checks.check_shards, config.resolve(micro_batch_size=48), 2)
+    checks.check_shards(config.resolve(micro_batch_size=48), 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
+@pytest.mark.parametrize("victim", ["launcher", "rank", "SIGUSR1"])
 @pytest.mark.slow
 def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_hanging(victim, photos, tmp_path):
     words = ["--data", photos, "--recipe", "quick", "--batch-size", "8", "--epochs", "100000", "--eval-every", "0"]
@@ -150,6 +149,8 @@ def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_h
                 time.sleep(0.1)
             if victim == "launcher":
                 job.terminate()
+            elif victim == "SIGUSR1":  # which torchrun itself dies of
+                job.send_signal(signal.SIGUSR1)
             else:
                 os.kill(descendants(job.pid)[0], signal.SIGKILL)
             said = job.communicate(timeout=90)[0]
@@ -157,5 +158,5 @@ def test_torchrun_ends_on_sigterm_with_a_checkpoint_and_on_a_dead_rank_without_h
             job.terminate()
     (out,) = (tmp_path / "runs").iterdir()
     assert job.returncode != 0 and said.count("simclr, with the quick recipe") == 1
-    if victim == "launcher":
+    if victim != "rank":
         assert f"saved at step {torch.load(out / 'checkpoint.pt')['step']:,}." in said

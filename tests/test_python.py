@@ -11,7 +11,7 @@ import export
 import linear_eval
 import twoview
 
-from helpers import COLOURS, ROOT, call, run
+from helpers import COLOURS, ROOT, call, garments, run
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +75,21 @@ def test_mistakes_are_ordinary_exceptions(checkpoint, tmp_path):
         with pytest.raises(twoview.UserError, match=named) as caught:
             action(argument)
         assert not isinstance(caught.value, SystemExit)
+
+
+def test_what_people_have_in_hand(classifier, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(classifier.parent))
+    model, paths = twoview.load("~/classifier.pt", device="cpu"), sorted((photos / "test").rglob("*.png"))
+    expected = model.probabilities(paths)
+
+    class Series(list):
+        """As in pandas: it is iterable, and has one dimension."""
+
+        ndim = 1
+
+    for images in photos / "test", Series(map(str, paths)):
+        np.testing.assert_array_equal(model.probabilities(images), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        np.testing.assert_array_equal(model.probabilities(paths), expected)
+    gray = garments(0)[0]
+    np.testing.assert_array_equal(model.embed(gray), model.embed(np.dstack([gray] * 3)))

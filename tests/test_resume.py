@@ -107,10 +107,10 @@ def stopped(images, tmp_path):
 
 def test_out_and_resume_alone_continue_a_run_and_a_finished_run_stays_as_it_is(stopped):
     call(train, "--out", stopped, "--resume")
-    finished = (stopped / "checkpoint.pt").read_bytes()
+    finished = {path: path.stat().st_mtime_ns for path in stopped.iterdir()}
     assert torch.load(stopped / "checkpoint.pt")["step"] == 3
     call(train, "--out", stopped, "--resume")
-    assert (stopped / "checkpoint.pt").read_bytes() == finished
+    assert {path: path.stat().st_mtime_ns for path in stopped.iterdir()} == finished
 
 
 @pytest.mark.parametrize("change", [["--lr", 0.5], ["--batch-size", 8], ["--max-steps", 9], ["--method", "byol"]])
@@ -134,3 +134,26 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_kept(stopped):
     path.write_bytes(path.read_bytes()[:5000])
     assert "damaged" in refusal(call, train, "--out", stopped, "--resume")
     assert path.stat().st_size == 5000
+
+
+def test_a_run_whose_checkpoint_was_moved_away_is_not_started_again(stopped, tmp_path):
+    (stopped / "checkpoint.pt").rename(tmp_path / "best.pt")
+    log = (stopped / "metrics.jsonl").read_bytes()
+    assert "checkpoint.pt is gone" in refusal(call, train, "--out", stopped, "--resume", "--method", "byol")
+    assert (stopped / "metrics.jsonl").read_bytes() == log
+
+
+def test_like_must_agree_with_the_run_that_resumes(stopped, checkpoint, images, tmp_path):
+    run("simclr", images, tmp_path / "other", "--temperature", 0.3)
+    assert "--temperature 0.3" in refusal(call, train, "--out", stopped, "--resume", "--like", tmp_path / "other")
+    call(train, "--out", stopped, "--resume", "--like", checkpoint)
+    assert torch.load(stopped / "checkpoint.pt")["step"] == 3
+
+
+def test_keep_every_counts_the_runs_own_epochs_and_is_remembered(images, tmp_path):
+    words = ["--data", images, "--recipe", "quick", "--batch-size", 16, "--eval-every", 0, "--optimizer", "sgd"]
+    with stop_at(1), pytest.raises(SystemExit):  # four epochs of three steps, stretched to 18 steps
+        call(train, *words, "--epochs", 4, "--min-steps", 18, "--keep-every", 2, "--out", tmp_path)
+    call(train, "--out", tmp_path, "--resume", "--eval-every", 0)
+    kept = {path.name: torch.load(path)["step"] for path in tmp_path.glob("checkpoint-*")}
+    assert kept == {"checkpoint-0002.pt": 9, "checkpoint-0004.pt": 18}

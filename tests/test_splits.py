@@ -24,14 +24,6 @@ def contents(split):
     return {Path(split.path(row)).read_bytes() for row in range(len(split))}
 
 
-@pytest.fixture
-def loaded(monkeypatch):
-    """Every data set that a command loads."""
-    datasets, load = [], sources.load
-    monkeypatch.setattr(sources, "load", lambda *args, **more: datasets.append(load(*args, **more)) or datasets[-1])
-    return datasets
-
-
 @pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
 def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
@@ -80,12 +72,6 @@ def test_copies_stay_together_and_every_class_is_tested(per_class, tmp_path):
     dataset = sources.load(str(tmp_path))
     assert not contents(dataset.train) & contents(dataset.test)
     assert dataset.test.labels.bincount().tolist() == [2 * round(per_class / 5)] * 3
-
-
-def test_copies_in_the_users_own_split_are_counted(tmp_path, capsys):
-    (tmp_path / "test").symlink_to(write_images(tmp_path / "train", 4))
-    sources.load(str(tmp_path))
-    assert "12 of the 12 files in test are copies of training files" in capsys.readouterr().err
 
 
 def test_a_file_that_moves_from_train_to_test_is_left_out(checkpoint, images, tmp_path, capsys):

@@ -109,14 +109,17 @@ def test_without_batch_norm_micro_batches_give_the_whole_batchs_gradient(method)
     assert max(sizes) <= 5
 
 
-def test_running_statistics_move_once_for_each_micro_batch():
+def test_running_statistics_move_once_towards_the_mean_of_the_micro_batches():
     plain = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
     micro, x = copy.deepcopy(plain), torch.randn(12, 3)
     batching.use_micro_batches(micro, 4)
     micro(x).square().sum().backward()
     torch.cat([plain(part) for part in x.chunk(3)]).square().sum().backward()
-    torch.testing.assert_close(micro.state_dict(), plain.state_dict())
     torch.testing.assert_close(micro[0].weight.grad, plain[0].weight.grad)
+    inputs = plain[0](x).detach().view(3, 4, 4)
+    torch.testing.assert_close(micro[1].running_mean, 0.1 * inputs.mean(dim=(0, 1)))
+    torch.testing.assert_close(micro[1].running_var, 0.9 + 0.1 * inputs.var(dim=1).mean(dim=0))
+    assert micro[1].num_batches_tracked == 1
 
 
 @pytest.mark.parametrize("method", METHODS)

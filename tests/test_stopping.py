@@ -151,7 +151,7 @@ def test_the_workers_follow_the_cores_that_are_granted(monkeypatch):
 
 
 def test_init_warns_of_other_settings_and_like_takes_them(images, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(verdict, "give", lambda *_: None)  # which is slow on the bundled sample
+    monkeypatch.setattr(verdict, "give", lambda *_: True)  # which is slow on the bundled sample
     first = run("byol", images, tmp_path / "first", "--momentum", 0.7, "--lr", 0.003)["config"]
     call(
         train,
@@ -217,3 +217,9 @@ def test_evaluation_makes_its_gpu_the_current_one_before_it_computes(checkpoint,
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
     assert refusal(call, linear_eval, checkpoint, "--device", "cuda:1").endswith("set cuda:1")
     assert refusal(call, export, checkpoint, "--device", "cuda:1", "--weights", "unused.pt").endswith("set cuda:1")
+
+
+def test_like_with_eval_data_holds_nothing_out_of_the_training_data(checkpoint, images, tmp_path):
+    assert (
+        run("simclr", images / "train", tmp_path, "--like", checkpoint, "--eval-data", images)["config"]["holdout"] == 0
+    )

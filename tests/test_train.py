@@ -53,7 +53,7 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [1, 20, 40, 60, 80, 90]
     assert Image.open(out / "views.png").width > 500
     saved = torch.load(out / "checkpoint.pt")
-    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (2, 90, 128)
+    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (3, 90, 128)
 
 
 @functools.cache
@@ -150,10 +150,11 @@ def test_an_existing_run_is_never_overwritten(images, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_settings_file_of_the_users_is_never_overwritten(images, tmp_path):
-    (tmp_path / "settings.json").write_text("mine")
-    assert "settings.json exists already" in refusal(train.main, flags("simclr", images, tmp_path))
-    assert (tmp_path / "settings.json").read_text() == "mine"
+@pytest.mark.parametrize("name", ["settings.json", "initial.pt", "verdict.json", "views.png", "evaluations.jsonl"])
+def test_a_file_of_the_users_is_never_overwritten(name, checkpoint, images, tmp_path):
+    (tmp_path / name).write_text("mine")
+    assert f"{name} exists already" in refusal(train.main, flags("simclr", images, tmp_path, "--init", checkpoint))
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_a_loss_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint(images, tmp_path, monkeypatch):

@@ -5,7 +5,8 @@ All of it is applied to a finished model from outside, and none of it changes a 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,15 +93,51 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
         if more or options or not isinstance(x, Tensor) or not network.training:
             return forward(x, *more, **options)  # evaluation, or a call that is not one batch of rows
         with _no_weight_cache():
-            outputs = [
-                checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
-                for part in split_evenly(x, math.ceil(len(x) / size))
-            ]
+            parts = split_evenly(x, math.ceil(len(x) / size))
+            with _one_update_of_statistics(network) as each_pass:
+                outputs = [
+                    checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (each_pass(), second_pass()))
+                    for part in parts
+                ]
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs)
         return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
 
     network.forward = in_micro_batches
+
+
+@contextmanager
+def _one_update_of_statistics(network: nn.Module) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Each pass starts from the same running statistics, and these end as the mean of what the passes made of them.
+
+    One update after another would weigh the last micro-batch most, and so depend on the number of processes.
+    """
+    buffers, restore = _batch_norm_buffers(network), remember_statistics(network)
+    moved: list[list[Tensor]] = []
+
+    @contextmanager
+    def each_pass() -> Iterator[None]:
+        restore()
+        yield
+        moved.append([buffer.clone() for buffer in buffers])
+
+    yield each_pass
+    for buffer, *values in zip(buffers, *moved, strict=True):
+        if buffer.is_floating_point():
+            buffer.data.copy_(torch.stack(values).mean(dim=0))
+
+
+def turn_off_dropout(network: nn.Module) -> None:
+    """Every layer inside the network but batch norm acts as in evaluation, whatever the network's own mode."""
+    for layer in network.modules():
+        if layer is not network and not isinstance(layer, _BatchNorm):
+            vars(layer)["train"] = partial(_train_children, layer)
+    network.train(network.training)
+
+
+def _train_children(layer: nn.Module, mode: bool = True) -> nn.Module:
+    type(layer).train(layer, mode).training = False
+    return layer
 
 
 @contextmanager

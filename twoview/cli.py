@@ -73,7 +73,8 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
 
 def checkpoint(text: str) -> Path:
     """A run's folder stands for its checkpoint."""
-    return Path(text, "checkpoint.pt") if Path(text).is_dir() else Path(text)
+    path = Path(os.path.expanduser(text))
+    return path / "checkpoint.pt" if path.is_dir() else path
 
 
 def command(script: str, *arguments: object) -> str:

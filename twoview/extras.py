@@ -12,6 +12,6 @@ def import_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        package = module.partition(".")[0]
+        package = module.partition(".")[0].replace("_", "-")
         packages = next((names for names in _TOGETHER if package in names.split()), package)
         raise UserError(f"this needs {package}: pip install {packages}") from None

@@ -25,7 +25,7 @@ def check_new_files(*paths: Path | None) -> None:
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Whatever happens meanwhile, `path` holds either its old content or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    partial = path.with_name(f".{path.name}.twoview-partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "wb") as file:

@@ -12,7 +12,7 @@ from recipes import RECIPES
 from twoview import cli
 from utils import UserError
 
-_IMAGE_SETTINGS = ("pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
+_DATA_SETTINGS = ("columns", "pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
 
 
 def flag(name: str) -> str:
@@ -41,6 +41,12 @@ def arch_name(text: str) -> str:
     return text
 
 
+def _column(text: str) -> str:
+    if text.partition("=")[:2] not in [(kind, "=") for kind in ("path", "label", "group", "split")]:
+        raise argparse.ArgumentTypeError(f"give path=, label=, group= or split= with a heading, not {text}")
+    return text
+
+
 def add_settings(parser: argparse.ArgumentParser, names: Container[str] | None = None) -> None:
     """A flag for each of these fields of `Config`, or for all, grouped by topic."""
     groups: dict[str, Any] = {}
@@ -64,6 +70,8 @@ def _options(setting: Field[Any]) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if isinstance(accepts, tuple):
         return {"choices": accepts}
+    if setting.name == "columns":
+        return {"type": _column, "nargs": "+", "metavar": "KIND=HEADING"}
     if not isinstance(accepts, Range):
         return {"type": accepts, "metavar": "NAME"}
     options: dict[str, Any] = {"type": cli.number(*astuple(accepts)), "metavar": "N" if accepts.kind is int else "X"}
@@ -78,7 +86,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     if is_hub_name(given.get("init")):
         given["init"] = hub_name(given["init"])
     elif "init" in given:
-        given["init"] = str(cli.checkpoint(str(Path(given["init"]).expanduser())).resolve())
+        given["init"] = str(cli.checkpoint(given["init"]).resolve())
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
 
 
@@ -89,15 +97,17 @@ def add_source(parser: argparse.ArgumentParser) -> Any:
     add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")
     add("--arch", type=arch_name, help="the network of another tool's weights, if they are not a ResNet's")
     add("--image-size", type=cli.number(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)")
-    add_settings(parser, _IMAGE_SETTINGS)
+    add_settings(parser, _DATA_SETTINGS)
     return group
 
 
-def with_image_flags(config: Config, args: argparse.Namespace) -> Config:
-    """A saved model's settings, with those that `add_source`'s flags override."""
-    config = replace(config, **{name: value for name, value in given_settings(args).items() if name in _IMAGE_SETTINGS})
-    check_pixel_range(config.pixel_range)
-    return config
+def with_data_flags(config: Config, args: argparse.Namespace, is_its_data: bool = False) -> Config:
+    """A saved model's settings, with those that `add_source`'s flags override. Headings are for its own table."""
+    given = {name: value for name, value in given_settings(args).items() if name in _DATA_SETTINGS}
+    check_pixel_range(given.get("pixel_range"))
+    found_pixel_range = config.found_pixel_range and "pixel_range" not in given
+    config = replace(config, columns=config.columns if is_its_data else (), found_pixel_range=found_pixel_range)
+    return replace(config, **given)
 
 
 def check_pixel_range(pixel_range: tuple[float, ...] | None) -> None:

@@ -23,6 +23,7 @@ class Interruptions:
 
     def __init__(self, save_every: float) -> None:
         self._save_every, self._due, self._signal = save_every, 0.0, 0  # the first step is saved
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -49,6 +50,8 @@ class Interruptions:
 
     def poll(self) -> tuple[bool, int]:
         """Whether a checkpoint is due, and the signal that any process has received (0 for none)."""
+        if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
+            self.stop()
         due, stop = utils.all_reduce_max(time.monotonic() >= self._due, self._signal)
         if due:
             self._due = time.monotonic() + self._save_every

@@ -5,9 +5,10 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
-# What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4). It leaves 7 as it is.
+# What a spreadsheet would run as a formula, or rewrite as a number or a date (007, 1e5, 3-4).
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
-_REWRITTEN = re.compile(r"(?!(0|[1-9][0-9]{0,10})$)[\d\s.,:/%eE+-]*\d[\s.%]*$")
+_PLAIN_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,10})(\.[0-9]{1,4})?")
+_REWRITTEN = re.compile(r"[\d\s.,:/%eE+-]*\d[\s.%]*$")
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
@@ -18,7 +19,8 @@ def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
 
 def as_text(name: str) -> str:
     """A leading apostrophe keeps a CSV cell text. Removing one leading apostrophe always gives the name back."""
-    return "'" + name if _FORMULA.match(name) or _REWRITTEN.match(name) else name
+    is_changed = _FORMULA.match(name) or _REWRITTEN.match(name)
+    return "'" + name if is_changed and not _PLAIN_DECIMAL.fullmatch(name) else name
 
 
 def as_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

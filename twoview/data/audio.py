@@ -1,6 +1,9 @@
 """Audio decoding: one file to mono samples."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -18,20 +21,27 @@ def check_audio_extra() -> None:
     import_extra("soxr")
 
 
-def audio_length(path: str, rate: int) -> int:
-    """The number of samples at `rate`, from the file's header."""
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
     import soundfile
 
     with naming_errors(path), open(path, "rb") as raw, soundfile.SoundFile(raw) as file:
+        if file.frames >= 2**62:  # the library's "unknown"
+            raise ValueError("its header has no length, as a streaming encoder leaves it: encode it again")
+        yield file
+
+
+def audio_length(path: str, rate: int) -> int:
+    """The number of samples at `rate`, from the file's header."""
+    with _opened(path) as file:
         return round(file.frames * rate / file.samplerate)
 
 
 def read_audio(path: str, rate: int, window: int | None = None, position: float = 0.0) -> np.ndarray:
     """Mono float32 samples at `rate`: all of them, or at most `window` from a `position` in [0, 1)."""
-    import soundfile
     import soxr
 
-    with naming_errors(path), open(path, "rb") as raw, soundfile.SoundFile(raw) as file:
+    with _opened(path) as file:
         count = file.frames if window is None else min(file.frames, math.ceil(window * file.samplerate / rate))
         start = int(position * (file.frames - count + 1))
         run_up = min(start, 2**15) if file.format == "MP3" else 0  # it decodes as silence for a while after a seek

@@ -1,8 +1,8 @@
-"""Decoded images, kept on disk so that a photo is decoded once. No result depends on what is kept.
+"""Decoded images and files' identities, kept on disk to be worked out once. No result depends on what is kept.
 
-An entry is a file: a checksum, a line of JSON with the image's shape and its warnings, and the raw pixels. Its name
-is a hash of all that the pixels depend on, so a photo that has changed looks for another entry. Workers, ranks and
-runs share the folder without a lock, and it may be deleted at any time.
+An entry is a file: a checksum, a line of JSON with an array's shape and its warnings, and its bytes. Its name is
+a hash of all that those depend on, so a photo that has changed looks for another entry. Workers, ranks and runs share
+the folder without a lock, and it may be deleted at any time.
 """
 
 import hashlib
@@ -14,9 +14,11 @@ import shutil
 import tempfile
 import time
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -30,22 +32,50 @@ from twoview.data.unreadable import UnreadableError
 _BLOCK = 4096  # bytes. The file `ledger` has one byte for each block in use, as appending is atomic and adding is not.
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
 _SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer file could still change unnoticed
-_DECODER = (PIL.__version__, zlib.crc32(inspect.getsource(images).encode()))
+# An installed copy differs in its imports alone, and shares the checkout's entries.
+_SOURCE = [line for line in inspect.getsource(images).splitlines() if not line.startswith(("from ", "import "))]
+_DECODER = (PIL.__version__, zlib.crc32(repr(_SOURCE).encode()))
+_announced: set[Path] = set()
 
 
-def _default_folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("TWOVIEW_CACHE") or "~/.cache/twoview"), "decoded")
+def cache_home(variable: str = "TWOVIEW_CACHE") -> Path:
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "twoview")
+    return Path(os.path.expanduser(os.environ.get(variable) or usual))
+
+
+@dataclass(frozen=True)
+class Version:
+    """Changes whenever a file does. No tool can set its ctime back."""
+
+    size: int
+    times_and_inode: tuple[int, int, int]
+    has_settled: bool = field(repr=False)
+
+
+def version_of(path: str) -> Version | None:
+    try:
+        file = os.stat(path)
+    except OSError:
+        return None
+    has_settled = all(abs(time.time() - then) >= _SETTLING_SECONDS for then in (file.st_mtime, file.st_ctime))
+    return Version(file.st_size, (file.st_mtime_ns, file.st_ctime_ns, file.st_ino), has_settled)
+
+
+class Kept(NamedTuple):
+    array: np.ndarray  # of bytes
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
 class ImageCache:
     gigabytes: float = cli.CACHE_GB  # 0 turns it off
-    folder: Path = field(default_factory=_default_folder)
+    folder: Path = field(default_factory=lambda: cache_home() / "decoded")
 
     def announce(self) -> None:
         """Say where the images go, or why they cannot."""
-        if not self.gigabytes or not self._has_a_home():
+        if not self._is_on() or self.folder in _announced:
             return
+        _announced.add(self.folder)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / "ledger").touch()
@@ -54,44 +84,58 @@ class ImageCache:
                 f"no more images can be cached in {self.folder} ({error.strerror}): set TWOVIEW_CACHE elsewhere"
             )
         else:
-            console.print0(f"Decoded images are kept in {self.folder}, up to --cache-gb {self.gigabytes:g}")
+            console.note(
+                f"Decoded images and thumbnails are kept in {self.folder}, up to --cache-gb {self.gigabytes:g}"
+            )
 
-    def _has_a_home(self) -> bool:
-        return self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
+    def _is_on(self) -> bool:
+        return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
 
     def read(self, path: str, least_side: float, options: DecodeOptions) -> np.ndarray:
         """The pixels of `read_image`, (H, W, 3), with its warnings and its errors."""
-        entry, has_settled = self._entry_for(path, least_side, options)
-        if entry and (pixels := _load(entry, path)) is not None:
-            return pixels
+        entry, version = None, version_of(path) if self._is_on() else None
+        if version:
+            with suppress(UnreadableError):  # `read_image` will say why
+                entry = self.entry(path, version, image_size(path, least_side), options)
+        if kept := self.load(entry):
+            for problem in kept.warnings:
+                warn_of_file(path, problem)
+            return kept.array
         with recording_warnings() as problems:
             pixels = np.array(options.read(path, least_side))
-        if entry and has_settled:
-            with suppress(OSError):  # with a full or read-only disk, the image streams
-                self._keep(entry, pixels, problems)
+        self.keep(entry if version and version.has_settled else None, pixels, problems)
         return pixels
 
-    def _entry_for(self, path: str, least_side: float, options: DecodeOptions) -> tuple[Path | None, bool]:
-        if not self.gigabytes or not self._has_a_home():
-            return None, False
-        try:
-            file, size = os.stat(path), image_size(path, least_side)
-        except (OSError, UnreadableError):  # `read_image` will say why
-            return None, False
-        version = (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino)  # no tool can set ctime back
-        decoding = (size, options, _DECODER, ImageFile.LOAD_TRUNCATED_IMAGES)
-        name = hashlib.blake2b(repr((path, version, decoding)).encode(), digest_size=16).hexdigest()
-        has_settled = all(abs(time.time() - then) >= _SETTLING_SECONDS for then in (file.st_mtime, file.st_ctime))
-        return self.folder / f"{name}.pixels", has_settled
+    def entry(self, *causes: object) -> Path | None:
+        """The place of what follows from these causes and from the decoder. None if the cache is off."""
+        if not self._is_on():
+            return None
+        text = repr((causes, _DECODER, ImageFile.LOAD_TRUNCATED_IMAGES))
+        return self.folder / f"{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}.pixels"
 
-    def _keep(self, entry: Path, pixels: np.ndarray, problems: list[str]) -> None:
-        header = json.dumps({"shape": pixels.shape, "warnings": problems}).encode() + b"\n"
-        if not self._reserve(4 + len(header) + pixels.size):
-            return
-        descriptor, partial = tempfile.mkstemp(".pixels", "partial-", self.folder)
-        with open(descriptor, "wb") as file:
-            file.writelines([zlib.crc32(pixels.data, zlib.crc32(header)).to_bytes(4), header, pixels.data])
-        os.replace(partial, entry)
+    def load(self, entry: Path | None) -> Kept | None:
+        if not entry:
+            return None
+        try:
+            with open(entry, "rb") as file:
+                checksum, header, content = file.read(4), file.readline(), np.fromfile(file, np.uint8)
+        except OSError:
+            return None
+        with suppress(OSError):  # a read-only cache still serves
+            os.utime(entry)  # for `make_room`
+        if not header or int.from_bytes(checksum) != zlib.crc32(content.data, zlib.crc32(header)):
+            return None  # a power cut can leave a name without its content
+        facts = json.loads(header)
+        return Kept(content.reshape(facts["shape"]), facts["warnings"])
+
+    def keep(self, entry: Path | None, array: np.ndarray, warnings: Sequence[str] = ()) -> None:
+        header = json.dumps({"shape": array.shape, "warnings": warnings}).encode() + b"\n"
+        with suppress(OSError):  # with a full or read-only disk, the work is done again next time
+            if entry and self._reserve(4 + len(header) + array.size):
+                descriptor, partial = tempfile.mkstemp(".pixels", "partial-", self.folder)
+                with open(descriptor, "wb") as file:
+                    file.writelines([zlib.crc32(array.data, zlib.crc32(header)).to_bytes(4), header, array.data])
+                os.replace(partial, entry)
 
     def _reserve(self, n_bytes: int) -> bool:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
@@ -119,19 +163,3 @@ class ImageCache:
                     entry.unlink(missing_ok=True)
                     in_use -= blocks
             os.truncate(self.folder / "ledger", in_use)
-
-
-def _load(entry: Path, path: str) -> np.ndarray | None:
-    try:
-        with open(entry, "rb") as file:
-            checksum, header, pixels = file.read(4), file.readline(), np.fromfile(file, np.uint8)
-    except OSError:
-        return None
-    with suppress(OSError):  # a read-only cache still serves
-        os.utime(entry)  # for `make_room`
-    if not pixels.size or int.from_bytes(checksum) != zlib.crc32(pixels.data, zlib.crc32(header)):
-        return None  # a power cut can leave a name without its content
-    facts = json.loads(header)
-    for problem in facts["warnings"]:
-        warn_of_file(path, problem)
-    return pixels.reshape(facts["shape"])

@@ -2,7 +2,9 @@
 
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +34,8 @@ class Split:
     root: str = ""
     options: DecodeOptions = field(default_factory=DecodeOptions)
     cache: ImageCache = field(default_factory=ImageCache)
+    ids: np.ndarray | None = None  # (N,) hashes of the files' pixels
+    groups: np.ndarray | None = None  # (N,) equal for a table's group, and for copies and near-identical images
 
     @classmethod
     def of_files(cls, root: str, files: Files, classes: list[str], options: DecodeOptions) -> Self:
@@ -43,9 +47,8 @@ class Split:
         return len(self.labels)
 
     def __getitem__(self, rows: Any) -> "Split":
-        images = None if self.images is None else self.images[rows]
-        files = None if self.files is None else self.files[rows]
-        return replace(self, labels=self.labels[rows], images=images, files=files)
+        columns = {name: getattr(self, name) for name in ("labels", "images", "files", "ids", "groups")}
+        return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
     def labelled(self) -> "Split":
         known = (self.labels != UNLABELLED).numpy()
@@ -66,8 +69,8 @@ class Split:
         return self.cache.read(self.path(row), least_side, self.options)
 
     def fingerprint(self) -> str:
-        """Changes with the pixels, or for streamed files with their names, and not with the place of the folder."""
-        content = self.files if self.images is None else self.images.cpu().numpy()
+        """Changes with the pixels, and not with the place of the folder. Without `ids`, streamed files go by name."""
+        content = self.images.cpu().numpy() if self.images is not None else self.files if self.ids is None else self.ids
         return f"{len(self)} items, checksum {zlib.crc32(np.ascontiguousarray(content).data):08x}"
 
     def labelled_fingerprint(self) -> str:
@@ -81,12 +84,18 @@ class Dataset:
     test: Split  # labelled, and empty if the data has no labels
     classes: list[str]
     made_split: bool = False  # the data has no test split of its own, so `test` was held out here
+    copies: Split | None = None  # what was taken out of the data's own test split, as copies of training images
+    copies_list: Path | None = None  # a table of those, each beside its training image
     files_used: SeenFiles = field(default_factory=SeenFiles)  # what training on it adds to a model's history
 
     @classmethod
     def of_files(cls, root: str, train: Files, test: Files, options: DecodeOptions) -> Self:
         classes = sorted(set(filter(None, [*train.values(), *test.values()])))
         return cls(Split.of_files(root, train, classes, options), Split.of_files(root, test, classes, options), classes)
+
+    def map(self, change: Callable[[Split], Split]) -> Self:
+        copies = self.copies and change(self.copies)
+        return replace(self, train=change(self.train), test=change(self.test), copies=copies)
 
 
 def stratified(labels: Tensor, fraction: float, seed: int, least: int = 1, leave: int = 0) -> np.ndarray:
@@ -97,6 +106,16 @@ def stratified(labels: Tensor, fraction: float, seed: int, least: int = 1, leave
         members = order[shuffled == label]
         chosen[members[: min(max(least, round(fraction * len(members))), len(members) - leave)]] = True
     return chosen
+
+
+def validation_rows(labels: Tensor, groups: np.ndarray | None, seed: int) -> np.ndarray:
+    """A seeded mask of about a fifth of each class, in whole groups. Empty if no class has two groups."""
+    if groups is None:
+        return stratified(labels, 0.2, seed, least=1, leave=1)
+    _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    chosen = np.zeros(len(groups), dtype=bool)
+    chosen[np.sort(firsts)] = stratified(labels[np.sort(firsts)], 0.2, seed, least=1, leave=1)
+    return chosen[firsts][group_of]
 
 
 def hold_if_small(split: Split) -> Split:

@@ -1,6 +1,7 @@
 """Folders to file names, classes and splits. No file is opened here."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,12 @@ from contextlib import contextmanager
 from twoview import console
 from twoview.console import some
 from twoview.data.audio import AUDIO_SUFFIXES
-from twoview.data.images import IMAGE_SUFFIXES
-from twoview.data.layout import Files, Layout, class_key, match_classes, split_name
+from twoview.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
+from twoview.data.layout import FILLERS, Files, Layout, class_key, match_classes, split_name
+from twoview.extras import import_extra
 from utils import UserError
 
 RUN_LOCK = ".twoview-lock"  # is in a run's folder before any image
-
-_ANNOTATIONS = {"mask", "masks", "label", "labels", "annotation", "annotations", "gt", "segmentation", "segmentations"}
 
 
 _remembered: list[dict[str, list[tuple[str, bool]]]] = []
@@ -61,16 +61,16 @@ def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[s
 
 
 def media_suffixes(audio: bool) -> tuple[str, ...]:
-    return AUDIO_SUFFIXES if audio else IMAGE_SUFFIXES
+    return AUDIO_SUFFIXES if audio else IMAGE_SUFFIXES + HEIF_SUFFIXES
 
 
 def suffix_of(file: str) -> str:
     return os.path.splitext(file)[1].lower()
 
 
-def usable_files(layout: Layout, audio: bool) -> list[str]:
+def usable_files(layout: Layout, audio: bool, heif: bool = True) -> list[str]:
     """The images or sounds below the root. Every other kind of file is counted in `left_out`."""
-    found, usable = list(walk(layout.root)), set(media_suffixes(audio))
+    found, usable = list(walk(layout.root)), set(media_suffixes(audio)) - set(() if heif else HEIF_SUFFIXES)
     files = [file for file in found if suffix_of(file) in usable]
     others = Counter(suffix_of(file) or "without a suffix" for file in found if suffix_of(file) not in usable)
     kinds = some((f"{count:,} {suffix}" for suffix, count in others.most_common()), most=12)
@@ -83,6 +83,8 @@ def usable_files(layout: Layout, audio: bool) -> list[str]:
         raise UserError(
             f"{layout.root} holds no {kind}{has}: give a folder of {'WAV' if audio else 'JPEG or PNG'} files"
         )
+    if any(file.lower().endswith(HEIF_SUFFIXES) for file in files):
+        import_extra("pillow_heif")
     if others:
         layout.left_out.append(f"files that cannot be read as {kind} ({kinds})")
     return files
@@ -124,21 +126,25 @@ def _splits_first(paths: _Paths) -> _Paths:
     return paths
 
 
-def read_folder(root: str, audio: bool) -> Layout:
-    layout = Layout(root)
-    files = usable_files(layout, audio)
+def read_folder(root: str, audio: bool, listed: Layout | None) -> Layout:
+    """`listed` is what tables inside the folder say of its files. It is None by the rules of format 2."""
+    layout = Layout(root, groups=listed.groups if listed else {})
+    files = usable_files(layout, audio, heif=listed is not None)
+    in_tables = listed.train if listed else {}
     folders = {file: file.rpartition("/")[0] for file in files}
     paths = _splits_first(_unwrap({folder: tuple(filter(None, folder.split("/"))) for folder in folders.values()}))
 
     def classes_of(paths: _Paths) -> Files:
         names = {path: unicodedata.normalize("NFC", rest[0]) if rest else None for path, rest in paths.items()}
-        return {file: names[folder] for file, folder in folders.items() if folder in names}
+        return {file: in_tables.get(file, names[folder]) for file, folder in folders.items() if folder in names}
 
     def inside(top: str) -> _Paths:
         return {path: rest[1:] for path, rest in paths.items() if rest[:1] == (top,)}
 
     if not _are_splits(tops := _tops(paths)):
         layout.train, layout.doubt = classes_of(paths), _splits_among_classes(paths)
+        if listed and not layout.doubt:
+            layout.doubt = _split_beside_no_class(tops)
     else:
         trains = sorted(top for top in tops if split_name(top).role == "train")
         if len(trains) > 1:
@@ -152,11 +158,23 @@ def read_folder(root: str, audio: bool) -> Layout:
             console.warn(
                 f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move it if it is a test set"
             )
-    if suspects := sorted({name for name in set(layout.train.values()) if name and name.lower() in _ANNOTATIONS}):
-        console.warn(
-            f"{some(suspects)} is taken for a class. If it holds annotations, give --data the images' folder alone"
+    trained_groups = {layout.groups.get(file) for file in layout.train} - {None}
+    if both := trained_groups & {layout.groups.get(file) for split in layout.tests.values() for file in split}:
+        raise UserError(
+            f"{root} has the groups {some(sorted(map(str, both)))} both in training and in testing: move them"
         )
     return match_classes(layout)
+
+
+def _split_beside_no_class(tops: set[str]) -> str:
+    """As in IMAGES beside Validation_Images. A bare word, such as train or valid, may well be a class."""
+    for top in sorted(tops):
+        role, other_words = split_name(top)
+        if role and not other_words and re.search("|".join(FILLERS), top.lower()):
+            return (
+                f"{top} looks like a split, but would be a class: rename to train/CLASS and test/CLASS, or add a table"
+            )
+    return ""
 
 
 def _splits_among_classes(paths: _Paths) -> str:

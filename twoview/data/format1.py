@@ -4,6 +4,7 @@ import math
 import os
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -13,9 +14,11 @@ from PIL import Image
 
 from config import Config
 from twoview import console
-from twoview.data.dataset import Dataset, hold_if_small, stratified
+from twoview.data.cache import ImageCache
+from twoview.data.dataset import Dataset, Split, hold_if_small, stratified
 from twoview.data.folders import walk
-from twoview.data.holdout import SeenFiles, identify
+from twoview.data.holdout import Keys, SeenFiles, keys_of
+from twoview.data.identity import identify
 from twoview.data.images import DecodeOptions, as_rgb, decoded
 from twoview.data.label_tables import is_table
 from twoview.data.layout import Files, Layout
@@ -82,8 +85,11 @@ def seen_files(model: Path, config: Config, fingerprint: str | None, data: str) 
             return SeenFiles(incomplete=True)
         if not unchanged:
             console.warn(f"{data} has changed since {model} was trained, so it may have trained on some test files")
-    train, test = (
-        identify(Layout(data, dict.fromkeys(map(os.fsdecode, cast(Any, split.files))))).values()
-        for split in (dataset.train, dataset.test)
-    )
+
+    def keys(split: Split) -> Iterable[Keys]:
+        files = [os.fsdecode(file) for file in cast(Any, split.files)]
+        records = identify([os.path.join(data, file) for file in files], None, ImageCache(0), workers=0)
+        return keys_of(Layout(data), files, records).values()
+
+    train, test = keys(dataset.train), keys(dataset.test)
     return SeenFiles(incomplete=not unchanged).after(SeenFiles.of(train, test))

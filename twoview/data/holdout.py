@@ -1,68 +1,44 @@
 """Keeping a test honest: which files a model has seen, and holding out files that it has not.
 
-A file is known by a hash of its content, so a copy is the same file wherever it lies and whatever it is called.
+An image is known by its pixels and a group by its name, wherever they lie and whatever their files are called.
 """
 
-import hashlib
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
-from twoview import console
+from twoview.data.identity import hash_of
 from twoview.data.layout import Files, Layout
+from twoview.data.similar import COPY
 
-_PIECES, _PIECE_BYTES = 16, 8192  # of a larger file, only this much is hashed
+_LARGEST_UNIT, _LEAST_LIMIT = 0.02, 40  # near-identical images join up to this fraction of the data, or this many
 
 
 class Keys(NamedTuple):
     """What a file is recognised by. Its place still matches after it has been edited."""
 
     content: int
+    pixels: int
     place: int
     group: int  # its place again, if it has no group
+    group_in_folder: int  # which is how a model of format 2 knows it
 
 
-def _hash(*parts: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(b"\0".join(parts), digest_size=8).digest(), signed=True)
-
-
-def _content(path: str) -> list[bytes]:
-    try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size <= _PIECES * _PIECE_BYTES:
-                return [file.read() or os.fsencode(path)]  # empty files are broken, not copies of each other
-            pieces = [str(size).encode()]
-            for piece in range(_PIECES):
-                file.seek((size - _PIECE_BYTES) * piece // (_PIECES - 1))
-                pieces.append(file.read(_PIECE_BYTES))
-            return pieces
-    except OSError:  # it is named when it is decoded
-        return [os.fsencode(path)]
-
-
-def identify(layout: Layout) -> dict[str, Keys]:
-    """The keys of every file of a layout."""
-
-    def keys(file: str) -> Keys:
-        path = os.path.normpath(os.path.join(layout.root, file))
-        place = _hash(b"place", os.fsencode(path))
-        group = (
-            _hash(b"group", os.fsencode(layout.root), layout.groups[file].encode()) if file in layout.groups else place
-        )
-        return Keys(_hash(*_content(path)), place, group)
-
-    files = [file for split in (layout.train, *layout.tests.values()) for file in split]
-    chunks = [files[start : start + 256] for start in range(0, len(files), 256)]
-    with ThreadPoolExecutor(8) as pool:  # a network disk is slow to answer, but answers many at once
-        results = pool.map(lambda chunk: [keys(file) for file in chunk], chunks)
-        done = console.progress(results, total=len(chunks), desc="comparing files")
-        return dict(zip(files, (each for chunk in done for each in chunk), strict=True))
+def keys_of(layout: Layout, files: list[str], records: np.ndarray) -> dict[str, Keys]:
+    keys = {}
+    for file, content, pixels in zip(files, records["bytes"].tolist(), records["pixels"].tolist(), strict=True):
+        place = hash_of(b"place", os.fsencode(os.path.normpath(os.path.join(layout.root, file))))
+        groups = place, place
+        if name := layout.groups.get(file, "").encode():
+            groups = hash_of(b"group", name), hash_of(b"group", os.fsencode(layout.root), name)
+        keys[file] = Keys(content, pixels, place, *groups)
+    return keys
 
 
 @dataclass(frozen=True)
@@ -70,14 +46,14 @@ class SeenFiles:
     """A model's history, which its checkpoint or classifier stores."""
 
     trained: frozenset[int] = frozenset()  # keys of files that must never test it
-    held_out: frozenset[int] = frozenset()  # contents that were kept for testing, and stay so
+    held_out: frozenset[int] = frozenset()  # keys of files that were kept for testing, and stay so
     pretrained: frozenset[int] = frozenset()  # keys from pre-training that held nothing out: tests with a warning
     incomplete: bool = False  # it may have trained on more
 
     @classmethod
     def of(cls, train: Iterable[Keys], test: Iterable[Keys]) -> Self:
         """What training on one data set would add."""
-        return cls(frozenset(key for keys in train for key in keys), frozenset(keys.content for keys in test))
+        return cls(frozenset(key for keys in train for key in keys), frozenset(key for keys in test for key in keys))
 
     def after(self, training: "SeenFiles") -> Self:
         held_out = (self.held_out | training.held_out) - training.trained
@@ -99,37 +75,51 @@ class SeenFiles:
         return cls(trained, held_out, pretrained, saved["incomplete"])
 
 
-def _inseparable(keys: dict[str, Keys]) -> list[list[str]]:
-    """The files in sets that must stay on one side: copies of each other, members of a group, and chains of both."""
-    leader: dict[int, int] = {}
+def units_of(keys: list[Keys], pairs: np.ndarray) -> list[int]:
+    """A number for each file, which is equal for those that must stay on one side of a split.
 
-    def find(key: int) -> int:
-        while leader.setdefault(key, key) != key:
-            leader[key] = leader[leader[key]]
-            key = leader[key]
-        return key
+    Copies and the members of a group always join, and so do chains of them. Near-identical `pairs` then join, the most
+    similar first, up to a limit: where all the images look alike, they would otherwise become one unit.
+    """
+    leader, size = list(range(len(keys))), [1] * len(keys)
 
-    for file_keys in keys.values():
-        leader[find(file_keys.group)] = find(file_keys.content)
-    members = defaultdict(list)
-    for file, file_keys in keys.items():
-        members[find(file_keys.content)].append(file)
-    return list(members.values())
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    def join(first: int, second: int, limit: float = math.inf) -> None:
+        first, second = find(first), find(second)
+        if first != second and size[first] + size[second] <= limit:
+            leader[second] = first
+            size[first] += size[second]
+
+    first_with: dict[int, int] = {}
+    for row, file_keys in enumerate(keys):
+        for key in file_keys.pixels, file_keys.group:
+            join(first_with.setdefault(key, row), row)
+    limit = max(_LARGEST_UNIT * len(keys), _LEAST_LIMIT)
+    for first, second, similarity, _ in pairs.tolist():
+        join(first, second, math.inf if similarity >= COPY else limit)
+    return [find(row) for row in range(len(keys))]
 
 
-def hold_out(files: Files, keys: dict[str, Keys], fraction: float, seen: SeenFiles) -> set[str]:
-    """The files to keep out of training: those that were before, and unseen ones up to `fraction` of each class."""
+def hold_out(files: Files, keys: dict[str, Keys], units: dict[str, int], fraction: float, seen: SeenFiles) -> set[str]:
+    """The files to keep out of training: those that were before, and unseen units up to `fraction` of each class."""
     sizes = Counter(filter(None, files.values()))
     wanted = {name: min(round(fraction * size), size - 1) for name, size in sizes.items()}
     taken: Counter[str] = Counter()
     chosen: set[str] = set()
 
+    def any_in(history: frozenset[int], members: list[str]) -> bool:
+        return any(not history.isdisjoint(keys[file]) for file in members)
+
     def priority(members: list[str]) -> tuple[bool, bool, int]:
         """Earlier test files come first. The rest are shuffled by a hash of class and name, whatever the format."""
-        was_held_out = any(keys[file].content in seen.held_out for file in members)
-        was_pretrained = any(not seen.pretrained.isdisjoint(keys[file]) for file in members)
         names = (f"{files[file]}/{os.path.splitext(os.path.basename(file))[0]}" for file in members)
-        return not was_held_out, was_pretrained, min(_hash(os.fsencode(name)) for name in names)
+        order = min(hash_of(os.fsencode(name)) for name in names)
+        return not any_in(seen.held_out, members), any_in(seen.pretrained, members), order
 
     def helps(counts: Counter[str]) -> bool:
         """Whether taking these leaves each class something to train on, and brings the test nearer its fractions."""
@@ -139,11 +129,15 @@ def hold_out(files: Files, keys: dict[str, Keys], fraction: float, seen: SeenFil
         then = sum(abs(taken[name] + count - wanted[name]) for name, count in counts.items())
         return then < now or any(wanted[name] and not taken[name] for name in counts)
 
-    for members in sorted(_inseparable({file: keys[file] for file in files}), key=priority):
-        if any(not seen.trained.isdisjoint(keys[file]) for file in members):
-            continue
+    by_unit = defaultdict(list)
+    for file in files:
+        by_unit[units[file]].append(file)
+    for members in sorted(by_unit.values(), key=priority):
+        if trained_groups := {keys[file].group for file in members if any_in(seen.trained, [file])}:
+            # A saved model keeps its split, even where this unit now lies on both sides of it.
+            members = [f for f in members if keys[f].content in seen.held_out and keys[f].group not in trained_groups]
         counts = Counter(filter(None, (files[file] for file in members)))
-        if any(keys[file].content in seen.held_out for file in members) or helps(counts):
+        if any_in(seen.held_out, members) or helps(counts):
             chosen.update(members)
             taken.update(counts)
     return chosen

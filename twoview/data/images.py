@@ -15,12 +15,14 @@ from PIL.ExifTags import Base as Tag
 from config import Config
 from twoview import console
 from twoview.data.unreadable import naming_errors
+from twoview.extras import import_extra
 
 # Pillow knows these, but has no decoder of its own for them, or none that keeps their values.
 _NOT_DECODED = ("BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
 IMAGE_SUFFIXES = tuple(
     suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN and kind not in _NOT_DECODED
 )
+HEIF_SUFFIXES = (".heic", ".heif")  # with the pillow-heif extra
 MAX_PIXELS = 120_000_000
 
 
@@ -76,17 +78,32 @@ def read_image(path: str, least_side: float = math.inf, options: DecodeOptions =
         return ImageOps.invert(image) if white_is_zero else image
 
 
+def _open(file: Any, path: str) -> Any:
+    if path.lower().endswith(HEIF_SUFFIXES) and ".heic" not in Image.EXTENSION:
+        import_extra("pillow_heif").register_heif_opener()
+    return Image.open(file)
+
+
 def image_size(path: str, least_side: float = math.inf) -> tuple[int, int]:
     """The two sides that `read_image` decodes, from the file's header."""
-    with naming_errors(path), Image.open(path) as file:
+    with naming_errors(path), _open(path, path) as file:
         _reduce(file, least_side)
         return file.size
 
 
+def has_high_depth(path: str) -> bool:
+    if path.lower().endswith((".jpg", ".jpeg")):
+        return False
+    with naming_errors(path), _opened(path) as file:
+        return _has_high_depth(file)
+
+
 def read_high_depth_values(path: str) -> np.ndarray | None:
     """The values of a file of high bit depth, without any alpha, or None for a plain 8-bit file."""
-    with naming_errors(path), _opened(path) as file:
-        return np.atleast_3d(_high_depth_values(path))[:, :, :3] if _has_high_depth(file) else None
+    if not has_high_depth(path):
+        return None
+    with naming_errors(path):
+        return np.atleast_3d(_high_depth_values(path))[:, :, :3]
 
 
 def as_rgb(image: Image.Image, options: DecodeOptions = _PLAIN, name: str = "an image") -> Image.Image:
@@ -107,7 +124,7 @@ def _opened(path: str) -> Iterator[Any]:
     """Refuses a file of which Pillow would give a part as if it were the whole."""
     with open(path, "rb") as raw:  # given a path, Pillow maps the file into memory, and scrambles a turned TIFF
         try:
-            file: Any = Image.open(raw)
+            file = _open(raw, path)
         except UnidentifiedImageError:
             raise ValueError(_why_unidentified(raw)) from None
         if file.format == "TIFF" and file.is_animated:

@@ -1,82 +1,24 @@
 """Label tables to file names, classes, splits and groups."""
 
-import csv
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from twoview import console
 from twoview.console import some
 from twoview.data.folders import media_suffixes, suffix_of, walk
 from twoview.data.layout import Layout, match_classes, split_name
+from twoview.data.table_rows import ONE_HOT, NoHeaderError, Row, read_rows
 from utils import UserError
 
-_FILE_COLUMNS, _CLASS_COLUMNS = ("path", "file", "filename", "image", "id"), ("label", "class")
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
 
 
 def is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".txt")) and not os.path.isdir(name)
-
-
-class _Row(NamedTuple):
-    line: int
-    name: str
-    label: str
-    split: str
-    group: str
-
-
-def _rows(path: str, labelled: bool) -> list[_Row]:
-    """The rows below the header, which is the first line that names the columns."""
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            lines = file.readlines()
-    except UnicodeDecodeError:
-        raise UserError(f'{path} is not UTF-8 text: save it as "CSV UTF-8"') from None
-
-    for above, line in enumerate(lines):
-        delimiter = ","
-        with suppress(csv.Error):
-            delimiter = csv.Sniffer().sniff(line.strip(" \r\n"), ",;\t|").delimiter
-        table = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-        header = []
-        with suppress(csv.Error):
-            header = [re.sub(r"[\s_]", "", cell.lower()) for cell in next(table)]
-        if set(header) & set(_FILE_COLUMNS) and (set(header) & set(_CLASS_COLUMNS) or not labelled):
-            break
-    else:
-        wanted = f"a file column ({', '.join(_FILE_COLUMNS)}) and a class column ({' or '.join(_CLASS_COLUMNS)})"
-        raise UserError(f"{path} has no header with {wanted}, between commas, semicolons or tabs: add or rename them")
-
-    kinds = _FILE_COLUMNS, _CLASS_COLUMNS, ("split",), ("group",)
-    used = [next((name for name in kind if name in header), None) for kind in kinds]
-    if twice := [name for name in used if header.count(name or "?") > 1]:
-        raise UserError(f"{path} has two columns called {twice[0]}: rename one")
-    ignored = [name for name in header if name and name not in used]
-    console.note(
-        f"{path}: using the columns {some(filter(None, used))}" + (f", and not {some(ignored)}" if ignored else "")
-    )
-
-    rows, width = [], max(i for i, name in enumerate(header) if name) + 1
-    try:
-        for cells in table:
-            number, cells = above + table.line_num, [cell.strip() for cell in cells]
-            if any(cells[width:]):
-                raise UserError(
-                    f"{path}, line {number}, has more cells than the header: quote any that holds {delimiter!r}"
-                )
-            cell_of = dict(zip(header, cells, strict=False))
-            values = [unicodedata.normalize("NFC", cell_of.get(name or "?", "")).removeprefix("'") for name in used]
-            if any(values) and [value.lower() or None for value in values] != used:  # not empty, nor the header again
-                rows.append(_Row(number, *values))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {above + table.line_num}: {error}. Check the quotation marks") from None
-    return rows
 
 
 def _loose(name: str) -> str:
@@ -88,16 +30,35 @@ def _loose(name: str) -> str:
 class _Finder:
     """Finds a table's files: by their path from its folder, or else by their name, anywhere below it."""
 
-    def __init__(self, root: str, audio: bool) -> None:
+    def __init__(self, root: str, audio: bool, names: list[str], strict: bool) -> None:
         self._root, self._suffixes = root, media_suffixes(audio)
         self._exact: dict[str, list[str]] = defaultdict(list)
         self._loose: dict[str, list[str]] = defaultdict(list)
-        self._listed = False
+        self._listed, self._dropped, self._anywhere = False, 0, True
+        if strict:
+            self._learn([name.replace("\\", "/") for name in names[:: len(names) // 200 + 1]])
+
+    def _learn(self, sample: list[str]) -> None:
+        """One reading holds for the whole table, so a missing file is never replaced by a namesake elsewhere."""
+
+        def in_place(dropped: int) -> int:
+            return sum(os.path.isfile(os.path.join(self._root, _without(dropped, name))) for name in sample)
+
+        def anywhere(dropped: int) -> int:
+            return sum(bool(self._search(_without(dropped, name))) for name in sample)
+
+        counts = range(1 + max((name.count("/") for name in sample), default=0))
+        self._anywhere = max(map(in_place, counts)) <= len(sample) / 2
+        self._dropped = max(counts, key=anywhere if self._anywhere else in_place)
 
     def __call__(self, name: str) -> list[str]:
         name = name.replace("\\", "/")
-        if os.path.isfile(path := os.path.join(self._root, name)):
-            return [os.path.relpath(path, self._root).replace(os.sep, "/")]
+        for path in os.path.join(self._root, name), os.path.join(self._root, _without(self._dropped, name)):
+            if os.path.isfile(path):
+                return [os.path.relpath(path, self._root).replace(os.sep, "/")]
+        return self._search(_without(self._dropped, name))
+
+    def _search(self, name: str) -> list[str]:
         if not self._listed:
             self._list()
         name = name.removeprefix("./")
@@ -107,24 +68,32 @@ class _Finder:
         self._listed = True
         for file in walk(self._root):
             parts = unicodedata.normalize("NFC", file).split("/")
-            for ending in ("/".join(parts[i:]) for i in range(len(parts)) if suffix_of(file) in self._suffixes):
+            for ending in (
+                "/".join(parts[i:])
+                for i in range(len(parts) if self._anywhere else 1)
+                if suffix_of(file) in self._suffixes
+            ):
                 for name in ending, os.path.splitext(ending)[0]:
                     self._exact[name].append(file)
                     self._loose[_loose(name)].append(file)
 
 
-def read_table(path: str, audio: bool, labelled: bool = True) -> Layout:
+def _without(count: int, name: str) -> str:
+    """An absolute path, which may be another machine's, without its first parts."""
+    return "/".join(name.split("/")[count:]) if re.match(r"/|[A-Za-z]:/", name) else name
+
+
+def read_table(path: str, audio: bool, columns: tuple[str, ...], strict: bool = True, labelled: bool = True) -> Layout:
     """Unless `labelled`, every file that it lists is unlabelled training data."""
     layout = Layout(os.path.dirname(path))
-    by_file = _rows_by_file(path, _rows(path, labelled), layout, audio, labelled)
+    by_file = _rows_by_file(path, layout, audio, columns, strict, labelled)
     if not labelled:
         layout.train = dict.fromkeys(by_file)
         return layout
-    _check_labels(path, by_file.values())
     layout.groups = {file: _loose(row.group) for file, row in by_file.items() if row.group}
 
     has_splits = any(row.split for row in by_file.values())
-    first_of_group: dict[str, tuple[bool, _Row]] = {}
+    first_of_group: dict[str, tuple[bool, Row]] = {}
     for file, row in by_file.items():
         role = split_name(row.split).role if row.split or (has_splits and row.label) else "train"
         if role is None:
@@ -140,10 +109,25 @@ def read_table(path: str, audio: bool, labelled: bool = True) -> Layout:
     return match_classes(layout)
 
 
-def _rows_by_file(path: str, rows: list[_Row], layout: Layout, audio: bool, labelled: bool) -> dict[str, _Row]:
+def read_beside(root: str, audio: bool, columns: tuple[str, ...]) -> Layout:
+    """The classes and groups in tables that lie among a folder's files, as Hugging Face and Roboflow export them."""
+    listed = Layout(root)
+    for table in (file for file in walk(root) if os.path.basename(file) in ("metadata.csv", ONE_HOT)):
+        path, folder = os.path.join(root, table), table.removesuffix(os.path.basename(table))
+        with suppress(NoHeaderError):  # it may hold captions
+            for file, row in _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, True).items():
+                listed.train[folder + file] = row.label or None
+                listed.groups |= {folder + file: _loose(row.group)} if row.group else {}
+    return listed
+
+
+def _rows_by_file(
+    path: str, layout: Layout, audio: bool, columns: tuple[str, ...], strict: bool, labelled: bool
+) -> dict[str, Row]:
     """Sorted, so that the order of the rows has no say."""
-    find = _Finder(layout.root, audio)
-    by_file: dict[str, _Row] = {}
+    rows = read_rows(path, columns, strict, labelled)
+    find = _Finder(layout.root, audio, [row.name for row in rows], strict)
+    by_file: dict[str, Row] = {}
     missing, clashes = [], []
     for row in rows:
         found = find(row.name)
@@ -163,12 +147,21 @@ def _rows_by_file(path: str, rows: list[_Row], layout: Layout, audio: bool, labe
     if missing:
         console.warn(f"{path} names {len(missing):,} files that are not found: {some(missing, most=20)}")
         layout.left_out.append(f"{len(missing):,} rows whose files are not found")
-    return dict(sorted(by_file.items()))
+    by_file = dict(sorted(by_file.items()))
+    if labelled:
+        _check_labels(path, by_file.values())
+    ungrouped = [row.line for row in by_file.values() if not row.group]
+    if labelled and strict and 0 < len(ungrouped) < len(by_file):
+        raise UserError(
+            f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: write the group in every row, "
+            "with a name of its own for a file that is in none"
+        )
+    return by_file
 
 
-def _check_labels(path: str, rows: Iterable[_Row]) -> None:
+def _check_labels(path: str, rows: Iterable[Row]) -> None:
     """Refuse a class that is written in two ways, and a word that may mean "unlabelled"."""
-    first_row: dict[str, _Row] = {}
+    first_row: dict[str, Row] = {}
     for row in rows:
         if row.label.lower() in _NO_VALUE:
             raise UserError(f"{path}, line {row.line}: is {row.label} a class? Empty the cell if not, or rename it")

@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("unlabelled", "unlabeled"), "unlabelled"),
 }
-_FILLERS = ("set", "data", "dataset", "images", "split")  # as in train_set or TestImages
+FILLERS = ("set", "data", "dataset", "images", "split")  # as in train_set or TestImages
 
 
 Files = dict[str, str | None]  # a path from the root -> its class, or None if it is unlabelled
@@ -52,7 +52,7 @@ class SplitName(NamedTuple):
 
 def split_name(name: str) -> SplitName:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    words = [re.sub(f"({'|'.join(_FILLERS)})$", "", word) for word in re.findall(r"[^\W\d_]+", spaced)]
+    words = [re.sub(f"({'|'.join(FILLERS)})$", "", word) for word in re.findall(r"[^\W\d_]+", spaced)]
     roles = {_ROLES[word] for word in words if word in _ROLES}
     return SplitName(roles.pop() if len(roles) == 1 else None, tuple(w for w in words if w and w not in _ROLES))
 

@@ -1,6 +1,5 @@
 """The data sets that `--data` knows by name."""
 
-import os
 import pickle
 import sys
 from contextlib import redirect_stdout
@@ -13,6 +12,7 @@ import torchvision
 
 import utils
 from twoview import distributed
+from twoview.data.cache import cache_home
 from twoview.data.dataset import Dataset, Split
 from utils import UserError
 
@@ -35,7 +35,7 @@ def _held(images: np.ndarray, labels: Any) -> Split:
 
 
 def _load_torchvision(name: str) -> Dataset:
-    root = Path(os.environ.get("TWOVIEW_DATA", "~/.cache/twoview")).expanduser()
+    root = cache_home("TWOVIEW_DATA")
     kind = getattr(torchvision.datasets, name.upper())
     parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
     try:

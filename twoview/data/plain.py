@@ -74,6 +74,8 @@ def _central_square(images: Any, c: Config) -> Any:
     interpolation = TF.InterpolationMode(c.interpolation)
     if c.eval_whole:
         return TF.resize(images, [c.eval_size, c.eval_size], interpolation, antialias=True)
+    if c.eval_squash:
+        return TF.center_crop(TF.resize(images, [c.eval_resize] * 2, interpolation, antialias=True), [c.eval_size])
     _, *sides = TF.get_dimensions(images)
     if max(sides) > 16 * min(sides):  # resizing all of a thin strip could take gigabytes
         images = TF.center_crop(images, [min(side, 8 * min(sides) + side % 2) for side in sides])

@@ -1,6 +1,6 @@
 """From labels to a classifier: a linear probe on frozen features or on augmented images, or a fine-tuned network.
 
-Each chooses its one setting on a held-out fifth of the training labels, then trains on all of them.
+Each chooses its one setting on a held-out fifth of the training labels, in whole groups, then trains on all of them.
 None ever sees the test split.
 """
 
@@ -16,18 +16,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import utils
 from config import Config
+from recipes import RECIPES
 from twoview import console, hardware, optim
-from twoview.data.dataset import UNLABELLED, Split, stratified
+from twoview.data.dataset import UNLABELLED, Split, validation_rows
 from twoview.data.loader import TrainingBatches
 from twoview.evaluation import features
 from twoview.evaluation.metrics import accuracy
+from twoview.weights.hubs import LibraryBackbone
 from utils import UserError
 
 _DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 FINETUNE_LRS = (1e-4, 1e-3, 1e-2)
+TRANSFORMER_LRS = (3e-6, 1e-5, 3e-5, 1e-4)
 SGD_LRS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # from DINO's to MoCo's, for a batch of 256
 SGD_EPOCHS = 90
 _HEAD_LR = 1e-2
@@ -35,13 +39,10 @@ _MAX_COPIED = 2**25  # numbers
 _Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # one pass over some features and their labels
 
 
-def _held_out(labels: Tensor, seed: int) -> np.ndarray:
-    """Empty if every class has a single label."""
-    return stratified(labels, 0.2, seed, least=1, leave=1)
-
-
 def _merit(scores: Tensor, labels: Tensor) -> tuple[float, float]:
-    """Accuracy first. The loss settles ties, which are common with few labels."""
+    """Accuracy first. The loss settles ties, which are common with few labels. A diverged model never wins."""
+    if not scores.isfinite().all():
+        return -math.inf, -math.inf
     return accuracy(scores, labels), -F.cross_entropy(scores, labels.to(scores.device)).item()
 
 
@@ -60,7 +61,9 @@ def _zero_head(width: int, n_classes: int, device: torch.device) -> nn.Linear:
     return head
 
 
-def linear_probe(vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0) -> tuple[nn.Linear, float]:
+def linear_probe(
+    vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0, groups: np.ndarray | None = None
+) -> tuple[nn.Linear, float]:
     """Logistic regression on (N, D) features, and its weight decay.
 
     The features are standardised and the problem is convex, so there is no learning rate to get wrong.
@@ -68,7 +71,7 @@ def linear_probe(vectors: Tensor, labels: Tensor, n_classes: int, seed: int = 0)
     mean, std = vectors.mean(dim=0), vectors.std(dim=0)
     std = std + 0.01 * std.mean() + 1e-30  # a feature that is nearly constant must not blow up
     std = std.maximum(1e-6 * mean.abs())  # nor the rounding error of its mean, if all are constant
-    labels, held_out = labels.to(vectors.device), _held_out(labels, seed)
+    labels, held_out = labels.to(vectors.device), validation_rows(labels, groups, seed)
 
     def standardized(rows: np.ndarray) -> _Chunks:
         """Small features are standardised once. Large ones are at every pass, so that no second copy is held."""
@@ -115,6 +118,10 @@ def _logistic_path(head: nn.Linear, chunks: _Chunks, n: int, decays: Sequence[fl
 
 def _crops_and_flips(config: Config, batch_size: int, min_crop: float) -> Config:
     config = replace(config, batch_size=batch_size, image_size=config.eval_size, min_crop=min_crop)
+    if RECIPES.get((config.recipe, config.method), {}).get("flip_prob") == 0:  # the method's choice, not the user's
+        config = replace(config, flip_prob=Config.flip_prob)
+    if config.interpolation != "bicubic":
+        config = replace(config, interpolation="bilinear")
     return replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
 
 
@@ -132,7 +139,7 @@ def sgd_probe(
     One pass of the backbone serves two heads for each of `lrs`. The first never learns from the held-out labels, which
     choose among them. The second learns from all. No features are kept, so memory does not grow with the data.
     """
-    device, held_out = next(backbone.parameters()).device, _held_out(train.labels, config.seed)
+    device, held_out = next(backbone.parameters()).device, validation_rows(train.labels, train.groups, config.seed)
     views = _crops_and_flips(config, batch_size=min(len(train), 256), min_crop=0.08)
     trials, finals = ([_zero_head(backbone.width, n_classes, device) for _ in lrs] for _ in range(2))
     groups = [
@@ -172,8 +179,15 @@ def _best_head(heads: list[nn.Linear], backbone: nn.Module, held_out: Split, con
         vectors, kept = features.embed(backbone, part, config, workers)
         if len(kept):
             merits += len(kept) * np.array([_merit(head(vectors), part.labels[kept]) for head in heads])
-    merits[~np.isfinite(merits).all(axis=1)] = -np.inf  # a head that diverged
     return max(range(len(heads)), key=lambda i: tuple(merits[i]))
+
+
+def finetune_lrs(backbone: nn.Module) -> Sequence[float]:
+    """Batch norm makes a network tolerant of large steps. One without it, such as a ViT, needs far smaller ones."""
+    is_hubs = isinstance(backbone, LibraryBackbone)
+    return (
+        TRANSFORMER_LRS if is_hubs and not any(isinstance(m, _BatchNorm) for m in backbone.modules()) else FINETUNE_LRS
+    )
 
 
 def finetune(
@@ -186,7 +200,7 @@ def finetune(
     lrs: Sequence[float] = FINETUNE_LRS,
 ) -> tuple[nn.Module, nn.Linear, float]:
     """A trained copy of the backbone, its head, and which of the `lrs` the backbone was trained at."""
-    lr, held_out = lrs[len(lrs) // 2], _held_out(train.labels, config.seed)
+    lr, held_out = lrs[len(lrs) // 2], validation_rows(train.labels, train.groups, config.seed)
 
     def merit(lr: float) -> tuple[float, float]:
         tuned, head = _train_supervised(backbone, train[~held_out], n_classes, config, workers, epochs, lr)
@@ -201,10 +215,11 @@ def finetune(
 def _train_supervised(
     backbone: Any, train: Split, n_classes: int, config: Config, workers: int, epochs: int | None, lr: float
 ) -> tuple[nn.Module, nn.Linear]:
-    """AdamW on crops and flips, at the size that evaluation uses. By default 10 epochs, and at least 200 steps."""
+    """AdamW on crops and flips, at the size that evaluation uses. By default for 10 epochs."""
     config = _crops_and_flips(config, batch_size=min(len(train), 64), min_crop=0.5)
     steps_per_epoch = len(train) // config.batch_size
-    total = epochs * steps_per_epoch if epochs else max(10 * steps_per_epoch, 200)
+    epochs = epochs or 10
+    total = max(epochs * steps_per_epoch, min(20 * epochs, 200))  # an epoch of few labels is too few steps to learn in
 
     device = next(backbone.parameters()).device
     precision = "bf16" if hardware.pick_precision("auto", device) == "bf16" else "fp32"

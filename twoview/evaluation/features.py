@@ -43,12 +43,16 @@ class Embedded:
     vectors: Tensor  # (N, width)
 
 
+def check_finite(vectors: Tensor) -> None:
+    if not vectors.norm(dim=1).isfinite().all():
+        raise UserError("the features are not finite, so training has diverged: train or fine-tune at a lower --lr")
+
+
 def embed_checked(backbone: Any, split: Split, config: Config, workers: int) -> Embedded:
     vectors, readable = embed(backbone, split, config, workers)
     if len(readable) == 0:
         raise UserError(f"no file of a split in {split.root} can be read: see the warnings above")
-    if not vectors.sum(dim=1).isfinite().all():
-        raise UserError("the features are not finite: use another checkpoint, or fine-tune at a lower --lr")
+    check_finite(vectors)
     if len(readable) == len(split):
         return Embedded(split, vectors)
     console.warn(f"{len(split) - len(readable):,} of a split's {len(split):,} files cannot be read, and are left out")

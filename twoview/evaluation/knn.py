@@ -14,7 +14,8 @@ from config import Config
 from twoview import distributed
 from twoview.data.dataset import Dataset, Split
 from twoview.evaluation import features
-from twoview.evaluation.metrics import accuracy
+from twoview.evaluation.features import Embedded
+from twoview.evaluation.metrics import accuracy, guessing
 
 
 def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -50,19 +51,18 @@ def knn_scores(
     k: int | None = None,
     temperature: float = 0.1,
 ) -> Tensor:
-    """(Q, classes): each of the k nearest neighbours votes for its class with the weight exp(cosine / T).
-
-    By default k is 200. A small bank gets a smaller k, a tenth of its size, or the vote would only count the classes.
-    """
+    """(Q, classes): each of the k nearest neighbours votes for its class with the weight exp(cosine / T)."""
     votes, bank_labels = queries.new_zeros(len(queries), n_classes), bank_labels.to(queries.device)
-    for rows, cosines, indices in _neighbours(queries, bank, k or usual_k(len(bank))):
+    for rows, cosines, indices in _neighbours(queries, bank, k or usual_k(bank_labels)):
         highest = cosines[:, :1] if temperature < 0.05 else 1  # or all of a row's weights could underflow to 0
         votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - highest) / temperature).exp())
     return votes
 
 
-def usual_k(bank_size: int) -> int:
-    return max(1, min(200, bank_size // 10))
+def usual_k(labels: Tensor) -> int:
+    """200 for plenty of labels. A k beyond a class's size would let the larger classes outvote it everywhere."""
+    smallest_class = int(labels.unique(return_counts=True)[1].min())
+    return max(1, min(200, len(labels) // 10, max(5, smallest_class // 2)))
 
 
 def _some(split: Split, count: int, rng: np.random.Generator) -> Split:
@@ -107,28 +107,29 @@ class KnnCheck:
     def fingerprint(self) -> str:
         return f"bank of {self.bank.labelled_fingerprint()}; queries of {self.queries.labelled_fingerprint()}"
 
-    def features(self, backbone: nn.Module, workers: int, precision: str) -> list[tuple[Tensor, Tensor]]:
-        """The features and the labels of the bank, and of the queries, in every process."""
+    def guess(self) -> float:
+        return guessing(self.bank.labels, self.queries.labels)
+
+    def features(self, backbone: nn.Module, workers: int, precision: str) -> tuple[Embedded, Embedded]:
+        """Of the bank and of the queries, in every process."""
         device = next(backbone.parameters()).device
 
-        def embed_shards(split: Split) -> tuple[Tensor, Tensor]:
-            mine = split[utils.my_rows(len(split))]
-            vectors, kept = features.embed(backbone, mine, self.config, workers, precision)
-            every_vector, every_label = zip(
-                *distributed.gather_objects((vectors.cpu(), mine.labels[kept])), strict=True
-            )
-            return torch.cat(every_vector).to(device), torch.cat(every_label)
+        def embed_shards(split: Split) -> Embedded:
+            rows = utils.my_rows(len(split))
+            vectors, kept = features.embed(backbone, split[rows], self.config, workers, precision)
+            shards, readable = zip(*distributed.gather_objects((vectors.cpu(), kept + rows.start)), strict=True)
+            return Embedded(split[np.concatenate(readable)], torch.cat(shards).to(device))
 
-        return [embed_shards(self.bank), embed_shards(self.queries)]
+        return embed_shards(self.bank), embed_shards(self.queries)
 
     @torch.no_grad()
     def accuracies(
         self, backbone: nn.Module, workers: int, precision: str, probe: Callable[[Tensor], Tensor] | None = None
     ) -> dict[str, float]:
         """Of the kNN vote, and of any probe on the same queries."""
-        (bank, bank_labels), (queries, labels) = self.features(backbone, workers, precision)
-        if not len(bank) or not len(queries):
+        bank, queries = self.features(backbone, workers, precision)
+        if not len(bank.split) or not len(queries.split):
             return {"knn_top1": math.nan}  # no file could be read, which is no reason to end the training
-        scores = {"knn_top1": knn_scores(queries, bank, bank_labels, self.n_classes)}
-        scores |= {"probe_top1": probe(queries)} if probe else {}
-        return {name: accuracy(each, labels) for name, each in scores.items()}
+        scores = {"knn_top1": knn_scores(queries.vectors, bank.vectors, bank.split.labels, self.n_classes)}
+        scores |= {"probe_top1": probe(queries.vectors)} if probe else {}
+        return {name: accuracy(each, queries.split.labels) for name, each in scores.items()}

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ from twoview import console, flags, hardware
 from twoview.data import sources
 from twoview.data.dataset import Dataset, Split, stratified
 from twoview.data.holdout import SeenFiles
-from twoview.data.images import DecodeOptions
-from twoview.data.survey import warn_of_cut_edges
+from twoview.data.survey import warn_of_cut_edges, with_range_of
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
 from twoview.weights.saved import Saved, SavedRun, load_backbone, seen_by, with_initial_weights
@@ -27,6 +26,8 @@ class Task:
     config: Config  # how to feed the backbone
     train: Split
     test: Split
+    copies: Split | None  # of training images, which the data's own test split held too
+    copies_list: Path | None
     classes: list[str]
     seen: SeenFiles  # the history that a classifier from this task has
     untrained: bool
@@ -56,28 +57,32 @@ def load_task(args: argparse.Namespace) -> Task:
     dataset, config, seen = _load_labelled(args, saved)
     chosen = stratified(dataset.train.labels, args.label_fraction, args.seed)
     train = dataset.train if chosen.all() else dataset.train[chosen]
-    return Task(backbone, config, train, dataset.test, dataset.classes, seen, untrained, origin)
+    return Task(
+        backbone,
+        config,
+        train,
+        dataset.test,
+        dataset.copies,
+        dataset.copies_list,
+        dataset.classes,
+        seen,
+        untrained,
+        origin,
+    )
 
 
 def _load_labelled(args: argparse.Namespace, saved: Saved) -> tuple[Dataset, Config, SeenFiles]:
     """The data, the settings with any pixel range that was found, and the model's history with this data in it."""
-    config = flags.with_image_flags(saved.config, args)
-    if not (name := args.data or config.data):
+    if not (name := args.data or saved.config.data):
         raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
-    seen = seen_by(saved, sources.locate(name))
-    dataset = sources.load(
-        name,
-        config.audio,
-        config.holdout or Config.holdout,
-        options=DecodeOptions.of(config),
-        find_range=config.data_rules > 1,
-        seen=seen,
-        cache_gb=args.cache_gb,
-    )
+    name = sources.locate(name)
+    is_its_data = name in (saved.config.data, saved.eval_data if isinstance(saved, SavedRun) else None)
+    config, seen = flags.with_data_flags(saved.config, args, is_its_data), seen_by(saved, name)
+    holdout = config.holdout or Config.holdout
+    dataset = sources.load(name, config, holdout=holdout, seen=seen, cache_gb=args.cache_gb, workers=args.workers)
     sources.check_labelled(dataset, f"--data {name}")
     warn_of_cut_edges(dataset.test, config)
-    config = replace(config, pixel_range=dataset.train.options.pixel_range or config.pixel_range)
-    return dataset, config, seen.after(dataset.files_used)
+    return dataset, with_range_of(dataset, config), seen.after(dataset.files_used)
 
 
 def check_flags(args: argparse.Namespace) -> None:

@@ -72,6 +72,13 @@ def check_shards(c: Config, processes: int) -> None:
         raise UserError(f"{who} cannot share --batch-size {c.batch_size}: use {works} or {works + parts}")
     if c.micro_batch_size == 2 and c.batch_size // processes % 2:
         raise UserError("--micro-batch-size 2 leaves one image alone, and batch norm needs two: use 3 or more")
+    shard = c.batch_size // processes
+    if processes > 1 and c.micro_batch_size and shard % c.micro_batch_size and c.data_rules > 2:
+        works = max(size for size in range(1, min(shard, c.micro_batch_size) + 1) if shard % size == 0)
+        raise UserError(
+            f"--micro-batch-size {c.micro_batch_size} does not divide each process's {shard} images, so the result "
+            f"would depend on the number of processes: use {works if works > 1 else shard}"
+        )
 
 
 def check_data_size(c: Config, n: int) -> None:

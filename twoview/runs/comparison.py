@@ -32,12 +32,18 @@ class RunSummary:
     data: str  # the fingerprint of what it trained on
     step: int
     total_steps: int
+    diverged: bool
     figures: dict[Measure, float]  # of its last step
+    guesses: dict[Measure, float]  # what always naming the largest class scores in those
     curve: list[tuple[int, float, float]]  # the monitor's (step, seconds, kNN accuracy)
 
     @property
     def finished(self) -> bool:
         return self.step == self.total_steps
+
+    @property
+    def state(self) -> str:
+        return "finished" if self.finished else "diverged" if self.diverged else "unfinished"
 
     @property
     def experiment(self) -> dict[str, Any]:
@@ -51,7 +57,8 @@ def read_run(checkpoint: Path) -> RunSummary:
     if checkpoint.name != "checkpoint.pt" or not isinstance(saved, SavedRun):
         raise UserError(f"{checkpoint} is not the checkpoint.pt of a run: give the folders that train.py wrote")
     config, data, step = saved.config, saved.data_fingerprint, saved.step
-    lines = [line for line in read_lines(folder / "metrics.jsonl") if line["step"] <= step]
+    lines = read_lines(folder / "metrics.jsonl")
+    diverged, lines = any("diverged" in line for line in lines), [line for line in lines if line["step"] <= step]
 
     timed = [{"step": 0}, *(line for line in lines if "images_per_second" in line)]
     spans = ((b["step"] - a["step"]) * config.batch_size / b["images_per_second"] for a, b in pairwise(timed))
@@ -59,19 +66,22 @@ def read_run(checkpoint: Path) -> RunSummary:
     checks = [line for line in lines if "knn_top1" in line and line["step"] in seconds]
 
     figures = {SECONDS: seconds[step]} if step in seconds else {}
+    guesses: dict[Measure, float] = {}
     for last in (line for line in checks if line["step"] == step):
         budget = config.batch_size * next(line["step"] for line in checks if line["step"])  # sets the sample's size
         unrecorded = f"a sample for {budget:,} training images of {saved.eval_data or data}"  # by format 1
         protocol = f"{_input(vars(config))}; {saved.monitor or unrecorded}"
         for key, name in ("knn_top1", "monitor kNN"), ("probe_top1", "online probe"):
             figures |= {Measure(name, protocol): last[key]} if key in last else {}
+            guesses |= {} if saved.guess is None else {Measure(name, protocol): saved.guess}
     for result in records.read(folder):  # a later one replaces an earlier one of the same protocol
         if result["step"] == step or result["initial"] or result["random_init"]:
             figures[_measure(result)] = result["top1"]
+            guesses |= {_measure(result): result["guess"]} if "guess" in result else {}
 
     total_steps = Schedule.of(config, int(data.split()[0])).total_steps
     curve = [(line["step"], seconds[line["step"]], line["knn_top1"]) for line in checks]
-    return RunSummary(folder, config, data, step, total_steps, figures, curve)
+    return RunSummary(folder, config, data, step, total_steps, diverged, figures, guesses, curve)
 
 
 def _input(facts: dict[str, Any]) -> str:

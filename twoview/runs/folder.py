@@ -11,11 +11,14 @@ from twoview.data.audio import AUDIO_SUFFIXES
 from twoview.data.folders import RUN_LOCK, walk
 from twoview.data.images import IMAGE_SUFFIXES
 from twoview.data.label_tables import is_table
-from twoview.files import check_new_files
-from twoview.weights.saved import SavedRun, open_ours
+from twoview.evaluation.verdict import VERDICT
+from twoview.files import check_new_files, read_lines
+from twoview.weights.saved import INITIAL, ORIGINAL, SavedRun, open_ours
 from utils import UserError
 
 SETTINGS = "settings.json"
+_FIRST_FILES = (SETTINGS, "views.png", INITIAL, ORIGINAL)  # which a run writes before its first step
+_LATER_FILES = ("checkpoint.pt", VERDICT, "evaluations.jsonl")
 
 
 def new_folder(method: str) -> Path:
@@ -59,12 +62,28 @@ def find_checkpoint(out: Path | None, resume: bool) -> SavedRun | None:
     if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
         raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
     if not path.exists():
-        check_new_files(path, None if (out / RUN_LOCK).exists() else out / SETTINGS)
+        _check_unused(out)
         return None
     checkpoint = open_ours(path)
     if not isinstance(checkpoint, SavedRun) or not checkpoint.optimizer:
         raise UserError(f"{path} lacks the state of a run: start a new one, with this file as --init")
     return checkpoint
+
+
+def _check_unused(out: Path) -> None:
+    """A folder with no checkpoint may hold the user's files, and what a run left that ended before its first step."""
+    was_a_runs = (out / RUN_LOCK).exists()
+    has_trained = any(line.get("step") for line in read_lines(out / "metrics.jsonl"))
+    if has_trained or any(out.glob("checkpoint-[0-9]*.pt")):
+        raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
+    names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES, "metrics.jsonl")
+    check_new_files(*(out / name for name in names))
+
+
+def forget_first_files(out: Path) -> None:
+    """Those of an attempt that ended before its first step, which may have had other settings."""
+    for name in _FIRST_FILES:
+        (out / name).unlink(missing_ok=True)
 
 
 def check_not_live(out: Path) -> None:

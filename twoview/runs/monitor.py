@@ -24,7 +24,7 @@ from utils import UserError
 LOG_EVERY = 20  # steps
 _ESTIMATE_AFTER = 3  # seconds of training
 _OWN_NAMES: tuple[str, ...] = ("step", "loss", "lr", "images_per_second", "embedding_std", "effective_rank")
-_OWN_NAMES += ("knn_top1", "probe_top1", "probe_train_top1")
+_OWN_NAMES += ("knn_top1", "probe_top1", "probe_train_top1", "diverged")
 
 
 def spread(embeddings: Tensor) -> tuple[float, float]:
@@ -154,10 +154,9 @@ class Monitor:
             self._board.close()
 
     def summarise(self, labelled: bool, eval_data: str | None, has_initial: bool = False) -> None:
-        """The closing lines: what was gained, where it is, and what to do next."""
+        """The closing lines: what was gained, and what to do next."""
         if (accuracies := self.accuracies()) and not has_initial:  # which gets a verdict instead
             console.print0(f"kNN accuracy: {accuracies[0]:.1f}% before, {accuracies[-1]:.1f}% after")
-        console.print0(f"The checkpoint, metrics.jsonl and TensorBoard events are in {self._out}")
         data = ["--data", eval_data or "LABELLED_FOLDER"] if eval_data or not labelled else []
         console.print0("Next: " + cli.command("linear_eval.py", self._out / "checkpoint.pt", *data))
         baseline = "--initial, for the weights that it began with" if has_initial else "--random-init"

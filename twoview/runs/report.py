@@ -30,13 +30,13 @@ def _figures(runs: list[RunSummary], measure: Measure) -> list[float]:
 
 
 def _seeds(runs: list[RunSummary]) -> str:
-    return " ".join(f"{run.config.seed}{'' if run.finished else ' (unfinished)'}," for run in runs).rstrip(",")
+    return " ".join(f"{run.config.seed}{'' if run.finished else f' ({run.state})'}," for run in runs).rstrip(",")
 
 
 def _cell(runs: list[RunSummary], measure: Measure) -> str:
     values, finished = _figures(runs, measure), sum(run.finished for run in runs)
     if not values:
-        return "not evaluated" if finished else "unfinished"
+        return "not evaluated" if finished else " or ".join(sorted({run.state for run in runs}))
     digits = 0 if measure == SECONDS and min(values) >= 10 else 1
     text = f"{statistics.mean(values):.{digits}f}"
     text += f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
@@ -49,12 +49,13 @@ def markdown(groups: list[list[RunSummary]]) -> str:
         [*(short(values[i]) for values in columns.values()), _seeds(runs), *(_cell(runs, each) for each in titles)]
         for i, runs in enumerate(groups)
     ]
-    notes = [f"{title}: {measure.protocol}" for measure, title in titles.items() if measure.protocol]
+    guesses = {m: f"; always guessing gives {x:.1f}" for runs in groups for run in runs for m, x in run.guesses.items()}
+    notes = [f"{title}: {each.protocol}{guesses.get(each, '')}" for each, title in titles.items() if each.protocol]
     for runs in groups:
         seeds = Counter(run.config.seed for run in runs)
         for run in runs:
             if not run.finished:
-                notes.append(f"{run.folder} is unfinished, at step {run.step:,} of {run.total_steps:,}, and left out")
+                notes.append(f"{run.folder} is {run.state}, at step {run.step:,} of {run.total_steps:,}, and left out")
             elif not set(run.figures) - {SECONDS}:
                 notes.append(f"{run.folder} is not evaluated: run linear_eval.py on it")
             if seeds[run.config.seed] > 1:

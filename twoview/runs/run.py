@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 import utils
-from config import Schedule
+from config import Config, Schedule
 from models import Method
 from twoview import console, distributed, hardware
 from twoview.data.dataset import UNLABELLED
@@ -21,14 +21,15 @@ from twoview.data.loader import TrainingBatches
 from twoview.data.unreadable import unreadable_below
 from twoview.evaluation import sheets, verdict
 from twoview.evaluation.knn import KnnCheck
-from twoview.files import write_atomically
+from twoview.evaluation.verdict import Candidate
+from twoview.files import read_lines, write_atomically
 from twoview.runs import folder
 from twoview.runs.monitor import LOG_EVERY, Monitor
 from twoview.runs.probe import OnlineProbe
-from twoview.runs.setup import Experiment
+from twoview.runs.setup import Experiment, as_it_comes
 from twoview.runs.state import State
 from twoview.signals import Interruptions
-from twoview.weights.saved import INITIAL, load_backbone, open_ours, save_backbone
+from twoview.weights.saved import INITIAL, ORIGINAL, load_backbone, open_ours, save_backbone
 from utils import UserError
 
 
@@ -51,6 +52,10 @@ class Run:
         self._config, dataset = experiment.config, experiment.dataset
         self.schedule = Schedule.of(self._config, len(dataset.train))
         self._state = State(experiment, model, optimizer, scaler)
+        self._original = experiment.init and as_it_comes(experiment.init, self._config)
+        experiment.checkpoint = experiment.init = None  # frees a second copy of the weights
+        if args.keep_every:
+            self._state.attachments["keep_every"] = args.keep_every
         self._backbone = model.get_submodule(model.evaluated_backbone)
         self._device = next(model.parameters()).device
         self._interruptions = Interruptions(args.save_every)
@@ -66,6 +71,7 @@ class Run:
         self._knn = KnnCheck.sample(experiment.labelled, self._config, budget) if self._check_every else None
         if self._knn:  # so that compare.py knows which figures belong together
             self._state.attachments["monitor"] = self._knn.fingerprint()
+            self._state.attachments["guess"] = self._knn.guess()
 
         self._probe: OnlineProbe | None = None
         has_labels = len(dataset.classes) > 1 and bool((dataset.train.labels != UNLABELLED).any())
@@ -77,11 +83,16 @@ class Run:
     def __enter__(self) -> Self:
         config, step = self._config, self._state.step
         self._out = self._args.out or distributed.on_rank_zero(lambda: folder.new_folder(config.method))
+        self._open = ExitStack()
+        self._was_complete = self._finished() and distributed.on_rank_zero(self._has_all_results)
+        if self._was_complete:
+            return self
         with ExitStack() as stack:
             distributed.on_rank_zero(lambda: self._claim_folder(stack))
             stack.enter_context(self._interruptions.catching_signals())
             self._describe()
             distributed.on_rank_zero(self._write_first_files)
+            self._original = None
             monitor = Monitor(self._out, self._model.encoder, config.batch_size, step, self.schedule.total_steps)
             self._monitor = stack.enter_context(closing(monitor))
             if self._check_due() and not self._monitor.has_line(step):  # before training, or one that a kill cut short
@@ -91,7 +102,9 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._open.close()
-        if error is None:
+        if self._was_complete:
+            console.print0(f"The run in {self._out} has finished already, and stays as it is")
+        elif error is None:
             self._conclude()
 
     def remaining_batches(self, loader: TrainingBatches) -> Iterator[tuple[int, list[Tensor]]]:
@@ -134,9 +147,20 @@ class Run:
     def _finished(self) -> bool:
         return self._state.step == self.schedule.total_steps
 
+    def _has_all_results(self) -> bool:
+        """A kill after the last step may have cut its check or its verdict short."""
+        has_last_line = any(line["step"] == self._state.step for line in read_lines(self._out / "metrics.jsonl"))
+        needs_verdict = (self._out / INITIAL).exists() and len(self._experiment.labelled.test) > 0
+        return (has_last_line or not self._knn) and (not needs_verdict or (self._out / verdict.VERDICT).exists())
+
+    def _epoch(self) -> int:
+        """The nearest whole number of the run's epochs, each of which may be several passes over little data."""
+        return round(self._state.step / (self.schedule.steps_per_epoch * self.schedule.stretch))
+
     def _keep_due(self) -> bool:
-        epochs = self._args.keep_every
-        return bool(epochs and self._state.step % (epochs * self.schedule.steps_per_epoch) == 0)
+        epochs, epoch = self._state.attachments.get("keep_every"), self._epoch()
+        ends_it = self._state.step == round(epoch * self.schedule.steps_per_epoch * self.schedule.stretch)
+        return bool(epochs and ends_it and epoch % epochs == 0)
 
     def _check_due(self) -> bool:
         return self._knn is not None and (self._state.step % self._check_every == 0 or self._finished())
@@ -147,8 +171,9 @@ class Run:
         metrics = self._monitor.training_metrics(step)
         may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
         if not self._state.is_finite() or not (math.isfinite(metrics["loss"]) or may_recover):
-            if self._config.init:
-                verdict.announce("worse", self._out, diverged_by_step=step)
+            self._monitor.write(step, {"diverged": 1})
+            if starts := self._starts():
+                verdict.announce("worse", starts[-1], self._experiment.eval_data, diverged_by_step=step)
             raise UserError(f"the loss is not finite by step {step}, so nothing more is saved: lower --lr")
         diagnosis = self._model.diagnose(metrics)
         if diagnosis and diagnosis != self._diagnosis:
@@ -160,7 +185,7 @@ class Run:
         if self._probe:
             self._state.attachments["probe"] = self._probe.state_dict()
         if self._keep_due():  # first, as a run that resumes from the next file never comes back to this step
-            self._state.save(self._out / f"checkpoint-{self._state.step // self.schedule.steps_per_epoch:04}.pt")
+            self._state.save(self._out / f"checkpoint-{self._epoch():04}.pt")
         self._state.save(self._out / "checkpoint.pt")
 
     def _check(self) -> dict[str, float]:
@@ -171,7 +196,7 @@ class Run:
         knn = self._knn if has_trained else self._knn.with_less_cache()
         accuracies = knn.accuracies(self._backbone, self._args.workers, self._precision, probe)
         if self._config.init and (earlier := self._monitor.accuracies()):
-            verdict.warn_of_harm(earlier[0], accuracies["knn_top1"], len(knn.queries), self._config)
+            verdict.warn_of_harm(earlier[0], accuracies["knn_top1"], knn.queries, self._config)
         return accuracies
 
     def _claim_folder(self, stack: ExitStack) -> None:
@@ -181,14 +206,28 @@ class Run:
 
     def _write_first_files(self) -> None:
         config, out = self._config, self._out
-        if self._state.step == 0 or not (out / folder.SETTINGS).exists():
+        if self._state.step == 0:
+            folder.forget_first_files(out)
+        if not (out / folder.SETTINGS).exists():
             write_atomically(out / folder.SETTINGS, (json.dumps(asdict(config), indent=2) + "\n").encode())
         if not config.audio and not (out / "views.png").exists():
-            sheets.save_views(
-                out / "views.png", self._experiment.dataset.train, config, self._model.view_policies(config)
-            )
+            policies = self._model.view_policies(config)
+            sheets.save_views(out / "views.png", self._experiment.dataset.train, config, policies)
         if config.init and self._state.step == 0:
             save_backbone(out / INITIAL, self._backbone, config, self._experiment.seen)
+        if original := self._original:
+            with console.quiet():
+                save_backbone(out / ORIGINAL, load_backbone(original), original.config, self._experiment.seen)
+
+    def _starts(self) -> list[Candidate]:
+        """The weights that the run began with: at its size, and as they came."""
+        paths = [self._out / name for name in (INITIAL, ORIGINAL)] if self._config.init else []
+        starts = []
+        for saved in distributed.on_rank_zero(lambda: [open_ours(path) for path in paths if path.exists()]):
+            name = "the starting weights" + (" as they come" if saved.path.name == ORIGINAL else "")
+            backbone = hardware.place(load_backbone(saved), self._device)
+            starts.append(Candidate(_at_size(name, saved.config), backbone, saved.config, saved.path))
+        return starts
 
     def _describe(self) -> None:
         c, train, knn, steps = self._config, self._experiment.dataset.train, self._knn, self.schedule.total_steps
@@ -203,20 +242,25 @@ class Run:
             "steps": f"{steps:,} of {c.batch_size:,} items, by {c.optimizer} at a learning rate of {c.lr:.3g}",
             "hardware": f"{utils.world_size()} x {self._device.type} in {self._precision}",
             "folder": f"{self._out}, where {folder.SETTINGS} has all the settings",
-            "monitor": f"kNN of {len(knn.queries):,} queries in a bank of {len(knn.bank):,}" if knn else "off",
+            "monitor": "off",
         }
+        if knn:
+            sample = f"{len(knn.queries):,} queries in a bank of {len(knn.bank):,}"
+            lines["monitor"] = f"kNN of {sample}; always guessing the largest class gives {knn.guess():.1f}%"
         console.print0("\n".join(f"{name:9}{text}" for name, text in lines.items()))
-        if train.images is None and not c.audio:
-            train.cache.announce()
         if self._state.step:
             console.print0(f"Resuming after step {self._state.step:,}")
 
     def _conclude(self) -> None:
-        experiment, initial = self._experiment, self._out / INITIAL
+        experiment = self._experiment
         if skipped := set().union(*distributed.gather_objects(unreadable_below(experiment.dataset.train.root))):
             console.print0(f"{len(skipped):,} unreadable files were skipped, and are named above")
-        saved = distributed.on_rank_zero(lambda: open_ours(initial) if self._config.init and initial.exists() else None)
-        if saved:
-            start = hardware.place(load_backbone(saved), self._device)
-            verdict.give(start, self._backbone, experiment.labelled, self._config, self._args.workers, self._out)
-        self._monitor.summarise(bool(experiment.dataset.classes), experiment.eval_data, bool(saved))
+        console.print0(f"The checkpoint, metrics.jsonl and TensorBoard events are in {self._out}")
+        starts, path = self._starts(), self._out / "checkpoint.pt"
+        end = Candidate(_at_size("the new weights", self._config), self._backbone, self._config, path)
+        if not (starts and verdict.give(starts, end, experiment.labelled, experiment.eval_data, self._args.workers)):
+            self._monitor.summarise(bool(experiment.dataset.classes), experiment.eval_data, bool(starts))
+
+
+def _at_size(name: str, config: Config) -> str:
+    return name if config.audio else f"{name} at {config.eval_size} px"

@@ -27,17 +27,21 @@ def resolve_config(args: argparse.Namespace) -> tuple[Config, str | None, SavedR
         given["data"] = sources.locate(given["data"])
 
     checkpoint = distributed.on_rank_zero(lambda: folder.find_checkpoint(args.out, args.resume))
+    if eval_data and not checkpoint:
+        given.setdefault("holdout", 0.0)
+    like = open_ours(args.like) if args.like else None
     if checkpoint:
         checks.check_unchanged(checkpoint.config, given)
+        if like:
+            distributed.on_rank_zero(
+                lambda: _check_alike(checkpoint.config, _like(like.config, given), bool(eval_data))
+            )
         config = replace(checkpoint.config, data=given.get("data", checkpoint.config.data))
         eval_data = eval_data or checkpoint.eval_data
-    elif args.like:
-        other = open_ours(args.like)
-        config = distributed.on_rank_zero(lambda: _like(other.config, given))
-        eval_data = eval_data or (other.eval_data if isinstance(other, SavedRun) else None)
+    elif like:
+        config = distributed.on_rank_zero(lambda: _like(like.config, given))
+        eval_data = eval_data or (like.eval_data if isinstance(like, SavedRun) else None)
     else:
-        if eval_data:
-            given.setdefault("holdout", 0.0)
         config = distributed.on_rank_zero(lambda: _new(given))
     checks.check_shards(config, utils.world_size())
     return config, eval_data and sources.locate(eval_data), checkpoint
@@ -72,15 +76,25 @@ def _new(given: dict[str, Any]) -> Config:
     method, data = given.get("method", Config.method), given.get("data", Config.data)
     network, start = _network_of_init(given)
     is_pretrained = is_hub_name(given.get("init")) or (start is not None and _is_from_elsewhere(start))
-    recipe = given.get("recipe") or _default_recipe(method, data, is_pretrained)
+    recipe = given.get("recipe") or _default_recipe(method, data, given.get("columns", ()), is_pretrained)
     wanted = network | given | {"recipe": recipe}
     config = resolve(**wanted)
-    if recipe == "adapt" and "image_size" not in given and sources.default_recipe(data) != "photos":  # small images
+    if "image_size" not in given and (size := _default_size(config)) != config.image_size:
         with console.quiet():
-            config = resolve(**wanted, image_size=in_whole_patches(config.image_size // 2, config.arch_config))
+            config = resolve(**wanted, image_size=size)
     if start and start.kind == "run":
         _warn_of_other_settings(start.config, config, given)
     return config
+
+
+def _default_size(config: Config) -> int:
+    """`adapt` halves its size for small images. A hub's network that cannot take that gets its own."""
+    size = config.image_size
+    if config.recipe == "adapt" and sources.default_recipe(config.data, config.columns) != "photos":
+        size = in_whole_patches(size // 2, config.arch_config)
+    if is_hub_name(config.arch) and not hubs.takes_size(config.arch, config.arch_config, size):
+        return hubs.describe(config.arch)["eval_size"]
+    return size
 
 
 def _like(other: Config, given: dict[str, Any]) -> Config:
@@ -93,10 +107,19 @@ def _like(other: Config, given: dict[str, Any]) -> Config:
     if "epochs" in given:
         base = replace(base, max_steps=None)
     if given.get("data", other.data) != other.data:
-        base = replace(base, pixel_range=None)
+        base = replace(base, columns=())
+        if base.found_pixel_range:  # it was that data's, and is found anew unless --init brings its own
+            base = replace(base, pixel_range=None, found_pixel_range=False)
     if "arch" not in given and "image_size" not in given and other.reads("small_stem"):
         given = {"small_stem": other.small_stem} | given
     return _checked_override(base, given)
+
+
+def _check_alike(run: Config, like: Config, has_eval_data: bool) -> None:
+    """Refuse a --like that would change a resumed run. Some settings came from its data, and not from its flags."""
+    from_data = {"data_rules", "eval_whole"} | ({"pixel_range"} if run.found_pixel_range else set())
+    from_data |= {"holdout"} if has_eval_data else set()
+    checks.check_unchanged(run, {name: value for name, value in like.in_use().items() if name not in from_data})
 
 
 def _network_of_init(given: dict[str, Any]) -> tuple[dict[str, Any], Saved | None]:
@@ -110,6 +133,10 @@ def _network_of_init(given: dict[str, Any]) -> tuple[dict[str, Any], Saved | Non
     names = ["arch"] if start.config.audio else ["arch", "small_stem"]  # a ResNet keeps its stem at any image size
     if start.config.arch_config and start.kind != "foreign":
         names += ["arch_config", "mean", "std"]
+    if start.config.pixel_range and "pixel_range" not in given:  # the weights know images by this range
+        names += ["pixel_range", "found_pixel_range"]
+    if start.config.ignore_alpha:
+        names += ["ignore_alpha"]
     return {name: getattr(start.config, name) for name in names}, start
 
 
@@ -130,12 +157,12 @@ def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, An
         )
 
 
-def _default_recipe(method: str, data: str, is_pretrained: bool) -> str:
+def _default_recipe(method: str, data: str, columns: tuple[str, ...], is_pretrained: bool) -> str:
     if is_pretrained and ("adapt", method) in RECIPES:
         return "adapt"
     if is_pretrained:
         console.warn(f"{method} has no adapt recipe, and one for training from scratch can ruin pretrained weights")
-    recipe = "quick" if Config(method=method).audio else sources.default_recipe(data)
+    recipe = "quick" if Config(method=method).audio else sources.default_recipe(data, columns)
     if (recipe, method) in RECIPES or ("quick", method) not in RECIPES:
         return recipe
     console.warn(

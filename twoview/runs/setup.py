@@ -11,12 +11,12 @@ from config import Config
 from models import Method
 from networks import is_hub_name
 from twoview import batching, console, distributed, hardware
-from twoview.data import format1, sources
+from twoview.data import sources
 from twoview.data.dataset import Dataset
 from twoview.data.folders import listing_once
 from twoview.data.holdout import SeenFiles
-from twoview.data.images import DecodeOptions
-from twoview.data.survey import warn_of_cut_edges
+from twoview.data.splitting import Reserved
+from twoview.data.survey import is_mostly_long, with_range_of
 from twoview.runs import checks, folder
 from twoview.runs.settings import resolve_config
 from twoview.weights import hubs
@@ -44,31 +44,29 @@ def prepare(args: argparse.Namespace) -> Experiment:
             distributed.on_rank_zero(partial(folder.check_apart, args.out, data))
 
         init = open_init(config) if config.init and not checkpoint else None
-        seen = seen_by(init, config.data) if init else SeenFiles()
-        keep_out = frozenset[int]()
-        if checkpoint and checkpoint.seen:
-            seen, keep_out = checkpoint.seen, checkpoint.seen.held_out
-        elif eval_data and not checkpoint:  # the monitor's test files may lie among the training data too
-            with console.quiet():
-                keep_out = sources.held_out_of(eval_data, config.audio, seen)
-            seen = replace(seen, held_out=seen.held_out | keep_out)
+        seen = seen_by(init, config.data) if init else (checkpoint and checkpoint.seen) or SeenFiles()
+        reserved = Reserved()
+        if eval_data and not checkpoint:  # the monitor's test files may lie among the training data too
+            reserved = sources.reserved_for(eval_data, config, seen, args.cache_gb, args.workers)
+            seen = replace(seen, held_out=seen.held_out | reserved.keys)
+        reserved = replace(reserved, keys=seen.held_out)
 
-        is_format_1 = config.data_rules == 1
-        load = partial(
-            sources.load, audio=config.audio, prefer_val=True, find_range=not is_format_1, cache_gb=args.cache_gb
-        )
-        options = format1.Format1Options() if is_format_1 else DecodeOptions.of(config)
-        dataset = labelled = load(config.data, holdout=config.holdout, options=options, seen=seen, keep_out=keep_out)
-        checks.check_data_size(config, len(dataset.train))
-        config = replace(config, pixel_range=dataset.train.options.pixel_range or config.pixel_range)
-        seen = seen.after(dataset.files_used)
+        load = partial(sources.load, prefer_val=True, cache_gb=args.cache_gb, workers=args.workers)
+        dataset = labelled = load(config.data, config, seen=seen, reserved=reserved, rules=config.data_rules)
+        config, seen = with_range_of(dataset, config), seen.after(dataset.files_used)
         if eval_data:
-            labelled = load(eval_data, options=DecodeOptions.of(config), seen=seen)
+            labelled = load(eval_data, config, holdout=Config.holdout, seen=seen, rules=max(2, config.data_rules))
             sources.check_labelled(labelled, f"--eval-data {eval_data}")
-    warn_of_cut_edges(labelled.test, config)
-    return Experiment(
-        config, dataset, labelled, eval_data, None if is_format_1 else seen, checkpoint, init, folder_stamp
-    )
+
+    if config.audio and config.data_rules > 2:
+        recordings = dataset.train
+        dataset = replace(dataset, train=distributed.on_rank_zero(lambda: sources.in_windows(recordings, config)))
+    if not (config.audio or checkpoint or "eval_whole" in args) and is_mostly_long(labelled.train):
+        console.note("  most of the images are long or tall, so evaluation sees them whole; --no-eval-whole crops them")
+        config = replace(config, eval_whole=True)
+    checks.check_data_size(config, len(dataset.train))
+    history = seen if config.data_rules > 1 else None
+    return Experiment(config, dataset, labelled, eval_data, history, checkpoint, init, folder_stamp)
 
 
 def open_init(config: Config) -> Saved:
@@ -76,6 +74,29 @@ def open_init(config: Config) -> Saved:
     if not is_hub_name(config.init):
         return open_source(Path(config.init), config.arch)
     return open_hub(config if config.init == config.arch else hub_config(config.init))
+
+
+def as_it_comes(init: Saved, config: Config) -> Saved | None:
+    """The weights of `--init` with their own size and preprocessing, where those are known and are not the run's."""
+    if config.audio or (init.kind == "foreign" and not (is_hub_name(config.arch) or config.arch.startswith("resnet"))):
+        return None
+    own = hub_config(init.config.arch) if init.kind == "hub" else init.config
+    names = (
+        "eval_size",
+        "eval_resize",
+        "eval_whole",
+        "eval_squash",
+        "interpolation",
+        "arch",
+        "arch_config",
+        "mean",
+        "std",
+    )
+    original = replace(config, **{name: getattr(own, name) for name in names})
+    if original == config:
+        return None
+    is_built_otherwise = init.kind == "hub" and own.arch_config != init.config.arch_config
+    return replace(open_hub(own) if is_built_otherwise else init, config=original)
 
 
 def prepare_model(model: Method, config: Config, device: torch.device, compiled: bool = False) -> None:
@@ -89,6 +110,8 @@ def prepare_model(model: Method, config: Config, device: torch.device, compiled:
         batching.global_batch_norm(model, device)
     hardware.place(model, device)
     for network in model.find_networks():  # the loss and its gathers stay in plain Python, on the whole batch
+        if not any(parameter.requires_grad for parameter in network.parameters()):  # a momentum encoder, as in DINO
+            batching.turn_off_dropout(network)
         if compiled:
             batching.compile_network(network)
         if config.micro_batch_size:

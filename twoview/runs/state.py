@@ -24,7 +24,9 @@ class State:
     def __init__(self, experiment: Experiment, model: Method, optimizer: Optimizer, scaler: GradScaler) -> None:
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
         self.step = 0  # the number of steps that are done
-        self.attachments: dict[str, Any] = {}  # saved with the rest: the online probe, and the monitor's checksums
+        self.attachments: dict[
+            str, Any
+        ] = {}  # saved with the rest: the online probe, facts of the monitor, --keep-every
         self._fixed: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "config": asdict(experiment.config),
@@ -38,7 +40,6 @@ class State:
             self._restore(experiment.checkpoint)
         elif experiment.init:
             load_initial_weights(model, experiment.init, experiment.config)
-        experiment.checkpoint = experiment.init = None  # frees a second copy of the weights
 
     def _restore(self, checkpoint: SavedRun) -> None:
         if checkpoint.data_fingerprint != self._fixed["data_fingerprint"]:
@@ -53,8 +54,8 @@ class State:
         if checkpoint.scaler:  # empty unless the run was in fp16
             self.scaler.load_state_dict(checkpoint.scaler)
         self._fixed["config"] |= checkpoint.fork_settings
-        attachments = {"probe": checkpoint.probe, "monitor": checkpoint.monitor}
-        self.attachments = {name: value for name, value in attachments.items() if value}
+        attachments = {name: getattr(checkpoint, name) for name in ("probe", "monitor", "guess", "keep_every")}
+        self.attachments = {name: value for name, value in attachments.items() if value is not None}
 
     def save(self, path: Path) -> None:
         parts = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}

@@ -8,11 +8,12 @@ from config import Config
 from twoview.weights.upgrade import FORMAT_VERSION, upgrade
 from utils import UserError
 
-_KEYS = {"eval_resize": "resize", "eval_size": "crop", "eval_whole": "whole"}  # where a setting has another name there
+# The settings that have another name in the file.
+_KEYS = {"eval_resize": "resize", "eval_size": "crop", "eval_whole": "whole", "eval_squash": "squash"}
 _AUDIO_SETTINGS = ("sample_rate", "window")
 _IMAGE_SETTINGS = (
-    *("small_stem", "eval_resize", "eval_size", "eval_whole", "interpolation", "mean", "std"),
-    *("pixel_range", "ignore_alpha", "data_rules"),
+    *("small_stem", "eval_resize", "eval_size", "eval_whole", "eval_squash", "interpolation", "mean", "std"),
+    *("pixel_range", "found_pixel_range", "ignore_alpha", "data_rules"),
 )
 
 

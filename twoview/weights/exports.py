@@ -1,5 +1,6 @@
 """A backbone, or a classifier, as the bytes of a PyTorch pickle, a safetensors file or an ONNX model."""
 
+import copy
 import io
 import json
 import logging
@@ -16,6 +17,7 @@ from twoview.extras import import_extra
 from twoview.files import write_atomically
 from twoview.weights.description import describe, description_path
 from twoview.weights.hubs import unwrapped
+from twoview.weights.tensors import Weights
 from utils import UserError
 
 
@@ -23,7 +25,8 @@ def write_weights(path: Path, backbone: Any, head: nn.Linear | None, classes: li
     """The weights, and beside them their description, which an export in another format may share."""
     facts = describe(config, backbone.width)
     if head:
-        facts |= {"classes": classes, "head": head_name(backbone)}
+        layers = list(dict.fromkeys(name.rpartition(".")[0] for name in _head_tensors(backbone, head)))
+        facts |= {"classes": classes, "head": layers[0] if len(layers) == 1 else layers}
     description, text = description_path(path), (json.dumps(facts, indent=2) + "\n").encode()
     if description.exists() and description.read_bytes() != text:
         raise UserError(f"{description} exists already, and describes other weights: choose another name")
@@ -32,9 +35,18 @@ def write_weights(path: Path, backbone: Any, head: nn.Linear | None, classes: li
     console.print0(f"Wrote the {config.arch} weights to {path}, and their preprocessing to {description}")
 
 
-def head_name(backbone: nn.Module) -> str:
-    """What the network's own library calls its last layer."""
-    return getattr(unwrapped(backbone), "pretrained_cfg", {}).get("classifier") or "fc"
+def _head_tensors(backbone: nn.Module, head: nn.Linear) -> Weights:
+    """The linear layer, under the names and in the shapes that the network's own library gives its classifier."""
+    network: Any = unwrapped(backbone)
+    if hasattr(network, "reset_classifier"):  # timm's. A distilled DeiT has two, and takes their mean.
+        classifier = copy.deepcopy(network)
+        classifier.reset_classifier(head.out_features)
+        ours, known = head.state_dict(), network.state_dict()
+        theirs = {name: x for name, x in classifier.state_dict().items() if name not in known}
+        matches = {name: ours.get(name.rpartition(".")[2], torch.empty(0)) for name in theirs}
+        if theirs and all(matches[name].numel() == x.numel() for name, x in theirs.items()):
+            return {name: matches[name].view_as(x) for name, x in theirs.items()}
+    return head.state_dict(prefix="fc.")
 
 
 def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: Config) -> bytes:
@@ -42,7 +54,7 @@ def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: Conf
     suffix = path.suffix.lower()
     if suffix == ".onnx":
         return _onnx(backbone, head, config)
-    tensors = unwrapped(backbone).state_dict() | (head.state_dict(prefix=f"{head_name(backbone)}.") if head else {})
+    tensors = unwrapped(backbone).state_dict() | (_head_tensors(backbone, head) if head else {})
     if suffix == ".safetensors":
         own_copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
         return import_extra("safetensors.torch").save(own_copies, metadata={"format": "pt"})

@@ -96,6 +96,8 @@ def unknown_network(saved: dict[str, Any], path: Path) -> UserError:
 def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: str, arch_config: str | None) -> Weights:
     """The state dict for `hubs.unwrapped(backbone)`. Says which tensors it took, or why none fit."""
     tensors, network = _flatten(saved), unwrapped(backbone)
+    if isinstance(head := getattr(network, "pretrained_cfg", {}).get("classifier"), str):  # it may lie inside a layer
+        tensors = {key: x for key, x in tensors.items() if not f".{key}".endswith((f".{head}.weight", f".{head}.bias"))}
     if fitting := _fitting(tensors, network):
         (prefix, weights), *others = fitting.items()
         where = f"under {prefix}" if prefix else "with no prefix"
@@ -114,6 +116,11 @@ def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: st
     if differences := min(
         (misfits(found, network) for found in _candidates(tensors, network).values()), key=len, default=[]
     ):
+        if all(re.search("pos_embed|position_embed", each) and "none" not in each for each in differences):
+            raise UserError(
+                f"{path} has position embeddings for another image size than {arch} ({differences[0]}): "
+                "give --arch the variant of that network for the file's size"
+            )
         raise UserError(f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check --arch")
     first = next(iter(network.state_dict()))
     raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check --arch")

@@ -6,7 +6,7 @@ checkpoint opens later with no hub and no folder. No code from a hub is ever run
 
 import inspect
 import json
-import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,28 +17,34 @@ from torch import Tensor, nn
 from augment import MEAN, STD
 from twoview import console
 from twoview.extras import import_extra
+from twoview.weights.preprocessing import measure_preprocessing
 from utils import UserError
 
 _DROPPED = ("id2label", "label2id", "auto_map", "dtype", "torch_dtype", "_name_or_path")  # of a transformers config
 
 
 class LibraryBackbone(nn.Module):
-    """(N, 3, H, W) -> (N, width): the library's pooled output, or the class token of a model that has none."""
+    """(N, 3, H, W) -> (N, width): the library's pooled output; or else the class token, or the patches' mean."""
 
-    def __init__(self, arch: str, model: Any, size: int) -> None:
+    def __init__(self, arch: str, model: Any, size: int, blueprint: dict[str, Any]) -> None:
         super().__init__()
         self.arch, self.model = arch, model
+        self._is_bgr, self._pools_patches = blueprint.get("bgr", False), blueprint.get("mean_of_patches", False)
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if takes_any_size else {}
         self.width = self.check_size(size)
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.model(images, **self._options)
+        output = self.model(images.flip(1) if self._is_bgr else images, **self._options)
         if isinstance(output, Tensor):
             return output
-        pooled = getattr(output, "pooler_output", None)
-        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        if (pooled := getattr(output, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        tokens = output.last_hidden_state
+        if not self._pools_patches:
+            return tokens[:, 0]
+        return tokens.mean(dim=1) if tokens.ndim == 3 else tokens.mean(dim=(2, 3))
 
     def check_size(self, size: int) -> int:
         """Refuse a size of image that the network cannot take whole. Returns the number of features."""
@@ -138,13 +144,8 @@ def _describe_timm(timm: Any, name: str, image_size: int | None) -> tuple[dict[s
                 if getattr(timm.create_model(name, dynamic_img_size=True), "dynamic_img_size", False):
                     options = {"dynamic_img_size": True}
     size = options.get("img_size", size)
-    settings = {
-        "mean": tuple(facts["mean"]),
-        "std": tuple(facts["std"]),
-        "interpolation": "bicubic" if facts.get("interpolation") == "bicubic" else "bilinear",
-        "eval_size": size,
-        "eval_resize": max(size, math.floor(size / facts.get("crop_pct", 1))),
-    }
+    facts = timm.data.resolve_data_config({"input_size": (3, size, size)}, pretrained_cfg=facts)
+    settings, _ = measure_preprocessing(f"timm:{name}", timm.data.create_transform(**facts))
     return {"options": options, "patch_size": patch_size(model)}, settings
 
 
@@ -158,37 +159,35 @@ def _describe_transformers(transformers: Any, name: str) -> tuple[dict[str, Any]
         model = transformers.AutoModel.from_config(config, trust_remote_code=False)
     if model.main_input_name != "pixel_values":
         raise UserError(f"hf:{name} is a {config.model_type} model, which does not take images: use a vision model")
-    # A ViT that was saved with a classifier has no weights for its pooler's dense layer, which would stay random.
-    has_dense_pooler = hasattr(getattr(model, "pooler", None), "dense")
-    options = {"add_pooling_layer": False} if has_dense_pooler and saved_as != type(model).__name__ else {}
+    blueprint: dict[str, Any] = {"options": {}, "patch_size": patch_size(model)}
+    if not any(re.search("cls_token|class_embedding|class_token", key) for key in model.state_dict()):
+        blueprint["mean_of_patches"] = True
 
     try:
-        facts, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+        transformers.ImageProcessingMixin.get_image_processor_dict(name)
     except OSError:
         console.warn(f"hf:{name} has no preprocessor_config.json, so it gets ImageNet's mean and std")
-        facts = {}
-
-    def side(size: Any) -> int:
-        return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
-
-    size = resize = side(facts.get("size") or getattr(config, "image_size", 224))
-    if facts.get("do_center_crop") and facts.get("crop_size"):
-        size = side(facts["crop_size"])
-    elif facts.get("crop_pct"):
-        resize = int(size / facts["crop_pct"])
-    normalized = facts.get("do_normalize", True)
-    settings = {
-        "mean": tuple(facts.get("image_mean", MEAN)) if normalized else (0.0,) * 3,
-        "std": tuple(facts.get("image_std", STD)) if normalized else (1.0,) * 3,
-        "interpolation": "bicubic" if facts.get("resample") == 3 else "bilinear",
-        "eval_size": size,
-        "eval_resize": max(size, resize),
-        "eval_whole": bool(facts) and not (facts.get("do_center_crop") or facts.get("crop_pct")),
-    }
+        size = getattr(config, "image_size", 224)
+        settings = {"mean": MEAN, "std": STD, "eval_size": size, "eval_resize": size}
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        settings, is_bgr = measure_preprocessing(
+            f"hf:{name}", lambda x: processor(x, return_tensors="pt").pixel_values[0]
+        )
+        blueprint |= {"bgr": True} if is_bgr else {}
     kept = {
         key: value for key, value in json.loads(config.to_json_string(use_diff=False)).items() if key not in _DROPPED
     }
-    return {"config": kept, "options": options, "patch_size": patch_size(model)}, settings
+    blueprint["config"] = kept
+    # A ViT may have been saved without its pooler's dense layer, which would stay random.
+    if hasattr(getattr(model, "pooler", None), "dense"):
+        lacks_pooler = saved_as != type(model).__name__
+        with suppress(OSError):  # a folder may describe a network and hold no weights
+            lacks_pooler = lacks_pooler or any(
+                "pooler" in key for key in _through_transformers(transformers, blueprint, name)[1]
+            )
+        blueprint["options"] = {"add_pooling_layer": False} if lacks_pooler else {}
+    return blueprint, settings
 
 
 def _transformers_config(transformers: Any, blueprint: dict[str, Any]) -> Any:
@@ -208,7 +207,13 @@ def build(arch: str, arch_config: str | None = None, size: int | None = None) ->
         else:
             config = _transformers_config(library, blueprint)
             model = library.AutoModel.from_config(config, trust_remote_code=False, **blueprint["options"])
-    return LibraryBackbone(arch, model, size)
+    return LibraryBackbone(arch, model, size, blueprint)
+
+
+def takes_size(arch: str, arch_config: str | None, size: int) -> bool:
+    with suppress(UserError), torch.random.fork_rng(devices=[]):
+        return bool(build(arch, arch_config, size))
+    return False
 
 
 def download(source: str, arch_config: str) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from twoview.weights.upgrade import FORMAT_VERSION, upgrade
 from utils import UserError
 
 INITIAL = "initial.pt"  # in a run's folder: the backbone that --init gave it
+ORIGINAL = "original.pt"  # the same at its own size and with its own preprocessing, if those differ
 _BACKBONE = "encoder.backbone"  # where a file's model has it, unless the file names another place
 
 
@@ -48,6 +49,8 @@ class SavedRun(Saved):
     eval_data: str | None
     probe: dict[str, Any] | None
     monitor: str | None
+    keep_every: int | None
+    guess: float | None  # the accuracy on the monitor's queries of always naming the largest class
     fork_settings: dict[str, Any]  # those that this code lacks
 
 
@@ -83,15 +86,7 @@ def _open(path: Path, arch: str | None) -> Saved:
     if "format_version" in content:
         return _parse_ours(content, path)
     if description := read_description(path):
-        return Saved(
-            kind="export",
-            path=path,
-            config=Config(**description["config"]),
-            tensors=content,
-            head=_under(description.get("head", "fc"), content),
-            classes=description.get("classes"),
-            seen=SeenFiles(incomplete=True),  # exported weights carry no history
-        )
+        return _parse_export(content, description, path)
     return Saved(
         kind="foreign", path=path, config=_foreign_config(content, path, arch), tensors=content, seen=SeenFiles()
     )
@@ -120,8 +115,25 @@ def _parse_ours(content: dict[str, Any], path: Path) -> Saved:
     if "step" not in content or "data_fingerprint" not in content:
         return Saved(kind="backbone", **common)
     names = "step", "model", "optimizer", "scaler", "data_fingerprint", "eval_data", "probe", "monitor"
-    state: dict[str, Any] = {name: content.get(name) for name in names}
+    state: dict[str, Any] = {name: content.get(name) for name in (*names, "keep_every", "guess")}
     return SavedRun(kind="run", fork_settings=fork_settings, **state, **common)
+
+
+def _parse_export(content: dict[str, Any], description: dict[str, Any], path: Path) -> Saved:
+    layers = description.get(
+        "head", "fc"
+    )  # of the classifier. Format 2 wrote two such layers as one, under both names.
+    layers = [layers] if isinstance(layers, str) else [*layers, str(tuple(layers))]
+    head = next(filter(None, (_under(layer, content) for layer in layers)), {})
+    return Saved(
+        kind="export",
+        path=path,
+        config=Config(**description["config"]),
+        tensors={name: x for name, x in content.items() if name.rpartition(".")[0] not in layers},
+        head={name: x.flatten(1) if name == "weight" else x for name, x in head.items()},
+        classes=description.get("classes"),
+        seen=SeenFiles(incomplete=True),  # exported weights carry no history
+    )
 
 
 def _under(module: str, weights: Weights) -> Weights:

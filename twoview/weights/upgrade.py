@@ -5,7 +5,7 @@ from typing import Any
 
 from utils import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # What format 1 did, in the settings that its methods have gained since.
 _FORMAT_1_SETTINGS: dict[str, Any] = dict(
@@ -35,6 +35,8 @@ _FORMAT_1_SETTINGS: dict[str, Any] = dict(
     ignore_alpha=False,
     rising_momentum=True,
 )
+# And format 2. Its pixel range is taken for one that was given, which is never refused.
+_FORMAT_2_SETTINGS: dict[str, Any] = dict(data_rules=2, columns=(), eval_squash=False, found_pixel_range=False)
 
 
 def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -44,6 +46,8 @@ def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:
     settings = {name: value for name, value in content["config"].items() if name != "fold_groups"}  # now always on
     if content["format_version"] == 1:
         settings = _FORMAT_1_SETTINGS | settings
+    if content["format_version"] <= 2:
+        settings = _FORMAT_2_SETTINGS | settings
     # A format-1 run that the second release resumed has format 2, but still these groups.
     for group in content.get("optimizer", {}).get("param_groups", []):
         group.update({"name": "", "lr_scale": 1.0, "decays": group["weight_decay"] > 0} | group)

@@ -1,0 +1,148 @@
+"""An image is known by its pixels and a group by its name, so no copy or repeat shot makes a test flatter."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.nn.functional as F
+from PIL import Image
+
+import config
+import linear_eval
+from twoview.data import sources
+from twoview.data.cache import ImageCache
+from twoview.data.identity import identify
+from twoview.data.images import DecodeOptions
+from twoview.data.similar import similar_pairs
+from twoview.evaluation import classifiers
+from twoview.evaluation.knn import KnnCheck
+
+from helpers import (
+    call,
+    garments,
+    random_image,
+    refusal,
+    run,
+    save_image,
+    stop_at,
+    write_images,
+    write_shots,
+    write_table,
+)
+
+
+def objects(split):
+    return {file.decode().split("/")[-1].split("-")[0] for file in split.files}
+
+
+def pixel_knn(dataset):
+    """The accuracy of the nearest neighbour by pixels, which any leak lifts."""
+    train, test = (F.normalize(split.images.flatten(1).float()) for split in (dataset.train, dataset.test))
+    return (dataset.train.labels[(test @ train.T).argmax(dim=1)] == dataset.test.labels).float().mean().item()
+
+
+def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
+    accuracies, leaky, crossed = [], [], 0
+    for seed in range(6):
+        write_shots(tmp_path / str(seed), seed)
+        dataset = sources.load(str(tmp_path / str(seed)), cache_gb=0)
+        accuracies.append(pixel_knn(dataset))
+        crossed += len(objects(dataset.train) & objects(dataset.test))
+        assert 54 <= len(dataset.test) <= 90
+        mixed = np.random.default_rng(seed).random(len(dataset.train)) < 0.2
+        leaky.append(pixel_knn(replace(dataset, train=dataset.train[~mixed], test=dataset.train[mixed])))
+    assert crossed <= 2 and abs(np.mean(accuracies) - 0.5) < 0.1 and np.mean(leaky) > 0.7
+
+
+def test_the_validation_split_keeps_shots_together_too(checkpoint, tmp_path, monkeypatch, evaluate):
+    write_shots(tmp_path, 0)
+    masks, rows = [], classifiers.validation_rows
+    monkeypatch.setattr(classifiers, "validation_rows", lambda *given: masks.append(rows(*given)) or masks[-1])
+    evaluate(checkpoint, "--data", tmp_path)
+    train = sources.load(str(tmp_path)).train
+    assert 0.1 < masks[0].mean() < 0.3 and not objects(train[masks[0]]) & objects(train[~masks[0]])
+
+
+def test_the_same_pixels_in_other_bytes_stay_on_one_side(tmp_path):
+    for i, pixels in enumerate(garments(8)[:40]):
+        save_image(tmp_path / str(i % 2) / f"{i}-.jpg", pixels)
+        save_image(tmp_path / str(i % 2) / f"{i}- rated.jpg", pixels, comment=b"five stars")
+    dataset = sources.load(str(tmp_path))
+    assert len(set(dataset.train.ids)) == len(dataset.train) // 2 and not objects(dataset.train) & objects(dataset.test)
+
+
+def test_images_that_all_look_alike_still_get_a_test(tmp_path):
+    rng = np.random.default_rng(0)
+    first, second = (np.asarray(random_image(rng), float) for _ in range(2))
+    for i in range(200):  # frames of one slow change, each like the next
+        angle = i / 200 * 2 * np.pi
+        pixels = 128 + np.cos(angle) * (first - 128) + np.sin(angle) * (second - 128) + rng.normal(0, 6, first.shape)
+        save_image(tmp_path / str(i % 2) / f"{i}.png", pixels.clip(0, 255).astype("u1"))
+    dataset = sources.load(str(tmp_path))
+    assert 20 <= len(dataset.test) <= 60 and len(set(dataset.train.groups)) < 40
+
+
+def test_the_search_in_cells_finds_nearly_all_that_an_exact_search_does(tmp_path):
+    paths = [str(tmp_path / file) for file, *_ in write_shots(tmp_path, 0, n_objects=300, n_shots=2)]
+    records = identify(paths, DecodeOptions(), ImageCache(0), 0)
+    in_cells, exact = ({(i, j) for i, j, *_ in similar_pairs(records, cell).tolist()} for cell in (30, 600))
+    shots = {(i, i + 1) for i in range(0, 600, 2)}
+    assert len(exact & shots) >= 294 and len(in_cells & shots) >= 288
+
+
+def test_copies_in_the_users_own_test_split_do_not_count(checkpoint, tmp_path, evaluate):
+    """The labels mean nothing. Half of the test files are training images: as they are, or saved anew."""
+    large = [np.asarray(Image.fromarray(x).resize((96, 96), Image.Resampling.BICUBIC)) for x in garments(8)[:120]]
+    for i, pixels in enumerate(large):
+        save_image(tmp_path / ("train" if i < 80 else "test") / str(i % 2) / f"{i}.png", pixels)
+        if i < 40:
+            save_image(tmp_path / "test" / str(i % 2) / f"copy-{i}.{'png' if i < 20 else 'jpg'}", pixels, quality=90)
+    save_image(tmp_path / "test" / "0" / "another exposure.png", large[0] // 2)
+    result = evaluate(checkpoint, "--data", tmp_path, "--mode", "knn", "--knn-k", 1)
+    assert result["n_test"] == 41 and result["top1"] < 70 and result["with_copies"]["n_copies"] == 40
+    assert result["with_copies"]["top1"] == pytest.approx((result["top1"] * 41 + 100 * 40) / 81)
+    with open(result["with_copies"]["list"], encoding="utf-8-sig") as file:
+        pairs = {Path(row["test"]).stem: Path(row["train"]).stem for row in csv.DictReader(file)}
+    assert pairs == {f"copy-{i}": str(i) for i in range(40)}
+    assert len(KnnCheck.limited(sources.load(str(tmp_path)), config.resolve(), 500, 500).queries) == 41
+
+
+def test_a_test_split_of_nothing_but_copies_is_refused(checkpoint, tmp_path):
+    (tmp_path / "test").symlink_to(write_images(tmp_path / "train", 4))
+    assert "every test file" in refusal(call, linear_eval, checkpoint, "--data", tmp_path)
+
+
+def test_a_group_is_its_name_wherever_the_table_lies(checkpoint, tmp_path, loaded, evaluate):
+    for month, label in ("jan", 4), ("feb", 5):  # other images altogether, of the same groups
+        rows = [(f"{i // 2}-{month}{i}.png", i // 2 % 2, f"patient {i // 2}") for i in range(60)]
+        for (file, *_), pixels in zip(rows, garments(label), strict=False):
+            save_image(tmp_path / month / file, pixels)
+        write_table(tmp_path / month / "labels.csv", "path,label,group", rows)
+    evaluate(checkpoint, "--data", tmp_path / "jan" / "labels.csv", "--save", tmp_path / "classifier.pt")
+    evaluate(tmp_path / "classifier.pt", "--data", tmp_path / "feb" / "labels.csv")
+    assert len(loaded[1].test) and not objects(loaded[1].test) & objects(loaded[0].train)
+
+
+@pytest.mark.parametrize("listed", ["all, some unlabelled", "the labelled alone"])
+def test_pre_training_leaves_out_every_shot_of_the_monitors_test_objects(listed, tmp_path, loaded):
+    rows = write_shots(tmp_path / "shots", 0, n_objects=20)
+    rows = [(file, label * (int(file[-5]) < 2), group) for file, label, group in rows]
+    table = write_table(tmp_path / "shots" / "t.csv", "path,label,group", [r for r in rows if r[1] or "all" in listed])
+    with stop_at(1), pytest.raises(SystemExit):
+        run("simclr", tmp_path / "shots", tmp_path / "run", "--eval-data", table)
+    run("simclr", tmp_path / "shots", tmp_path / "run", "--resume")
+    trained, monitored, resumed, monitored_again = loaded
+    assert len(objects(monitored.test)) >= 4 and not objects(monitored.test) & objects(trained.train)
+    assert len(trained.train) >= 72 and resumed.train.fingerprint() == trained.train.fingerprint()
+    assert monitored_again.test.fingerprint() == monitored.test.fingerprint()
+
+
+def test_init_leaves_out_the_test_files_of_the_run_that_it_starts_from(images, tmp_path, loaded):
+    run("simclr", images / "train", tmp_path / "first", "--max-steps", 1)
+    (other := tmp_path / "other").mkdir()
+    for i, file in enumerate(images.rglob("*.png")):
+        Image.open(file).save(other / f"{i}.bmp")
+    run("simclr", other, tmp_path / "second", "--init", tmp_path / "first", "--max-steps", 1)
+    assert len(loaded[1].train) == 63 - len(loaded[0].test) and not set(loaded[1].train.ids) & set(loaded[0].test.ids)

@@ -1,0 +1,119 @@
+"""A library's network gets that library's input and gives its features. Nothing here needs a hub."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import export
+import linear_eval
+import train
+import twoview
+from config import Config
+from networks import build_backbone
+from twoview.data.plain import plain_images
+from twoview.evaluation import classifiers
+from twoview.runs import settings
+from twoview.weights.preprocessing import measure_preprocessing
+
+from helpers import adapt, call, random_image, refusal, slow
+
+VIT = dict(
+    hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, image_size=32, patch_size=8
+)
+PHOTO = random_image(np.random.default_rng(0), size=(150, 100))
+
+
+@pytest.fixture
+def t():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def timm():
+    return pytest.importorskip("timm")
+
+
+def test_a_model_with_no_class_token_gives_the_mean_of_its_patches(t, tmp_path):
+    (model := t.IJepaModel(t.IJepaConfig(**VIT)).eval()).save_pretrained(tmp_path)
+    x = torch.randn(2, 3, 32, 32)
+    ours = twoview.load(f"hf:{tmp_path}", device="cpu").backbone(x)
+    torch.testing.assert_close(ours, model(x).last_hidden_state.mean(dim=1))
+
+
+def test_a_vit_saved_without_its_pooler_gives_its_class_token(t, tmp_path):
+    (model := t.ViTModel(t.ViTConfig(**VIT), add_pooling_layer=False).eval()).save_pretrained(tmp_path)
+    x = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(
+        twoview.load(f"hf:{tmp_path}", device="cpu").backbone(x), model(x).last_hidden_state[:, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        ("ConvNext", {"size": {"shortest_edge": 384}}),
+        ("Levit", {"size": {"shortest_edge": 64}, "crop_size": {"height": 64, "width": 64}}),
+        ("EfficientNet", {"size": {"height": 64, "width": 64}, "resample": 0}),
+        ("DeiT", {"size": {"height": 72, "width": 72}, "crop_size": {"height": 64, "width": 64}}),
+    ],
+)
+def test_the_network_gets_what_its_image_processor_gives(name, options, t, tmp_path):
+    t.ResNetModel(t.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])).save_pretrained(tmp_path)
+    (processor := getattr(t, f"{name}ImageProcessor")(**options)).save_pretrained(tmp_path)
+    model, given = twoview.load(f"hf:{tmp_path}", device="cpu"), []
+    model.backbone.model.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    model.embed(PHOTO)
+    levels = (given[0] - processor(PHOTO, return_tensors="pt").pixel_values) * 255 * max(model.config.std)
+    assert levels.abs().mean() < 0.5
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+def test_timms_crop_modes_are_followed_or_refused(mode, timm):
+    prepare = timm.data.create_transform(64, crop_pct=0.8, crop_mode=mode, interpolation="bicubic")
+    if mode == "border":
+        assert "cannot follow" in refusal(measure_preprocessing, "it", prepare)
+        return
+    ours = plain_images([PHOTO], Config(**measure_preprocessing("it", prepare)[0]), torch.device("cpu"))
+    torch.testing.assert_close(ours[0], prepare(PHOTO), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["test_convnext", slow("deit_tiny_distilled_patch16_224")])
+def test_an_exported_classifier_opens_here_and_in_timm(name, timm, images, tmp_path):
+    torch.save(timm.create_model(name).state_dict(), tmp_path / "start.pt")
+    words = ["--arch", f"timm:{name}", "--image-size", 32, "--data", images, "--workers", 0]
+    call(linear_eval, tmp_path / "start.pt", *words, "--save", tmp_path / "classifier.pt")
+    call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "out.pt")
+    options = json.loads((tmp_path / "out.json").read_text())["arch_config"]["options"]
+    theirs = timm.create_model(name, num_classes=3, checkpoint_path=tmp_path / "out.pt", **options).eval()
+    ours, x = twoview.load(tmp_path / "out.pt", device="cpu"), torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(ours.head(ours.backbone(x)), theirs(x), rtol=1e-3, atol=1e-3)
+
+
+def test_position_embeddings_for_another_size_are_named(timm, tmp_path):
+    torch.save(timm.create_model("test_vit", img_size=64).state_dict(), tmp_path / "w.pt")
+    assert "for another image size" in refusal(lambda: twoview.load(tmp_path / "w.pt", arch="timm:test_vit"))
+
+
+def test_the_default_size_is_one_that_the_network_takes(t, images, tmp_path):
+    shape = dict(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, image_size=224)
+    t.SwinModel(t.SwinConfig(**shape)).save_pretrained(tmp_path / "swin")
+    words = ["--init", f"hf:{tmp_path / 'swin'}", "--batch-size", 2, "--max-steps", 1]
+    assert adapt("simclr", images / "test" / "red", tmp_path / "run", *words)["step"] == 1
+
+
+@pytest.mark.parametrize(("method", "name"), [("byol", "target"), ("dino", "teacher")])
+def test_a_momentum_encoder_has_no_drop_path_and_a_vit_gets_small_learning_rates(method, name, t, tmp_path):
+    t.Dinov2Config(**VIT, drop_path_rate=0.5, attention_probs_dropout_prob=0.5).save_pretrained(tmp_path)
+    model = train.build(settings.resolve(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
+    x, slow_encoder = torch.randn(8, 3, 24, 24), getattr(model, name)
+    assert torch.equal(slow_encoder(x), slow_encoder(x)) and not torch.equal(model.encoder(x), model.encoder(x))
+    assert all(layer.training for layer in slow_encoder.modules() if isinstance(layer, nn.BatchNorm1d))
+    assert (
+        min(classifiers.finetune_lrs(model.encoder.backbone))
+        < 1e-5
+        < min(classifiers.finetune_lrs(build_backbone("quick")))
+    )
