@@ -11,7 +11,7 @@ import torch
 
 import config
 import networks
-from benchmarks import few_labels
+from benchmarks import few_labels, splits
 from benchmarks.common import Results
 from recipes import RECIPES
 from twoview.data import sources
@@ -103,7 +103,15 @@ def test_adapting_gives_each_baseline_its_figures(peers, images, tmp_path, monke
     monkeypatch.setitem(RECIPES["photos", "simclr"], "batch_size", 8)
     torch.save(networks.build_backbone("quick").state_dict(), start := tmp_path / "start.pt")
     c = config.resolve(recipe="adapt", arch="quick", init=str(start), image_size=16, batch_size=8, max_steps=4)
-    sizes = argparse.Namespace(images=48, seeds=[0], parts=["adapt", "photos", "lightly"], seconds=0.3, held_out=False)
+    sizes = argparse.Namespace(
+        images=48, seeds=[0], parts=["own-size", "adapt", "photos", "lightly"], seconds=0.3, held_out=False
+    )
     adapting.compare(c, sources.load(str(images)), sizes, Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))
+    assert results["start at 224 px"].keys() == results["start"].keys()
+
+
+def test_the_cost_of_the_search_finds_the_second_shots(tmp_path):
+    splits.cost("sample", 300, Results(tmp_path, "test"))
+    assert saved(tmp_path)["second shots found, %"] == saved(tmp_path)["by an exact search, %"] > 80

@@ -44,6 +44,7 @@ def test_exported_weights_are_fed_as_their_checkpoint_was(method, data, tmp_path
     np.testing.assert_array_equal(*(np.load(tmp_path / f"{n}.npz")["embeddings"] for n in ("checkpoint", "weights")))
 
 
+@pytest.mark.slow
 def test_a_classifiers_weights_are_a_whole_torchvision_resnet(images, tmp_path):
     run("simclr", images, tmp_path, "--arch", "resnet18", "--no-small-stem", *SHORT)
     call(linear_eval, tmp_path / "checkpoint.pt", "--save", tmp_path / "classifier.pt")

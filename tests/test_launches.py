@@ -12,7 +12,7 @@ from twoview.data import loader, sources
 from twoview.data.loader import TrainingBatches
 from twoview.runs.run import Run
 
-from helpers import METHODS, assert_identical, run, stepper, sweep
+from helpers import METHODS, RELATIVES, assert_identical, run, slow, stepper
 
 CPU = torch.device("cpu")
 
@@ -54,7 +54,7 @@ def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
     assert plain < 50 and plain < logging < plain + 50
 
 
-@pytest.mark.parametrize("method", sweep(METHODS))
+@pytest.mark.parametrize("method", [slow(m) if m in (*RELATIVES, "simclr", "byol") else m for m in METHODS])
 def test_nothing_is_compiled_after_the_first_step(method, data, tmp_path, monkeypatch):
     """Five steps cross an epoch's end, a kNN check, saves and the thawing of DINO's prototypes."""
     graphs, so_far, record_step = [], [], Run.record_step

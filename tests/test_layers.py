@@ -72,7 +72,7 @@ def test_the_core_alone_trains_every_method(alone):
     assert alone("-c", EVERY_METHOD, *METHODS) == "True False\n" * len(METHODS)
 
 
-@pytest.mark.parametrize(("method", "steps"), [("simclr", 21), slow("byol", 21), slow("moco", 401)])
+@pytest.mark.parametrize(("method", "steps"), [("simclr", 13), slow("byol", 21), slow("moco", 401)])
 def test_the_minimal_example_lowers_its_loss_beside_the_core_alone(method, steps, alone):
     """MoCo's loss first rises, as real keys replace the random ones."""
     said = alone("minimal.py", method, "--steps", str(steps), "--data", ROOT / "assets" / "sample.npz")

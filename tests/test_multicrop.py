@@ -101,6 +101,7 @@ def test_a_streamed_multi_crop_run_resumes_exactly_and_draws_all_its_views(metho
 
 
 @pytest.mark.parametrize("method", ["dino", "lejepa"])
+@pytest.mark.slow
 def test_a_vit_takes_both_sizes(method, images, tmp_path):
     pytest.importorskip("timm")
     words = ["--arch", "timm:test_vit", "--image-size", 48, "--local-views", 2, "--max-steps", 2]

@@ -80,6 +80,7 @@ def test_a_fill_value_hot_pixels_and_nan_do_not_set_the_range():
     assert find_pixel_range(np.array([0] * 9999 + [4000])) == (0, 4000)
 
 
+@pytest.mark.slow
 def test_the_range_travels_with_the_run_the_classifier_and_the_export(dim_and_bright, tmp_path, capsys):
     clean, kelvin = (
         write(tmp_path / "clean", dim_and_bright),
@@ -288,7 +289,9 @@ def test_a_run_on_tall_images_evaluates_them_whole(tmp_path, evaluate):
     rng = np.random.default_rng(0)
     for i in range(40):
         pixels = np.zeros((120, 32, 3), "u1")
-        pixels[slice(15) if i % 2 else slice(-15, None), :, i % 2] = rng.integers(256, size=(3, 8)).repeat(5, axis=0).repeat(4, axis=1)
+        pixels[slice(15) if i % 2 else slice(-15, None), :, i % 2] = (
+            rng.integers(256, size=(3, 8)).repeat(5, axis=0).repeat(4, axis=1)
+        )
         save_image(tmp_path / "tall" / str(i % 2) / f"{i}.png", pixels)
     run("simclr", tmp_path / "tall", tmp_path / "run", "--max-steps", 1)
     assert evaluate(tmp_path / "run")["top1"] == 100 > evaluate(tmp_path / "run", "--no-eval-whole")["top1"]

@@ -25,7 +25,7 @@ from twoview import optim
 from twoview.runs import settings
 from twoview.weights.saved import open_ours
 
-from helpers import adapt, assert_identical, call, flags, refusal, slow, stop_at
+from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
 CPU = torch.device("cpu")
 VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
@@ -91,7 +91,8 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
         assert named in refusal(lambda arch: twoview.load(tmp_path / "w.pt", arch=arch), arch)
 
 
-@pytest.mark.parametrize("method", ["simclr", slow("moco")])
+@pytest.mark.parametrize("method", ["simclr", "moco"])
+@pytest.mark.slow
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
     method, resnets, resnet_file, images, tmp_path
 ):

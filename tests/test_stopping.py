@@ -115,6 +115,7 @@ def test_the_save_comes_before_the_check_and_a_lost_check_is_made_up(images, tmp
 
 
 @pytest.mark.parametrize("kept", [0, 3])
+@pytest.mark.slow
 def test_vanishing_files_save_and_stop_a_run_that_then_resumes_unharmed(kept, photos, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "data")
     unbroken = run("simclr", folder, tmp_path / "unbroken", "--max-steps", 6)

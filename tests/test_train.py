@@ -24,13 +24,14 @@ from twoview.runs.monitor import spread
 
 from helpers import (
     IMAGE_METHODS,
+    RELATIVES,
     call,
     flags,
     metrics,
     refusal,
     run,
+    slow,
     stepper,
-    sweep,
 )
 
 
@@ -70,7 +71,7 @@ def knn_after_training(method, lr):
     return check.accuracies(model.get_submodule(model.evaluated_backbone), 0, "fp32")["knn_top1"]
 
 
-@pytest.mark.parametrize("method", sweep(IMAGE_METHODS))
+@pytest.mark.parametrize("method", [slow(m) if m in (*RELATIVES, "simclr") else m for m in IMAGE_METHODS])
 def test_every_image_method_learns(method):
     """The control has a learning rate of 0, as batch norm's statistics alone move the accuracy."""
     assert knn_after_training(method, 0.01) > knn_after_training("simclr", 0.0) + 3
@@ -170,7 +171,7 @@ def test_running_out_of_memory_names_the_flag_that_helps(images, tmp_path, monke
     assert "--micro-batch-size" in refusal(train.main, flags("simclr", images, tmp_path))
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "torchvision"])
+@pytest.mark.parametrize("source", ["checkpoint", slow("torchvision")])
 def test_init_starts_both_encoders_from_the_given_backbone(source, checkpoint, images, tmp_path):
     if source == "checkpoint":
         path, more, key = checkpoint, [], "layer1.0.weight"

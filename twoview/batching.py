@@ -5,7 +5,7 @@ All of it is applied to a finished model from outside, and none of it changes a 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,9 @@ def remember_statistics(model: nn.Module) -> Callable[[], None]:
 def use_micro_batches(network: nn.Module, size: int) -> None:
     """Make the network take at most `size` rows at a time, and keep nothing but its outputs.
 
-    The loss still gets the whole batch. The backward pass runs each micro-batch forward once more.
+    The loss still gets the whole batch. The backward pass runs each micro-batch forward once more. The running
+    statistics move once, to the mean of where each micro-batch would take them: one update after another would weigh
+    the last most, and so depend on the number of processes.
     """
     forward = network.forward
 
@@ -92,39 +94,23 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
     def in_micro_batches(x: Any, *more: Any, **options: Any) -> Any:
         if more or options or not isinstance(x, Tensor) or not network.training:
             return forward(x, *more, **options)  # evaluation, or a call that is not one batch of rows
-        with _no_weight_cache():
-            parts = split_evenly(x, math.ceil(len(x) / size))
-            with _one_update_of_statistics(network) as each_pass:
-                outputs = [
-                    checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (each_pass(), second_pass()))
-                    for part in parts
-                ]
+        outputs, moved, buffers = [], [], _batch_norm_buffers(network)
+        restore = remember_statistics(network)
+        for part in split_evenly(x, math.ceil(len(x) / size)):
+            restore()
+            with _no_weight_cache():
+                outputs.append(
+                    checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
+                )
+            moved.append([buffer.clone() for buffer in buffers])
+        for buffer, *values in zip(buffers, *moved, strict=True):
+            if buffer.is_floating_point():
+                buffer.data.copy_(torch.stack(values).mean(dim=0))
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs)
         return tuple(torch.cat(parts) for parts in zip(*outputs, strict=True))
 
     network.forward = in_micro_batches
-
-
-@contextmanager
-def _one_update_of_statistics(network: nn.Module) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Each pass starts from the same running statistics, and these end as the mean of what the passes made of them.
-
-    One update after another would weigh the last micro-batch most, and so depend on the number of processes.
-    """
-    buffers, restore = _batch_norm_buffers(network), remember_statistics(network)
-    moved: list[list[Tensor]] = []
-
-    @contextmanager
-    def each_pass() -> Iterator[None]:
-        restore()
-        yield
-        moved.append([buffer.clone() for buffer in buffers])
-
-    yield each_pass
-    for buffer, *values in zip(buffers, *moved, strict=True):
-        if buffer.is_floating_point():
-            buffer.data.copy_(torch.stack(values).mean(dim=0))
 
 
 def turn_off_dropout(network: nn.Module) -> None:

@@ -5,7 +5,7 @@ taken away, so that what all the images have in common does not count. Two image
 left, at the best of some small shifts, and their distance is 1 minus that.
 
 No one distance tells shots of an object from different objects that look alike. So a pair must also stand out, by
-being far nearer than either's other neighbours. Only each image's likeliest partners are compared, at a linear cost.
+being far nearer than the other neighbours of both. Only each image's likeliest partners are compared, at a linear cost.
 """
 
 import math
@@ -22,6 +22,7 @@ NEAR, COPY = 0.8, 0.995  # the least similarities: of another shot, and of the s
 # A pair's greatest distance, over that to its images' last partners; or, for an object with more shots than there are
 # partners, over that to the nearest twentieth of the data.
 _OF_LAST_PARTNER, _OF_THE_DATA = 0.4, 0.12
+_ALIKE = 0.98  # a pair this similar need not stand out, as the frames of a video do not
 PAIR = np.dtype([("first", "i4"), ("second", "i4"), ("similarity", "f4"), ("is_copy", "?")])
 _FREQUENCIES = 10  # cycles across a thumbnail; finer detail does not survive a shift
 _SHIFTS = torch.arange(-5, 6) / 2  # in pixels of a thumbnail
@@ -115,8 +116,8 @@ def _stands_out(first: Tensor, second: Tensor, similarity: Tensor, spectra: Tens
     to_last_partner = to_data.index_put((images[is_last],), distances[is_last])
 
     allowed = torch.maximum(_OF_LAST_PARTNER * to_last_partner, _OF_THE_DATA * to_data)
-    stands_out = 1 - similarity <= torch.maximum(allowed[first], allowed[second])
-    return (stands_out & (similarity >= NEAR)) | (similarity >= COPY)
+    stands_out = 1 - similarity <= torch.minimum(allowed[first], allowed[second])
+    return (stands_out & (similarity >= NEAR)) | (similarity >= _ALIKE)
 
 
 def _are_copies(records: np.ndarray, first: np.ndarray, second: np.ndarray, mean: Tensor) -> np.ndarray:
