@@ -3,6 +3,7 @@
 import csv
 import json
 import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -263,3 +264,12 @@ def test_a_table_works_in_every_command(table, tmp_path, capsys):
     call(linear_eval, tmp_path / "run", "--json")
     result = json.loads(capsys.readouterr().out)
     assert (result["n_train"], result["n_test"]) == (12, 6)
+
+
+def test_a_table_among_the_files_loses_neither_its_groups_nor_its_split(tmp_path):
+    rows = [(f"{'ab'[i // 4 % 2]}/{i // 4}-{i}.png", i // 4) for i in range(40)]
+    write(tmp_path, [file for file, _ in rows])
+    write_table(tmp_path / "metadata.csv", "file_name,group", rows)
+    assert sorted(Counter(file[:3] for file in sources.load(str(tmp_path)).test.files).values()) == [4, 4]
+    write_table(tmp_path / "metadata.csv", "file_name,label,split", [(file, file[0], "train") for file, _ in rows])
+    assert "give that table" in refusal(sources.load, str(tmp_path))

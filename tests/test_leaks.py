@@ -1,6 +1,7 @@
 """An image is known by its pixels and a group by its name, so no copy or repeat shot makes a test flatter."""
 
 import csv
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import config
 import linear_eval
 from twoview.data import sources
 from twoview.data.cache import ImageCache
+from twoview.data.holdout import Keys, SeenFiles, hold_out
 from twoview.data.identity import identify
 from twoview.data.images import DecodeOptions
 from twoview.data.similar import similar_pairs
@@ -146,3 +148,32 @@ def test_init_leaves_out_the_test_files_of_the_run_that_it_starts_from(images, t
         Image.open(file).save(other / f"{i}.bmp")
     run("simclr", other, tmp_path / "second", "--init", tmp_path / "first", "--max-steps", 1)
     assert len(loaded[1].train) == 63 - len(loaded[0].test) and not set(loaded[1].train.ids) & set(loaded[0].test.ids)
+
+
+def test_init_leaves_out_its_test_files_though_new_groups_tie_them_to_training_files(tmp_path, loaded):
+    rows = [(f"{i}.png", i % 2, i // 10) for i in range(40)]
+    for (file, *_), pixels in zip(rows, garments(5), strict=False):
+        save_image(tmp_path / file, pixels)
+    plain = write_table(tmp_path / "plain.csv", "path,label", [row[:2] for row in rows])
+    run("simclr", plain, tmp_path / "first", "--max-steps", 1)
+    grouped = write_table(tmp_path / "grouped.csv", "path,label,group", rows)
+    run("simclr", grouped, tmp_path / "second", "--init", tmp_path / "first", "--max-steps", 1)
+    assert len(loaded[0].test) == 8 and not set(loaded[1].train.ids) & set(loaded[0].test.ids)
+
+
+def test_broken_files_are_no_copies_and_let_the_data_move(photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "here")
+    for part in "train", "test":
+        (folder / part / "red" / "page.jpg").write_text("<html>")
+        (folder / part / "red" / "empty.jpg").touch()
+    before = sources.load(str(folder))
+    assert not before.copies
+    assert sources.load(str(folder.rename(tmp_path / "there"))).train.fingerprint() == before.train.fingerprint()
+
+
+def test_a_large_group_is_no_likelier_to_be_held_out_than_a_small_one():
+    files = {f"{i}": "a" for i in range(10_000)}
+    units = {file: int(file) // 10 if int(file) < 5000 else int(file) for file in files}
+    keys = {file: Keys(*[i] * 5) for i, file in enumerate(files)}
+    held_out = hold_out(files, keys, units, 0.2, SeenFiles())
+    assert sum(int(file) < 5000 for file in held_out) == pytest.approx(1000, abs=200)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import chdir
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ import twoview
 import utils
 from recipes import RECIPES
 from twoview.data import sources
-from twoview.data.similar import PAIR
+from twoview.data.unreadable import UnreadableError
 
 from helpers import (
     ENVIRONMENT,
@@ -139,16 +140,18 @@ def test_the_first_releases_files_warn_where_their_split_is_not_known(old, tmp_p
 
 
 def test_a_run_of_format_2_resumes_on_data_that_would_now_be_read_otherwise(tmp_path, monkeypatch):
-    """Its table has a group_id that it did not use, and repeat shots that lie on both sides of its split."""
+    """Its table has a group_id that it did not use, and equal pixels that lie on both sides of its split."""
     rows = [(f"{i}-{shot}.png", i % 2, i) for i in range(12) for shot in range(3)]
     for file, _, i in rows:
-        save_image(tmp_path / file, garments(8)[i] // 2 + int(file[-5]))
+        save_image(tmp_path / file, garments(8)[i] // 2, compress_level=int(file[-5]))
     table, out = write_table(tmp_path / "t.csv", "path,label,group_id", rows), tmp_path / "run"
     with monkeypatch.context() as format_2, stop_at(1), pytest.raises(SystemExit):
-        format_2.setattr("twoview.data.similar.similar_pairs", lambda records: np.zeros(0, PAIR))
+        format_2.setattr("twoview.data.identity._look_at", mock.Mock(side_effect=UnreadableError))  # it knew no pixels
         format_2.setitem(RECIPES, ("quick", "simclr"), RECIPES["quick", "simclr"] | {"data_rules": 2})
         run("simclr", table, out, "--cache-gb", 0)
     stopped = torch.load(out / "checkpoint.pt")
+    with stop_at(2), pytest.raises(SystemExit):
+        run("simclr", table, out, "--resume")
     assert run("simclr", table, out, "--resume")["data_fingerprint"] == stopped["data_fingerprint"]
     assert sources.load(str(table)).train.fingerprint() != stopped["data_fingerprint"]
 

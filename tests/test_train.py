@@ -154,6 +154,8 @@ def test_an_existing_run_is_never_overwritten(images, tmp_path):
 @pytest.mark.parametrize("name", ["settings.json", "initial.pt", "verdict.json", "views.png", "evaluations.jsonl"])
 def test_a_file_of_the_users_is_never_overwritten(name, checkpoint, images, tmp_path):
     (tmp_path / name).write_text("mine")
+    if name != "settings.json":  # as if an earlier run's folder had been emptied
+        (tmp_path / ".twoview-lock").touch()
     assert f"{name} exists already" in refusal(train.main, flags("simclr", images, tmp_path, "--init", checkpoint))
     assert (tmp_path / name).read_text() == "mine"
 

@@ -118,7 +118,7 @@ def hold_out(files: Files, keys: dict[str, Keys], units: dict[str, int], fractio
     def priority(members: list[str]) -> tuple[bool, bool, int]:
         """Earlier test files come first. The rest are shuffled by a hash of class and name, whatever the format."""
         names = (f"{files[file]}/{os.path.splitext(os.path.basename(file))[0]}" for file in members)
-        order = min(hash_of(os.fsencode(name)) for name in names)
+        order = hash_of(os.fsencode(min(names)))  # the least of their hashes would favour large units
         return not any_in(seen.held_out, members), any_in(seen.pretrained, members), order
 
     def helps(counts: Counter[str]) -> bool:
@@ -133,7 +133,8 @@ def hold_out(files: Files, keys: dict[str, Keys], units: dict[str, int], fractio
     for file in files:
         by_unit[units[file]].append(file)
     for members in sorted(by_unit.values(), key=priority):
-        if trained_groups := {keys[file].group for file in members if any_in(seen.trained, [file])}:
+        others = (file for file in members if keys[file].content not in seen.held_out)
+        if trained_groups := {keys[file].group for file in others if any_in(seen.trained, [file])}:
             # A saved model keeps its split, even where this unit now lies on both sides of it.
             members = [f for f in members if keys[f].content in seen.held_out and keys[f].group not in trained_groups]
         counts = Counter(filter(None, (files[file] for file in members)))

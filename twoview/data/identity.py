@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -21,6 +20,7 @@ RECORD = np.dtype(
     [
         ("bytes", "i8"),  # a hash of the file
         ("pixels", "i8"),  # a hash of what it decodes to; for a sound or a broken file, of its bytes again
+        ("is_broken", "?"),  # an image that cannot be decoded
         ("tone", "f4", 4),  # the means of red, green and blue, and the thumbnail's std, in the file's own units
         ("thumbnail", "u1", (SIDE, SIDE)),  # gray, stretched from 0 to 255
     ]
@@ -42,7 +42,7 @@ def identify(paths: list[str], options: DecodeOptions | None, cache: ImageCache,
     unknown, n_bytes = [], 0
     for rows in _chunks(paths):
         versions = [version_of(path) for path in paths[rows]]
-        entry = cache.entry("records", paths[rows], versions, options)
+        entry = cache.entry(RECORD.descr, paths[rows], versions, options)
         if (known := cache.load(entry)) is not None:
             rows_as_bytes[rows] = known.array
         else:
@@ -71,10 +71,14 @@ def _read_chunk(options: DecodeOptions | None, paths: list[str]) -> tuple[list[t
     records = np.zeros(len(paths), RECORD)
     with console.quiet():  # what is wrong with a file is said when it is decoded for use
         for record, path in zip(records, paths, strict=True):
-            record["bytes"] = record["pixels"] = hash_of(*_bytes(path))
-            if options:
-                with suppress(UnreadableError):
+            content = _bytes(path)  # an empty or missing file is a copy of no other
+            record["bytes"] = hash_of(*content or [os.fsencode(path)])
+            record["pixels"] = hash_of(*content or [os.fsencode(os.path.basename(path))])
+            try:
+                if options:
                     record["pixels"], record["tone"], record["thumbnail"] = _look_at(path, options)
+            except UnreadableError:
+                record["is_broken"] = True
     return [torch.from_numpy(records.view(np.uint8).reshape(len(paths), -1))], [], []
 
 
@@ -102,11 +106,11 @@ def _bytes(path: str) -> list[bytes]:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size <= _PIECES * _PIECE_BYTES:
-                return [file.read() or os.fsencode(path)]  # empty files are broken, not copies of each other
+                return [file.read()] if size else []
             pieces = [str(size).encode()]
             for piece in range(_PIECES):
                 file.seek((size - _PIECE_BYTES) * piece // (_PIECES - 1))
                 pieces.append(file.read(_PIECE_BYTES))
             return pieces
     except OSError:  # it is named when it is decoded
-        return [os.fsencode(path)]
+        return []

@@ -114,10 +114,19 @@ def read_beside(root: str, audio: bool, columns: tuple[str, ...]) -> Layout:
     listed = Layout(root)
     for table in (file for file in walk(root) if os.path.basename(file) in ("metadata.csv", ONE_HOT)):
         path, folder = os.path.join(root, table), table.removesuffix(os.path.basename(table))
-        with suppress(NoHeaderError):  # it may hold captions
-            for file, row in _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, True).items():
-                listed.train[folder + file] = row.label or None
-                listed.groups |= {folder + file: _loose(row.group)} if row.group else {}
+        try:
+            rows = _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, True)
+        except NoHeaderError:  # it has no classes. It may hold captions, or groups for the class folders.
+            if any(column.startswith(("path=", "label=")) for column in columns):
+                raise
+            with console.quiet(), suppress(NoHeaderError):
+                groups = _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, False)
+                listed.groups |= {folder + file: _loose(row.group) for file, row in groups.items() if row.group}
+            continue
+        if not folder and any(row.split for row in rows.values()):
+            raise UserError(f"{path} has a split of its own: give that table, and not its folder")
+        listed.train |= {folder + file: row.label or None for file, row in rows.items()}
+        listed.groups |= {folder + file: _loose(row.group) for file, row in rows.items() if row.group}
     return listed
 
 

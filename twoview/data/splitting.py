@@ -67,7 +67,10 @@ class Splitter:
             test_name = "held out"
             withheld |= self._make_split(layout, keys, units, withheld)
         elif test_name:
-            copies = _copies(layout.train, layout.tests[test_name], keys, pairs)
+            broken = {files[row] for row in np.flatnonzero(records["is_broken"])}
+            copies = _copies(
+                {file for file in layout.train if file not in broken}, layout.tests[test_name], keys, pairs
+            )
             self._leave_out_trained(layout, test_name, keys, copies)
         withheld |= {file for split in layout.tests.values() for file in split}
         test = layout.tests.get(test_name, {})
@@ -123,17 +126,21 @@ class Splitter:
         if found and not made_split:
             layout.train = {file: label for file, label in layout.train.items() if file not in found}
             layout.left_out.append(f"{len(found):,} files that are kept for testing, or are tied to such files")
-        return found if len(reserved.records) or not made_split else set()  # `hold_out` knows the model's own
+        return found
 
     def _make_split(self, layout: Layout, keys: dict[str, Keys], units: dict[str, int], reserved: set[str]) -> set[str]:
         """Move a fraction of the training files to a split called "held out". Returns all that left training."""
-        seen = replace(self.seen, held_out=self.seen.held_out | {keys[file].content for file in reserved})
-        held_out = hold_out(layout.train, keys, units, self.holdout, seen) | reserved
+        unseen = (file for file in reserved if self.seen.trained.isdisjoint(keys[file]))
+        seen = replace(self.seen, held_out=self.seen.held_out | {keys[file].content for file in unseen})
+        held_out = hold_out(layout.train, keys, units, self.holdout, seen)
         test: Files = {file: label for file, label in layout.train.items() if label and file in held_out}
+        held_out |= reserved
         layout.train = {file: label for file, label in layout.train.items() if file not in held_out}
         layout.tests = {"held out": test}
         if len(held_out) > len(test):
-            layout.left_out.append(f"{len(held_out) - len(test):,} unlabelled files that are tied to held-out ones")
+            layout.left_out.append(
+                f"{len(held_out) - len(test):,} files that are tied to held-out ones, and cannot be tested on"
+            )
         console.note(f"The data below has no test split to score on: holding out {len(test):,} of its files.")
         if seen.incomplete:
             console.warn(
@@ -155,9 +162,9 @@ class Splitter:
             layout.left_out.append(f"{len(moved):,} files of {name} that this model has trained on")
 
 
-def _copies(train: Files, test: Files, keys: dict[str, Keys], pairs: np.ndarray) -> dict[str, str]:
+def _copies(train: set[str], test: Files, keys: dict[str, Keys], pairs: np.ndarray) -> dict[str, str]:
     """Each test file that is a training image again, as it is or saved anew, with that image's file."""
-    trained, pixels = {keys[file].pixels: file for file in train}, [each.pixels for each in keys.values()]
+    trained, pixels = {keys[file].pixels: file for file in sorted(train)}, [each.pixels for each in keys.values()]
     originals = dict(trained)
     for first, second, *_ in pairs[pairs["is_copy"]].tolist():
         for copy, original in (first, second), (second, first):

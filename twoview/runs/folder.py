@@ -72,17 +72,19 @@ def find_checkpoint(out: Path | None, resume: bool) -> SavedRun | None:
 
 def _check_unused(out: Path) -> None:
     """A folder with no checkpoint may hold the user's files, and what a run left that ended before its first step."""
-    was_a_runs = (out / RUN_LOCK).exists()
+    was_a_runs = (out / RUN_LOCK).exists() and (out / SETTINGS).exists()  # `rm DIR/*` leaves the lock
     has_trained = any(line.get("step") for line in read_lines(out / "metrics.jsonl"))
     if has_trained or any(out.glob("checkpoint-[0-9]*.pt")):
         raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
-    names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES, "metrics.jsonl")
-    check_new_files(*(out / name for name in names))
+    names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES)
+    check_new_files(*(out / name for name in names), None if (out / RUN_LOCK).exists() else out / "metrics.jsonl")
 
 
-def forget_first_files(out: Path) -> None:
+def forget_first_files(out: Path, init: str | None) -> None:
     """Those of an attempt that ended before its first step, which may have had other settings."""
-    for name in _FIRST_FILES:
+    if init and Path(init) in [(out / name).resolve() for name in _FIRST_FILES]:
+        raise UserError(f"this run would replace its own --init, {init}: choose another --out")
+    for name in reversed(_FIRST_FILES):
         (out / name).unlink(missing_ok=True)
 
 

@@ -54,6 +54,10 @@ class Run:
         self._state = State(experiment, model, optimizer, scaler)
         self._original = experiment.init and as_it_comes(experiment.init, self._config)
         experiment.checkpoint = experiment.init = None  # frees a second copy of the weights
+        stretch = (
+            self.schedule.stretch if self._config.data_rules > 2 else 1
+        )  # format 2 numbered its checkpoints by pass
+        self._epoch_steps = self.schedule.steps_per_epoch * stretch
         if args.keep_every:
             self._state.attachments["keep_every"] = args.keep_every
         self._backbone = model.get_submodule(model.evaluated_backbone)
@@ -155,11 +159,11 @@ class Run:
 
     def _epoch(self) -> int:
         """The nearest whole number of the run's epochs, each of which may be several passes over little data."""
-        return round(self._state.step / (self.schedule.steps_per_epoch * self.schedule.stretch))
+        return round(self._state.step / self._epoch_steps)
 
     def _keep_due(self) -> bool:
         epochs, epoch = self._state.attachments.get("keep_every"), self._epoch()
-        ends_it = self._state.step == round(epoch * self.schedule.steps_per_epoch * self.schedule.stretch)
+        ends_it = self._state.step == round(epoch * self._epoch_steps)
         return bool(epochs and ends_it and epoch % epochs == 0)
 
     def _check_due(self) -> bool:
@@ -207,7 +211,7 @@ class Run:
     def _write_first_files(self) -> None:
         config, out = self._config, self._out
         if self._state.step == 0:
-            folder.forget_first_files(out)
+            folder.forget_first_files(out, config.init)
         if not (out / folder.SETTINGS).exists():
             write_atomically(out / folder.SETTINGS, (json.dumps(asdict(config), indent=2) + "\n").encode())
         if not config.audio and not (out / "views.png").exists():

@@ -117,7 +117,7 @@ def _like(other: Config, given: dict[str, Any]) -> Config:
 
 def _check_alike(run: Config, like: Config, has_eval_data: bool) -> None:
     """Refuse a --like that would change a resumed run. Some settings came from its data, and not from its flags."""
-    from_data = {"data_rules", "eval_whole"} | ({"pixel_range"} if run.found_pixel_range else set())
+    from_data = {"data_rules"} | ({"pixel_range"} if run.found_pixel_range else set())
     from_data |= {"holdout"} if has_eval_data else set()
     checks.check_unchanged(run, {name: value for name, value in like.in_use().items() if name not in from_data})
 

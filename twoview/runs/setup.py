@@ -61,7 +61,7 @@ def prepare(args: argparse.Namespace) -> Experiment:
     if config.audio and config.data_rules > 2:
         recordings = dataset.train
         dataset = replace(dataset, train=distributed.on_rank_zero(lambda: sources.in_windows(recordings, config)))
-    if not (config.audio or checkpoint or "eval_whole" in args) and is_mostly_long(labelled.train):
+    if not (config.audio or checkpoint or args.like or "eval_whole" in args) and is_mostly_long(labelled.train):
         console.note("  most of the images are long or tall, so evaluation sees them whole; --no-eval-whole crops them")
         config = replace(config, eval_whole=True)
     checks.check_data_size(config, len(dataset.train))
