@@ -4,13 +4,11 @@ python -m benchmarks.splits accuracy --data FOLDER_OR_TABLE
 python -m benchmarks.splits cost --data CIFAR10_FOLDER --files 50000
 
 `accuracy` is the balanced accuracy of a linear probe on ImageNet's ResNet-18 at 64 px, with twoview's split and with
-one that knows only a table's groups. `cost` writes new images, a tenth of them second shots of others.
+one that knows only a table's groups. `cost`, for Linux, writes new images, of which a tenth are second shots.
 """
 
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -91,11 +89,16 @@ def _write(source: Split, count: int, folder: Path) -> list[str]:
             image = shifted * rng.uniform(0.7, 1) + rng.normal(0, 2, image.shape)
         else:
             first, second = pixels[rng.integers(len(pixels), size=2)]
-            image = (np.rot90(first, rng.integers(4)) / 2) + (np.rot90(second, rng.integers(4)) / 2)
+            image = (np.rot90(first, int(rng.integers(4))) / 2) + (np.rot90(second, int(rng.integers(4))) / 2)
         (path := folder / str(i // 10 % 10) / f"{i}.jpg").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.clip(0, 255).astype(np.uint8)).save(path)
         paths.append(str(path))
     return paths
+
+
+def _peak_mb() -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return round(int(line.split()[1]) * 1024 / 1e6)
 
 
 def cost(data: str, count: int, results: Results) -> None:
@@ -104,7 +107,8 @@ def cost(data: str, count: int, results: Results) -> None:
         paths = _write(sources.load(data, workers=CORES).train, count, Path(scratch, "data"))
         time.sleep(2)  # the cache takes no file that is newer
         splitter = Splitter(0.2, False, SeenFiles(), Reserved(), DecodeOptions(), ImageCache(10, Path(scratch)), CORES)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        before = _peak_mb()
         for turn in "first", "second":
             start = time.perf_counter()
             records = identify(paths, splitter.options, splitter.cache, CORES)
@@ -115,10 +119,7 @@ def cost(data: str, count: int, results: Results) -> None:
                 "search": round(time.perf_counter() - read, 1),
             }
             del records
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        results["peak MB, before and after"] = [
-            round(x * (1 if sys.platform == "darwin" else 1024) / 1e6) for x in (before, peak)
-        ]
+        results["MB added to the peak"] = _peak_mb() - before
 
         def shots(found: np.ndarray) -> int:
             return int(((found["first"] % 10 == 0) & (found["second"] == found["first"] + 1)).sum())

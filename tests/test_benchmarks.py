@@ -112,6 +112,7 @@ def test_adapting_gives_each_baseline_its_figures(peers, images, tmp_path, monke
     assert results["start at 224 px"].keys() == results["start"].keys()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
 def test_the_cost_of_the_search_finds_the_second_shots(tmp_path):
     splits.cost("sample", 300, Results(tmp_path, "test"))
     assert saved(tmp_path)["second shots found, %"] == saved(tmp_path)["by an exact search, %"] > 80

@@ -26,7 +26,7 @@ from twoview.data.images import DecodeOptions, find_pixel_range, read_image
 from twoview.data.plain import plain_batches, plain_images
 from twoview.data.unreadable import UnreadableError
 
-from helpers import call, flags, random_image, refusal, run, save_image
+from helpers import call, flags, garments, random_image, refusal, run, save_image
 
 KINDS = {
     "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
@@ -309,3 +309,10 @@ def test_a_flac_with_no_length_is_skipped_by_name_and_a_long_recording_fills_an_
     (folder / "0.flac").write_bytes(content)
     call(export, tmp_path / "run", "--embeddings", tmp_path / "e.npz", "--data", folder, "--workers", 0)
     assert np.load(tmp_path / "e.npz")["paths"].tolist() == ["1.flac", "2.flac"] and "0.flac" in capsys.readouterr().err
+
+
+def test_a_new_run_must_be_told_what_a_fourth_channel_is(tmp_path):
+    for i, x in enumerate(garments(4)[:16]):
+        save_image(tmp_path / "data" / f"{i}.png", np.dstack([x, x, x, x // 2 + 1]))
+    assert "--no-ignore-alpha" in refusal(train.main, flags("simclr", tmp_path / "data", tmp_path / "run"))
+    assert run("simclr", tmp_path / "data", tmp_path / "run", "--no-ignore-alpha", "--max-steps", 1)["step"] == 1

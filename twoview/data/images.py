@@ -23,6 +23,7 @@ IMAGE_SUFFIXES = tuple(
     suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN and kind not in _NOT_DECODED
 )
 HEIF_SUFFIXES = (".heic", ".heif")  # with the pillow-heif extra
+UNCLEAR_ALPHA = "has a fourth channel that is taken for transparency: if it is data, add --ignore-alpha"
 MAX_PIXELS = 120_000_000
 
 
@@ -114,7 +115,7 @@ def as_rgb(image: Image.Image, options: DecodeOptions = _PLAIN, name: str = "an 
         image = image.convert("RGBA")
         _, *partly_transparent, opaque = image.getchannel("A").histogram()
         if sum(partly_transparent) > opaque:
-            warn_of_file(name, "has a fourth channel that is taken for transparency: if it is data, add --ignore-alpha")
+            warn_of_file(name, UNCLEAR_ALPHA)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert("RGB")
 

@@ -12,7 +12,15 @@ import numpy as np
 from config import Config
 from twoview import console
 from twoview.data.dataset import Dataset, Split
-from twoview.data.images import DecodeOptions, find_pixel_range, image_size, read_high_depth_values, read_image
+from twoview.data.images import (
+    UNCLEAR_ALPHA,
+    DecodeOptions,
+    find_pixel_range,
+    image_size,
+    read_high_depth_values,
+    read_image,
+    recording_warnings,
+)
 from twoview.data.layout import Layout
 from twoview.data.unreadable import UnreadableError
 from utils import UserError
@@ -89,6 +97,21 @@ def warn_of_cut_edges(split: Split, config: Config) -> None:
     if not (config.audio or config.eval_whole or config.eval_squash) and is_mostly_long(split):
         console.warn(
             "this model's central square loses over a third of most of these images: add --eval-whole to keep it"
+        )
+
+
+def refuse_unclear_alpha(split: Split) -> None:
+    """A fourth channel that is mostly neither clear nor opaque is as likely to be data, such as infrared."""
+    sample = [] if split.files is None else _evenly(range(len(split)), 25)
+    with recording_warnings() as problems, console.quiet():
+        for row in sample:
+            if not split.path(row).lower().endswith((".jpg", ".jpeg")):
+                with suppress(UnreadableError):
+                    split.read_image(row)
+    if problems.count(UNCLEAR_ALPHA) > len(sample) / 2:
+        raise UserError(
+            f"most images in {split.root} have a fourth channel: add --ignore-alpha if it is data, such as infrared, "
+            "or --no-ignore-alpha if it is transparency"
         )
 
 

@@ -11,7 +11,7 @@ from twoview import console, flags, hardware
 from twoview.data import sources
 from twoview.data.dataset import Dataset, Split, stratified
 from twoview.data.holdout import SeenFiles
-from twoview.data.survey import warn_of_cut_edges, with_range_of
+from twoview.data.survey import refuse_unclear_alpha, warn_of_cut_edges, with_range_of
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
 from twoview.weights.saved import Saved, SavedRun, load_backbone, seen_by, with_initial_weights
@@ -81,6 +81,8 @@ def _load_labelled(args: argparse.Namespace, saved: Saved) -> tuple[Dataset, Con
     holdout = config.holdout or Config.holdout
     dataset = sources.load(name, config, holdout=holdout, seen=seen, cache_gb=args.cache_gb, workers=args.workers)
     sources.check_labelled(dataset, f"--data {name}")
+    if saved.kind in ("hub", "foreign") and not config.audio and "ignore_alpha" not in args:  # ours have decided
+        refuse_unclear_alpha(dataset.train)
     warn_of_cut_edges(dataset.test, config)
     return dataset, with_range_of(dataset, config), seen.after(dataset.files_used)
 

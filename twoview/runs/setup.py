@@ -16,11 +16,13 @@ from twoview.data.dataset import Dataset
 from twoview.data.folders import listing_once
 from twoview.data.holdout import SeenFiles
 from twoview.data.splitting import Reserved
-from twoview.data.survey import is_mostly_long, with_range_of
+from twoview.data.survey import is_mostly_long, refuse_unclear_alpha, with_range_of
 from twoview.runs import checks, folder
 from twoview.runs.settings import resolve_config
 from twoview.weights import hubs
 from twoview.weights.saved import Saved, SavedRun, hub_config, open_hub, open_source, seen_by
+
+_PREPROCESSING = ("eval_size", "eval_resize", "eval_whole", "eval_squash", "interpolation", "mean", "std")
 
 
 @dataclass
@@ -56,7 +58,8 @@ def prepare(args: argparse.Namespace) -> Experiment:
         config, seen = with_range_of(dataset, config), seen.after(dataset.files_used)
         if eval_data:
             labelled = load(eval_data, config, holdout=Config.holdout, seen=seen, rules=max(2, config.data_rules))
-            sources.check_labelled(labelled, f"--eval-data {eval_data}")
+            if args.eval_data or not checkpoint:  # a stopped run goes on, even if its monitor cannot
+                sources.check_labelled(labelled, f"--eval-data {eval_data}")
 
     if config.audio and config.data_rules > 2:
         recordings = dataset.train
@@ -64,6 +67,8 @@ def prepare(args: argparse.Namespace) -> Experiment:
     if not (config.audio or checkpoint or args.like or "eval_whole" in args) and is_mostly_long(labelled.train):
         console.note("  most of the images are long or tall, so evaluation sees them whole; --no-eval-whole crops them")
         config = replace(config, eval_whole=True)
+    if not (config.audio or config.ignore_alpha or checkpoint or args.like or "ignore_alpha" in args):
+        refuse_unclear_alpha(dataset.train)
     checks.check_data_size(config, len(dataset.train))
     history = seen if config.data_rules > 1 else None
     return Experiment(config, dataset, labelled, eval_data, history, checkpoint, init, folder_stamp)
@@ -81,18 +86,7 @@ def as_it_comes(init: Saved, config: Config) -> Saved | None:
     if config.audio or (init.kind == "foreign" and not (is_hub_name(config.arch) or config.arch.startswith("resnet"))):
         return None
     own = hub_config(init.config.arch) if init.kind == "hub" else init.config
-    names = (
-        "eval_size",
-        "eval_resize",
-        "eval_whole",
-        "eval_squash",
-        "interpolation",
-        "arch",
-        "arch_config",
-        "mean",
-        "std",
-    )
-    original = replace(config, **{name: getattr(own, name) for name in names})
+    original = replace(config, **{name: getattr(own, name) for name in (*_PREPROCESSING, "arch", "arch_config")})
     if original == config:
         return None
     is_built_otherwise = init.kind == "hub" and own.arch_config != init.config.arch_config
