@@ -92,6 +92,11 @@ def image_size(path: str, least_side: float = math.inf) -> tuple[int, int]:
         return file.size
 
 
+def has_alpha(path: str) -> bool:
+    with naming_errors(path), _opened(path) as file:
+        return file.has_transparency_data
+
+
 def has_high_depth(path: str) -> bool:
     if path.lower().endswith((".jpg", ".jpeg")):
         return False

@@ -16,6 +16,7 @@ from twoview.data.images import (
     UNCLEAR_ALPHA,
     DecodeOptions,
     find_pixel_range,
+    has_alpha,
     image_size,
     read_high_depth_values,
     read_image,
@@ -105,8 +106,8 @@ def refuse_unclear_alpha(split: Split) -> None:
     sample = [] if split.files is None else _evenly(range(len(split)), 25)
     with recording_warnings() as problems, console.quiet():
         for row in sample:
-            if not split.path(row).lower().endswith((".jpg", ".jpeg")):
-                with suppress(UnreadableError):
+            with suppress(UnreadableError):
+                if has_alpha(split.path(row)):
                     split.read_image(row)
     if problems.count(UNCLEAR_ALPHA) > len(sample) / 2:
         raise UserError(
