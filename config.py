@@ -102,12 +102,14 @@ class Config:
     lr: float = _training(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
     lr_exponent: float = _training(1.0, _SHARE, "the default --lr grows as this power of the batch size")
     warmup_epochs: float = _training(10, _NOT_NEGATIVE, "the learning rate's linear warm-up; at most 1/4 of the run")
-    lr_decay: str = _training("cosine", ("cosine", "linear"), "how the learning rate falls to 0 after its warm-up")
+    lr_decay: str = _training("cosine", ("cosine", "linear", "none"), "how the learning rate falls to 0, if it does")
     bias_lr_scale: float = _training(1.0, _POSITIVE, "multiplies the learning rate of norm layers and biases")
     lr_in_momentum: bool = _training(False, bool, "LARS applies --lr before its momentum, as SimCLR's code does")
+    adam_beta1: float = _training(0.9, Range(float, 0, 0.999), "the momentum of adam and adamw")
     weight_decay: float = _training(
         1e-6, _NOT_NEGATIVE, "weight decay: decoupled for adamw and muon, and otherwise part of the gradient")
     spare_norm_and_bias: bool = _training(True, bool, "exclude norm layers and biases from weight decay and from LARS")
+    decay_tokens: bool = _training(False, bool, "weight decay on a ViT's class token and position embeddings too")
     clip_norm: float | None = _training(None, _POSITIVE, "the largest norm that each tensor's gradient may have")
     loss_weight: float = _training(1.0, _POSITIVE, "multiplies the loss's gradient, to match another code's scale")
 
@@ -128,6 +130,7 @@ class Config:
     embedding_bias: bool = _projector(
         True, bool, "a bias in each head's last linear layer, unless a batch norm follows it")
     embedding_scale: bool = _projector(False, bool, "give --embedding-norm a learned scale")
+    embedding_shift: bool = _projector(False, bool, "give --embedding-norm a learned scale and a learned shift")
     head_init_std: float | None = _projector(
         None, _POSITIVE, "draw the projection head's initial weights with this standard deviation")
 
@@ -154,6 +157,7 @@ class Config:
     local_size: int | None = _local(None, _PIXELS, "the side of a small crop in pixels (default: half of --image-size)")
     local_crop: tuple[float, ...] = _local(
         (0.05, 0.4), _AREA, "the least and the greatest fraction of an image's area that a small crop keeps")
+    local_solarize_prob: float = _local(0.0, _SHARE, "probability of solarisation, for a small crop")
 
     eval_resize: int = _files(256, _PIXELS, "evaluation resizes an image's shorter side to this many pixels")
     eval_size: int = _files(224, _PIXELS, "the side of the central square that evaluation cuts from the resized image")
@@ -225,7 +229,7 @@ class Config:
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
         idle = ["arch_config", "item_rms", "found_pixel_range"]
-        idle += [] if self.local_views else ["local_size", "local_crop"]
+        idle += [] if self.local_views else ["local_size", "local_crop", "local_solarize_prob"]
         values = {name: value for name, value in vars(self).items() if value is not None and name not in idle}
         return {name: value for name, value in values.items() if self.reads(name)}
 
@@ -274,7 +278,7 @@ class Config:
             max_crop=self.local_crop[1],
             blur_prob=min(0.5, max(self.blur_prob)),  # DINO's, in a recipe that blurs at all
             blur_kernel=None,
-            solarize_prob=0.0,
+            solarize_prob=self.local_solarize_prob,
         )
 
 

@@ -32,6 +32,7 @@ from utils import UserError
 def export(args: argparse.Namespace) -> None:
     check_flags(args)
     device = hardware.use_device(args.device)
+    precision = hardware.pick_precision(args.precision or "fp32", device)
     saved = open_to_use(args.checkpoint, args.arch, args.image_size)
     backbone, config = load_backbone(saved), flags.with_data_flags(saved.config, args)
     if config.own_input:
@@ -49,15 +50,15 @@ def export(args: argparse.Namespace) -> None:
     backbone = hardware.place(backbone, device)
     if args.to_label:
         count, table = args.to_label
-        labelling.write_table(table, count, sources.locate(args.data), files, backbone, config, args.workers)
+        labelling.write_table(table, count, sources.locate(args.data), files, backbone, config, args.workers, precision)
         next_step = args.checkpoint, "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
         console.note("Then: " + cli.command("linear_eval.py", *next_step))
     if not (args.embeddings or args.predictions):
         return
-    vectors, readable = features.embed_frozen(backbone, files, config, args.workers)
+    vectors, readable = features.embed_frozen(backbone, files, config, args.workers, precision)
     if len(readable) == 0:
         raise UserError(f"no file in {args.data} can be read: see the warnings above")
-    features.check_finite(vectors)
+    features.check_finite(vectors, precision)
     paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()
@@ -82,6 +83,8 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError("there is nothing to export: add --weights, --embeddings, --predictions or --to-label")
     if (args.embeddings or args.predictions or args.to_label) and not args.data:
         raise UserError("--embeddings, --predictions and --to-label need files to read: add --data FOLDER")
+    if args.precision and not (args.embeddings or args.predictions or args.to_label):
+        raise UserError("--precision is for computing features, and --weights are written as they are: leave it out")
     to_label: list[Path] = []
     if args.to_label:
         count, table = args.to_label

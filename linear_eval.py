@@ -22,7 +22,7 @@ from twoview import cli, console, flags
 from twoview.data.dataset import Split
 from twoview.evaluation import classifiers, mistakes, records, summary
 from twoview.evaluation.calibration import calibration_error
-from twoview.evaluation.features import Embedded, embed_checked
+from twoview.evaluation.features import Embedded
 from twoview.evaluation.knn import knn_scores, usual_k
 from twoview.evaluation.metrics import accuracy, accuracy_interval, effective_units, guessing
 from twoview.evaluation.mistakes import show_mistakes
@@ -52,7 +52,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         classifier, test, scores = cross_validate(task, args)
     else:
         classifier = fit(task, args)
-        test = embed_checked(classifier.backbone, task.test, task.config, args.workers)
+        test = task.embed(classifier.backbone, task.test)
         scores = classifier.head(test.vectors)
     result = score(scores, test.split, task.classes) | {"n_train": classifier.n_train, "chosen": classifier.chosen}
     if args.mode != "knn":  # whose votes are no probabilities
@@ -72,14 +72,14 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
 
 def cross_validate(task: Task, args: argparse.Namespace) -> tuple[Classifier, Embedded, Tensor]:
     """Each fold is scored by a classifier of the others. Returns a classifier of all, the items, and their scores."""
-    everything = embed_checked(task.backbone, task.train, task.config, args.workers)
+    everything = task.embed(task.backbone, task.train)
     folds = split_into_folds(everything.split, args.folds, args.seed)
     scores = everything.vectors.new_zeros(len(folds), len(task.classes))
     for fold in range(args.folds):
         others, tested = everything[folds != fold], everything[folds == fold]
         classifier = fit(replace(task, train=others.split), args, others)
         if classifier.backbone is not task.backbone:  # it was fine-tuned
-            tested = embed_checked(classifier.backbone, tested.split, task.config, args.workers)
+            tested = task.embed(classifier.backbone, tested.split)
         scores[folds == fold] = classifier.head(tested.vectors)
     if args.save:
         return fit(replace(task, train=everything.split), args, everything), everything, scores
@@ -92,10 +92,12 @@ def fit(task: Task, args: argparse.Namespace, bank: Embedded | None = None) -> C
 
     if args.mode == "sgd":  # the papers' probe: a linear layer on the frozen features of random crops and flips
         epochs, lrs = args.epochs or classifiers.SGD_EPOCHS, args.lr or classifiers.SGD_LRS
-        head, lr = classifiers.sgd_probe(backbone, task.train, n_classes, config, args.workers, epochs, lrs)
+        head, lr = classifiers.sgd_probe(
+            backbone, task.train, n_classes, config, args.workers, epochs, lrs, args.precision
+        )
         return Classifier(backbone, head, len(task.train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr})
 
-    bank = bank or embed_checked(backbone, task.train, config, args.workers)  # without any unreadable files
+    bank = bank or task.embed(backbone, task.train)  # without any unreadable files
     train = bank.split
     if len(train.labels.unique()) < 2:
         raise UserError("the readable training files are all of one class: add files of another")
@@ -116,7 +118,7 @@ def fit(task: Task, args: argparse.Namespace, bank: Embedded | None = None) -> C
 
     lrs = args.lr or classifiers.finetune_lrs(backbone)  # fine-tuning trains a copy of the whole network
     tuned, head, lr = classifiers.finetune(
-        backbone, train, n_classes, config, args.workers, args.epochs, lrs, calibrated=bool(args.save)
+        backbone, train, n_classes, config, args.workers, args.epochs, lrs, bool(args.save), args.precision
     )
     return Classifier(tuned, head, len(train), {"epochs": args.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 
@@ -144,10 +146,10 @@ def alternatives(
     """The top-1 accuracies to read this one beside."""
     found: dict[str, Any] = {"guess": guessing(task.train.labelled().labels, labels)}
     if classifier.probe and not args.folds:  # fine-tuning can do worse than leaving the backbone frozen
-        frozen = embed_checked(task.backbone, task.test, task.config, args.workers)
+        frozen = task.embed(task.backbone, task.test)
         found["probe_top1"] = accuracy(classifier.probe(frozen.vectors), frozen.split.labels)
     if task.copies:  # what the test split would score with its copies of training images left in
-        copies = embed_checked(classifier.backbone, task.copies, task.config, args.workers)
+        copies = task.embed(classifier.backbone, task.copies)
         top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.split.labels]))
         found["with_copies"] = {"top1": top1, "n_copies": len(copies.split), "list": str(task.copies_list or "")}
     return found

@@ -539,6 +539,7 @@ def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = n
         last_norm=config.embedding_norm,  # a final batch norm; the losses do the L2 normalisation
         last_bias=config.embedding_bias,
         last_scale=config.embedding_scale,
+        last_shift=config.embedding_shift,
         init_std=config.head_init_std,
         activation=activation,
     )

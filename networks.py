@@ -203,12 +203,13 @@ def mlp(
     *,
     last_bias: bool = True,
     last_scale: bool = False,
+    last_shift: bool = False,
     init_std: float | None = None,
     activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Sequential:
     """Linear layers through the given widths, with batch norm (if `norm`) and the activation between them.
 
-    `last_norm` adds a batch norm at the end, which has a learned scale if `last_scale` and never a shift.
+    `last_norm` adds a batch norm at the end, with a learned scale if `last_scale`, and a shift too if `last_shift`.
     A bias before a batch norm would do nothing, so there is none.
     """
     layers = nn.Sequential()
@@ -219,8 +220,8 @@ def mlp(
         layers.append(activation())
     layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
     if last_norm:
-        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
-        if last_scale:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=last_shift))
+        if last_scale and not last_shift:
             layers.append(_Scale(widths[-1]))
     for layer in layers:
         if init_std and isinstance(layer, nn.Linear):

@@ -10,6 +10,8 @@ from typing import Any
 _SIMCLR_VIEWS = dict(jitter=(0.8, 0.8, 0.8, 0.2), blur_prob=(0.5, 0.5))
 _MOCO_VIEWS = dict(min_crop=0.2, jitter=(0.4, 0.4, 0.4, 0.1), blur_prob=(0.5, 0.5))
 _BYOL_VIEWS = dict(jitter=(0.4, 0.4, 0.2, 0.1), blur_prob=(1.0, 0.1), solarize_prob=(0.0, 0.2))
+_LEJEPA_VIEWS = dict(_BYOL_VIEWS, min_crop=0.3, local_crop=(0.05, 0.3), blur_prob=(0.5, 0.5))
+_LEJEPA_VIEWS |= dict(solarize_prob=(0.2, 0.2), local_solarize_prob=0.2)
 
 # The network and the input sizes that a recipe's methods share.
 _QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=15)
@@ -74,6 +76,11 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,
         temperature=0.07, head_layers=1, embedding_norm=True),
 
+    # Ours: the most accuracy for a few minutes on a GPU, chosen on held-out training data.
+    ("sprint", "simclr"): dict(
+        _QUICK, arch="resnet18", batch_size=512, epochs=100, lr=1e-2, warmup_epochs=2, views=4, temperature=0.2,
+        hidden_dim=2048, embedding_norm=True),
+
     # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
     ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
     ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),
@@ -97,40 +104,42 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
 
     # google-research/simclr.
     ("cifar", "simclr"): dict(_CIFAR | _SIMCLR_CODE, epochs=1000, lr=2.0, weight_decay=1e-4),
-    # facebookresearch/moco, the CIFAR-10 demo with its symmetric loss.
+    # facebookresearch/moco, the CIFAR-10 demo with its symmetric loss, which is the sum over both directions.
     ("cifar", "moco"): dict(
-        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.06, temperature=0.1, momentum=0.99, queue_size=4096, head_layers=1),
+        _CIFAR | _PLAIN_SGD, epochs=200, lr=0.06, temperature=0.1, momentum=0.99, queue_size=4096, head_layers=1,
+        loss_weight=2.0),
     # lightly's CIFAR-10 benchmark. Its loss is the mean of -cos, a quarter of the paper's.
     ("cifar", "byol"): dict(
         _CIFAR | _PLAIN_SGD, epochs=200, lr=0.24, loss_weight=0.25, momentum=0.99, rising_momentum=False,
         hidden_dim=1024, embedding_dim=256),
-    # The heads and the optimiser of lightly's CIFAR-10 benchmark.
+    # lightly's CIFAR-10 benchmark too. With `views=4`, the first is its FastSiam.
     ("cifar", "simsiam"): dict(
-        _CIFAR | _PLAIN_SGD | _SIMSIAM_HEADS, batch_size=128, epochs=200, lr=0.06, constant_predictor_lr=False),
+        _CIFAR | _PLAIN_SGD | _SIMSIAM_HEADS, batch_size=128, epochs=200, lr=0.06, lr_exponent=0.0, min_crop=0.2,
+        embedding_scale=True, constant_predictor_lr=False),
     ("cifar", "barlow"): dict(
         _CIFAR | _PLAIN_SGD | _WIDE_HEAD, batch_size=128, epochs=200, lr=0.06, redundancy_weight=0.005),
     # Adapted: solo-learn's head, crops and length, with the paper's optimiser.
     ("cifar", "vicreg"): dict(_CIFAR | _WIDE_HEAD, batch_size=256, epochs=1000, lr=0.3, head_layers=3, min_crop=0.2),
     # Adapted: solo-learn's head and two views, with the paper's optimiser.
     ("cifar", "dino"): dict(
-        _CIFAR | _DINO | _ADAMW, batch_size=256, epochs=1000, head_norm=True, prototypes=4096, momentum=0.9995,
-        weight_decay=0.04, final_weight_decay=0.4),
+        _CIFAR | _DINO | _ADAMW, batch_size=256, epochs=1000, prototypes=4096, momentum=0.9995, weight_decay=0.04,
+        final_weight_decay=0.4),
     # Adapted: the minimal example of rbalestr-lab/lejepa.
     ("cifar", "lejepa"): dict(_CIFAR | _LEJEPA | _ADAMW, batch_size=256, epochs=800, views=4, lr=2e-3),
     # rdevon/DIM: the local term on whole images. The head widths and the epochs are ours.
     ("cifar", "dim"): dict(
         _CIFAR, arch="dcgan", batch_size=64, epochs=200, optimizer="adam", lr=1e-4, lr_exponent=0.5,
         weight_decay=0.0, warmup_epochs=0, min_crop=1.0, flip_prob=0.0, jitter_prob=0.0, gray_prob=0.0,
-        embedding_dim=512),
+        embedding_dim=512, lr_decay="none", adam_beta1=0.5),
 
     # The-AI-Summer/simclr, without its gradient accumulation.
     ("stl10", "simclr"): dict(
         _STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5, embedding_norm=True,
-        blur_kernel=3),
+        embedding_shift=True, blur_kernel=3),
     # Adapted: the cifar rows with each paper's views.
     ("stl10", "moco"): dict(
         _STL10 | _MOCO_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.06, temperature=0.2, momentum=0.99, queue_size=16384,
-        head_norm=False),
+        head_norm=False, loss_weight=2.0),
     ("stl10", "byol"): dict(
         _STL10 | _BYOL_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.24, loss_weight=0.25, momentum=0.99, hidden_dim=1024,
         embedding_dim=256),
@@ -144,7 +153,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("photos", "vicreg"): dict(_PHOTOS | _BYOL_VIEWS | _WIDE_HEAD, min_crop=0.2),
     ("photos", "dino"): dict(
         _PHOTOS | _BYOL_VIEWS | _DINO, min_crop=0.4, local_views=4, head_norm=True, prototypes=4096, momentum=0.99),
-    ("photos", "lejepa"): dict(_PHOTOS | _BYOL_VIEWS | _LEJEPA, min_crop=0.3, local_views=4, local_crop=(0.05, 0.3)),
+    ("photos", "lejepa"): dict(_PHOTOS | _LEJEPA_VIEWS | _LEJEPA, local_views=4),
 
     # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
     ("imagenet", "simclr"): dict(
@@ -163,9 +172,10 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _IMAGENET | _MOCO_VIEWS | _PLAIN_SGD | _SIMSIAM_HEADS, batch_size=512, epochs=100, lr=0.1, weight_decay=1e-4,
         head_layers=3, zero_init_residual=True),
     # facebookresearch/barlowtwins: lr = 0.2 batch / 256, and 0.0048 batch / 256 for norm layers and biases.
+    # Its all-reduce bypasses autograd, so on its 16 GPUs every gradient is a sixteenth of the whole batch's.
     ("imagenet", "barlow"): dict(
         _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET | _WIDEST_HEAD, batch_size=2048, epochs=1000, lr=1.6,
-        bias_lr_scale=0.024),
+        bias_lr_scale=0.024, loss_weight=1 / 16),
     # facebookresearch/vicreg: lr = 0.2 batch / 256.
     ("imagenet", "vicreg"): dict(
         _IMAGENET | _BYOL_VIEWS | _GOOGLE_RESNET | _WIDEST_HEAD, batch_size=2048, epochs=1000, lr=1.6),
@@ -174,16 +184,16 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _IMAGENET | _BYOL_VIEWS | _DINO | _ADAMW, arch="timm:vit_small_patch16_224", batch_size=512, epochs=100,
         lr=1e-3, weight_decay=0.04, final_weight_decay=0.4, momentum=0.996, first_teacher_temperature=0.04,
         teacher_temperature=0.07, teacher_warmup_epochs=30, min_crop=0.4, local_views=8, local_size=96,
-        interpolation="bicubic"),
+        interpolation="bicubic", decay_tokens=True),
     # Adapted: the views and the loss of rbalestr-lab/lejepa, with its minimal example's head at a width of 512.
     ("imagenet", "lejepa"): dict(
-        _IMAGENET | _BYOL_VIEWS | _LEJEPA | _ADAMW, batch_size=512, epochs=100, weight_decay=5e-4, embedding_dim=512,
-        sigreg_weight=0.05, directions=1024, min_crop=0.3, local_views=6, local_size=98, local_crop=(0.05, 0.3)),
+        _IMAGENET | _LEJEPA_VIEWS | _LEJEPA | _ADAMW, batch_size=512, epochs=100, weight_decay=5e-4, embedding_dim=512,
+        sigreg_weight=0.05, directions=1024, local_views=6, local_size=98),
 
-    # loeweX/Greedy_InfoMax. The batch size and the epochs are ours.
+    # loeweX/Greedy_InfoMax, trained end to end.
     ("librispeech", "cpc"): dict(
         arch="audio", batch_size=8, epochs=300, optimizer="adam", lr=2e-4, lr_exponent=0.5, weight_decay=0.0,
-        warmup_epochs=0),
+        warmup_epochs=0, lr_decay="none"),
 }
 # fmt: on
 

@@ -79,8 +79,8 @@ def train(args: argparse.Namespace, device: torch.device) -> Path:
     model, optimizer, scaler = build(config, device, precision, args.compile, experiment.own_backbone)
 
     # Each process loads its own shard of every global batch, and `augment` makes the views.
-    shard = utils.my_rows(config.batch_size)
-    loader = TrainingBatches(experiment.dataset.train.to(device), config, shard, model.view_policies(config))
+    images, shard = experiment.dataset.train.to(device), utils.my_rows(config.batch_size)
+    loader = TrainingBatches(images, config, shard, model.view_policies(config), args.compile)
 
     with Run(args, experiment, model, optimizer, scaler, precision) as run:  # loads any checkpoint or --init weights
         batches = run.remaining_batches(loader)
@@ -108,7 +108,7 @@ def build_parser() -> cli.Parser:
 
     add = parser.hardware.add_argument
     add("--precision", choices=hardware.PRECISIONS, default="auto", help="mixed precision (default: the fastest)")
-    add("--compile", action="store_true", help="torch.compile the networks; worth it for long runs on a GPU")
+    add("--compile", action="store_true", help="torch.compile the networks, loss and views: for long GPU runs")
 
     add = parser.add_argument_group("saving and monitoring").add_argument
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
@@ -116,7 +116,7 @@ def build_parser() -> cli.Parser:
     add("--keep-every", type=cli.number(int, 1), metavar="EPOCHS", help="also keep a numbered checkpoint this often")
     add("--like", type=cli.checkpoint, metavar="RUN", help="take this run's settings; other flags change them")
     add("--save-every", type=seconds, default=120, metavar="SECONDS", help="time between checkpoints (default: 120)")
-    add("--log-every", type=cli.number(int, 1), default=20, metavar="STEPS", help="the logging interval (default: 20)")
+    add("--log-every", type=cli.number(int, 1), metavar="STEPS", help="steps between logs (default: 20; 100 on a GPU)")
     add("--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, if --data has no labels")
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
     add("--no-online-probe", action="store_true", help="do not train a linear probe on the labels beside the method")

@@ -94,13 +94,15 @@ def seed_dropout(seed: int, step: int) -> None:
 
 
 def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int, decay: str = "cosine") -> float:
-    """The learning rate of a step, counted from 0: a linear rise to the peak, then a cosine or a line down to 0.
+    """The learning rate of a step, counted from 0: a linear rise to the peak, then a cosine or a line to 0, or none.
 
     The rise takes at most a quarter of the steps, so that a shortened run is not all warm-up.
     """
     warmup_steps = min(warmup_steps, total_steps // 4)
     if step < warmup_steps:
         return peak * (step + 1) / warmup_steps
+    if decay == "none":
+        return peak
     if decay == "linear":
         return peak * (total_steps - step) / (total_steps - warmup_steps)
     return peak * (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2

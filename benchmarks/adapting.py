@@ -12,7 +12,6 @@ import argparse
 import copy
 import math
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,7 +22,7 @@ import numpy as np
 from torch import nn
 
 from benchmarks import baselines
-from benchmarks.common import CPU, Results, parser, seconds
+from benchmarks.common import CPU, Results, clock, parser, seconds
 from config import Config, Schedule
 from twoview import cli, hardware
 from twoview.data import sources
@@ -55,13 +54,7 @@ def _evaluate(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
 
 def _for_a_time(start: Callable[[Iterator[float]], baselines.Training], limit: float) -> tuple[nn.Module, int]:
     """Train for `limit` seconds, with a schedule that follows the clock. Returns the backbone and its steps."""
-
-    def progress() -> Iterator[float]:
-        began = time.perf_counter()
-        while (fraction := (time.perf_counter() - began) / limit) < 1:
-            yield fraction
-
-    training = start(progress())
+    training = start(clock(limit))
     return training.backbone, sum(1 for _ in training.steps)
 
 

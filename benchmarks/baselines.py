@@ -16,8 +16,10 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import train
 import utils
+from augment import to_device
 from benchmarks.common import CORES, CPU, rate
 from config import Config, Schedule
+from models import Distill
 from networks import build_backbone
 from twoview import hardware, optim
 from twoview.data.dataset import Split
@@ -32,6 +34,7 @@ ENDLESS = 10**9  # steps, for a run that is only timed
 class Training:
     backbone: nn.Module
     steps: Iterator[Any]
+    method: Any = None  # of ours
 
 
 def _steps(c: Config, split: Split, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
@@ -60,9 +63,22 @@ def ours(
     if c.init:
         load_initial_weights(model, open_init(c), c)
     schedule, steps = _steps(c, split, total, clock)
-    views = (views for views, _ in TrainingBatches(split.to(device), c)(range(total), device, workers=0))
-    loop = train.training_loop(model, optimizer, scaler, zip(steps, views, strict=False), c, schedule, precision)
-    return Training(model.encoder.backbone, loop)
+    if isinstance(model, Distill):  # a step takes as long, whatever the teacher said
+        model.set_targets(torch.randn(len(split), c.embedding_dim, device=device))
+
+    def views() -> Iterator[list[Tensor]]:
+        for views, items in TrainingBatches(split.to(device), c, compiled=compiled)(range(total), device, workers=0):
+            model.items = to_device(items, device)
+            yield views
+
+    loop = train.training_loop(model, optimizer, scaler, zip(steps, views(), strict=False), c, schedule, precision)
+    return Training(model.encoder.backbone, loop, model)
+
+
+def on_batches(c: Config, batches: Iterable[Sequence[Tensor]], device: torch.device, precision: str) -> Training:
+    model, optimizer, scaler = train.build(c, device, precision)
+    loop = train.training_loop(model, optimizer, scaler, enumerate(batches), c, Schedule(1, ENDLESS, 0), precision)
+    return Training(model.encoder.backbone, loop, model)
 
 
 def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
@@ -96,7 +112,15 @@ class LightlyPairs(Dataset):
         return self.transform(Image.fromarray(self.pixels[row]))
 
 
-def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers: int, total: int = ENDLESS) -> Training:
+def lightly(
+    c: Config,
+    split: Split,
+    device: torch.device,
+    tuned: bool,
+    workers: int,
+    total: int = ENDLESS,
+    clock: Iterator[float] | None = None,
+) -> Training:
     """lightly's transform, head and loss around our backbone.
 
     Usual: 32 px, float32 and its CIFAR-10 benchmark's settings. Tuned: our crops, optimiser, temperature, precision
@@ -105,7 +129,9 @@ def lightly(c: Config, split: Split, device: torch.device, tuned: bool, workers:
     c = c if tuned else replace(_usual(c), image_size=32)
     torch.manual_seed(c.seed)
     views = _lightly_views(c, split, device, workers)
-    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, _learning_rates(c, split, total))
+    return _lightly(
+        build_backbone(c.arch, c.small_stem), c, views, device, tuned, _learning_rates(c, split, total, clock)
+    )
 
 
 def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False) -> Training:

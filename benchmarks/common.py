@@ -65,6 +65,13 @@ def rate(work: Iterator[Any], count: int, batch_size: int, device: torch.device 
     return count * batch_size / seconds(work, count, device)
 
 
+def clock(limit: float) -> Iterator[float]:
+    """The fraction of `limit` seconds that has passed since the first, for a schedule that follows the time."""
+    start = time.perf_counter()
+    while (fraction := (time.perf_counter() - start) / limit) < 1:
+        yield fraction
+
+
 def summary(values: list[float]) -> dict[str, float]:
     return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
 

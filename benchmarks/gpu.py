@@ -1,7 +1,8 @@
-"""The GPU tests, then the speed, memory and accuracy of the cifar recipe on one GPU. It needs no network.
+"""The tests, the speed and the accuracy on one GPU, in two commands of under ten minutes each. It needs no network.
 
-python -m benchmarks.gpu [--data CIFAR10_FOLDER] [--parts PART ...]
-python -m benchmarks.gpu --tiny     # the same code on the CPU, at sizes that measure nothing
+python -m benchmarks.gpu --data CIFAR10_FOLDER                     # the tests, and the speed beside the peers
+python -m benchmarks.gpu --data CIFAR10_FOLDER --parts training    # the accuracy that a few minutes reach
+python -m benchmarks.gpu --tiny                                    # the same code on the CPU, measuring nothing
 
 Each result is saved at once, so a time limit costs the least.
 """
@@ -9,32 +10,43 @@ Each result is saved at once, so a time limit costs the least.
 import gc
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import config
-import train
+import linear_eval
 from benchmarks import baselines
-from benchmarks.common import CORES, ROOT, Results, command, logged, parser, rate, run, seconds, summary, top1
-from config import Config, Schedule
+from benchmarks.baselines import Training
+from benchmarks.common import CORES, ROOT, Results, clock, command, logged, parser, run, seconds, summary
+from config import Config
 from recipes import RECIPES
 from twoview import hardware
 from twoview.data import sources
 from twoview.data.dataset import Split
 from twoview.flags import flag
+from twoview.runs.monitor import Monitor, usual_log_interval
+from twoview.runs.state import is_finite
+from twoview.weights.saved import save_backbone
 
-_PARTS = ("tests", "peers", "methods", "memory", "training", "compiled")
+_SPEED = ("tests", "peers", "compiled", "methods", "memory")
+# Beside `cifar`'s methods: of each other recipe, the row whose log costs the most, as its embedding is the widest.
+_OTHER_ROWS = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill"), ("sprint", "simclr")]
+_OTHER_ROWS += [("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow"), ("librispeech", "cpc")]
 
 
 @dataclass(frozen=True)
 class Benchmark:
     data: str
     split: Split
-    epochs: int
+    epochs: int | None
     tiny: bool
     device: torch.device
     results: Results
@@ -43,60 +55,92 @@ class Benchmark:
     def _precision(self) -> str:
         return hardware.pick_precision("auto", self.device)
 
+    @property
+    def _workers(self) -> int:
+        """lightly's: one for each core but the loop's."""
+        return 0 if self.tiny else max(1, CORES - 1)
+
     def _smaller(self, method: str = "simclr") -> dict[str, Any]:
         if not self.tiny:
             return {}
         if method == "cpc":
             return {"arch": "quick-audio", "window": 2400}
-        return {"arch": "quick", "batch_size": 16, "image_size": 8}
+        return {"arch": "quick", "batch_size": 16, "image_size": 8, "hidden_dim": 64}
 
     def _settings(self, method: str = "simclr", recipe: str = "cifar") -> Config:
-        return config.resolve(method, recipe, **self._smaller(method))
+        share = {"batch_size": 128} if recipe == "imagenet" else {}  # of one GPU in 16
+        return config.resolve(method, recipe, **share | self._smaller(method))
 
-    def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Iterator[Any]:
-        return baselines.ours(c, self.split, self.device, precision or self._precision, compiled=compiled).steps
+    def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Training:
+        return baselines.ours(c, self.split, self.device, precision or self._precision, compiled=compiled)
 
     def _speed(self, work: Iterator[Any], c: Config, steps: int = 30, queued: int = 0) -> dict[str, float]:
-        """Three rounds, after cuDNN's search, and after the batches that workers `queued` meanwhile."""
-        seconds(work, 1 + queued, self.device)
-        return summary([rate(work, 1 if self.tiny else steps, c.batch_size, self.device) for _ in range(3)])
+        """Three rounds, after cuDNN's search and any compiling, and after the batches that workers `queued`."""
+        steps = 1 if self.tiny else steps
+        seconds(work, 3 + queued, self.device)
+        return summary([steps * c.batch_size / seconds(work, steps, self.device) for _ in range(3)])
 
     def tests(self) -> None:
-        done = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], cwd=ROOT)
+        in_parallel = ["-n", str(min(CORES, 8))] if find_spec("xdist") and not self.tiny else []
+        done = subprocess.run([sys.executable, "-m", "pytest", "-q", *in_parallel, "tests/test_gpu.py"], cwd=ROOT)
         self.results["GPU tests"] = "failed" if done.returncode else "skipped" if self.tiny else "passed"
 
     def peers(self) -> None:
-        """SimCLR's images a second. lightly gets a worker for each core but one."""
-        c, workers = self._settings(), 0 if self.tiny else max(1, CORES - 1)
+        """SimCLR's images a second."""
+        c, workers = self._settings(), self._workers
         for precision in dict.fromkeys([self._precision, "fp16", "fp32"]):
-            self.results[f"twoview, {precision}"] = self._speed(self._ours(c, precision), c)
+            self.results[f"twoview, {precision}"] = self._speed(self._ours(c, precision).steps, c)
         self.results["bare network"] = self._speed(baselines.bare(c, self.device, self._precision), c)
         self.results["lightly with kornia"] = self._speed(baselines.kornia(c, self.split, self.device).steps, c)
         for form, tuned in ("tuned", True), ("usual", False):
             work = baselines.lightly(c, self.split, self.device, tuned, workers).steps
-            self.results[f"{form} lightly"] = self._speed(work, c, steps=2 * workers, queued=2 * workers)
+            self.results[f"{form} lightly"] = self._speed(work, c, steps=2 * workers, queued=4 * workers)
             del work  # ends its workers
 
-    def methods(self) -> None:
-        """Images or clips a second, at each row's own batch size."""
-        rows = [row for row in RECIPES if row[0] in ("cifar", "librispeech") or row == ("adapt", "simclr")]
-        for recipe, method in (row for row in rows if "teacher" not in RECIPES[row]):
-            c = self._settings(method, recipe)
-            work = self._on_noise(c) if c.audio else self._ours(c)
-            self.results[f"{method}, {recipe}, batch {c.batch_size}"] = self._speed(work, c, steps=16)
+    def compiled(self) -> None:
+        c = self._settings()
+        work = self._ours(c, compiled=True).steps
+        self.results["seconds of compiling"] = round(seconds(work, 1, self.device))
+        self.results["twoview, compiled"] = self._speed(work, c)
+        self.results["bare network, compiled"] = self._speed(baselines.bare(c, self.device, self._precision, True), c)
+        work = baselines.kornia(c, self.split, self.device, compiled=True).steps
+        self.results["lightly with kornia, compiled"] = self._speed(work, c)
 
-    def _on_noise(self, c: Config) -> Iterator[Any]:
+    def methods(self) -> None:
+        """Images or clips a second at each row's own batch size, and the share of a run that its logs take."""
+        for recipe, method in [*(row for row in RECIPES if row[0] == "cifar"), *_OTHER_ROWS]:
+            c = self._settings(method, recipe)
+            training = self._on_noise(c) if c.audio else self._ours(c)
+            speed = self._speed(training.steps, c, steps=10)
+            between_logs = usual_log_interval(self.device) * c.batch_size / speed["median"]
+            share = 100 * self._seconds_of_a_log(training, c) / between_logs
+            self.results[f"{method}, {recipe}, batch {c.batch_size}"] = speed | {"logs, %": round(share, 2)}
+
+    def _on_noise(self, c: Config) -> Training:
         clips = [torch.randn(c.batch_size, c.window) / 20, torch.full((c.batch_size,), c.window)]
-        batches = enumerate(repeat([x.to(self.device) for x in clips]))
-        parts, schedule = train.build(c, self.device, self._precision), Schedule(1, baselines.ENDLESS, 0)
-        return train.training_loop(*parts, batches, c, schedule, self._precision)
+        return baselines.on_batches(c, repeat([x.to(self.device) for x in clips]), self.device, self._precision)
+
+    def _seconds_of_a_log(self, training: Training, c: Config) -> float:
+        """All that a run does for one log, with the GPU idle: the terms, the collapse check, and writing them."""
+        model, interval = training.method, usual_log_interval(self.device)
+        with closing(Monitor(self.results.out / "logs", model.encoder, c.batch_size, 0, baselines.ENDLESS)) as monitor:
+            loss, _ = next(training.steps)
+
+            def logs() -> Iterator[bool]:
+                while True:
+                    for _ in range(interval):
+                        monitor.count(loss, model.logged_terms)
+                    monitor.write(interval, monitor.training_metrics(interval))
+                    yield is_finite(model)
+
+            return summary([1000 * seconds(logs(), 1, self.device) for _ in range(5)])["median"] / 1000
 
     def memory(self) -> None:
         """The peak of a step's tensors, and the speed, with and without micro-batches."""
         for method in "simclr", "moco", "byol":
             for size in None, 4 if self.tiny else 64:
-                work = self._ours(c := replace(self._settings(method), micro_batch_size=size))
-                speed = self._speed(work, c, steps=4)  # first, so that cuDNN's search is not in the peak
+                work = self._ours(c := replace(self._settings(method), micro_batch_size=size)).steps
+                speed = self._speed(work, c, steps=3)  # first, so that cuDNN's search is not in the peak
                 self.results[f"{method}, micro-batch size {size}"] = speed | {"peak MB": self._peak_mb(work)}
 
     def _peak_mb(self, work: Iterator[Any]) -> float:
@@ -108,32 +152,40 @@ class Benchmark:
         return round(torch.cuda.max_memory_allocated() / 1e6)
 
     def training(self) -> None:
-        """A whole command as a user gives it, with its reading, compiling, monitor and saves."""
-        out = self.results.out / "run"
-        words = [word for name, value in self._smaller().items() for word in (flag(name), value)]
-        words += ["--max-steps", 2] if self.tiny else ["--epochs", self.epochs, "--compile"]
-        done = run(
-            command("train.py", "--recipe", "cifar", "--data", self.data, "--device", self.device, *words, "--out", out)
-        )
-        self.results["training"] = {
-            "seconds": done.seconds,
-            "images a second": summary(logged(out, "images_per_second")),
-        }
-        self.results["the monitor's kNN"] = logged(out, "knn_top1")
-        self.results["accuracy"] = {mode: top1(out / "checkpoint.pt", "--mode", mode) for mode in ("knn", "linear")}
+        """`sprint`, then a small student of its network, then tuned lightly for as long as `sprint` took."""
+        length = ["--epochs", self.epochs] if self.epochs else []
+        allowed = self._train("twoview", "--recipe", "sprint", *length, *([] if self.tiny else ["--compile"]))
+        self._train("student", "--recipe", "quick", "--teacher", self.results.out / "twoview", "--epochs", 2)
 
-    def compiled(self) -> None:
-        c = self._settings()
-        self.results["twoview, compiled"] = self._speed(self._ours(c, compiled=True), c)
-        self.results["bare network, compiled"] = self._speed(baselines.bare(c, self.device, self._precision, True), c)
-        work = baselines.kornia(c, self.split, self.device, compiled=True).steps
-        self.results["lightly with kornia, compiled"] = self._speed(work, c)
+        c = self._settings(recipe="sprint")
+        lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
+        steps = sum(1 for _ in lightly.steps)
+        save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, None)
+        self.results["tuned lightly"] = {"epochs": round(steps * c.batch_size / len(self.split), 1)} | self._top1(path)
+
+    def _train(self, name: str, *words: object) -> float:
+        """A whole command as a user gives it, with its reading, compiling, monitor and saves. Returns its seconds."""
+        out = self.results.out / name
+        words += tuple(word for name, value in self._smaller().items() for word in (flag(name), value))
+        words += ("--max-steps", 2) if self.tiny else ()
+        done = run(command("train.py", "--data", self.data, "--device", self.device, *words, "--out", out))
+        self.results[f"{name}, the monitor's kNN"] = logged(out, "knn_top1")
+        speed = {"seconds": done.seconds, "images a second": summary(logged(out, "images_per_second"))}
+        self.results[name] = speed | self._top1(out)
+        return 0.5 if self.tiny else done.seconds
+
+    def _top1(self, saved: Path) -> dict[str, float]:
+        def top1(mode: str) -> float:
+            words = [str(saved), "--data", self.data, "--device", str(self.device), "--mode", mode]
+            return round(linear_eval.evaluate(linear_eval.build_parser().parse_args(words))["top1"], 2)
+
+        return {mode: top1(mode) for mode in ("knn", "linear")}
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
-    flags.add_argument("--epochs", type=int, default=200, help="of the training part")
+    flags.add_argument("--parts", nargs="+", choices=(*_SPEED, "training"), default=_SPEED)
+    flags.add_argument("--epochs", type=int, help="of the training part (default: the recipe's)")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args()
     device = hardware.pick_device("cpu" if args.tiny else "cuda")
@@ -142,4 +194,6 @@ if __name__ == "__main__":
     )
     with torch.compiler.set_stance("force_eager" if args.tiny else "default"):  # compiling for a CPU takes minutes
         for part in args.parts:
+            start = time.perf_counter()
             getattr(benchmark, part)()
+            benchmark.results[f"seconds of the part {part}"] = round(time.perf_counter() - start)

@@ -19,7 +19,11 @@ from PIL import Image
 
 import train
 import utils
+from augment import to_device
 from config import Schedule
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
+from twoview.runs.probe import OnlineProbe
 from utils import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -138,6 +142,30 @@ def stepper(parts, c, precision="fp32", schedule=None):
     batches = ((step, given.pop()) for step in itertools.count())
     loop = train.training_loop(*parts, batches, c, schedule or Schedule(10, 100, 0), precision)
     return lambda views: given.append(views) or next(loop)[0]
+
+
+def whole_stepper(parts, c, device, precision="fp32", compiled=False):
+    """A function that does all that a run does for its next step: the views, the step and the online probe."""
+    model, step, labels = parts[0], stepper(parts, c, precision), torch.arange(64) % 4
+    probe = OnlineProbe(model, labels, 4)
+    if c.is_a("distill"):
+        model.set_targets(torch.randn(64, c.embedding_dim, device=device))
+    if c.audio:
+        clips = [torch.randn(c.batch_size, 1600, device=device), torch.full((c.batch_size,), 1600, device=device)]
+        batches = itertools.repeat((clips, np.arange(c.batch_size)))
+    else:
+        split = Split(labels, torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8, device=device))
+        batches = TrainingBatches(split, c, compiled=compiled)(range(100), device, workers=0)
+    label_of = labels.numpy()
+
+    def whole_step():
+        views, items = next(batches)
+        model.set_batch(*to_device(np.stack([items, label_of[items]]), device))
+        loss = step(views)
+        assert probe.step(items, 1.0)
+        return loss
+
+    return whole_step
 
 
 @contextmanager

@@ -165,7 +165,9 @@ def test_a_run_is_the_same_with_the_cache_off_small_cold_or_warm(photos, tmp_pat
 
 
 def test_training_the_monitor_and_evaluation_share_what_they_decode(photos, tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr("twoview.data.sources.hold_if_small", lambda split: split)  # which looks at the first files
+    monkeypatch.setattr(
+        "twoview.data.sources.hold_if_small", lambda split, cache: split
+    )  # which looks at the first files
     run("simclr", photos, tmp_path, "--max-steps", 7, "--eval-every", 1)
     call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
     call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")

@@ -2,7 +2,6 @@
 
 import json
 import os
-from itertools import repeat
 
 import numpy as np
 import pytest
@@ -30,9 +29,9 @@ from helpers import (
     metrics,
     relative_error,
     run,
-    stepper,
     stop_at,
     torchrun,
+    whole_stepper,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,10 +43,12 @@ def noise():
     return Split(torch.zeros(64), torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8))
 
 
-def test_views_are_the_cpus():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_views_are_the_cpus(compiled):
     c, split = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5)), noise()
-    on_cpu, on_gpu = (next(TrainingBatches(split.to(d), c)(range(1), d, 0))[0] for d in (CPU, CUDA))
-    torch.testing.assert_close([view.cpu() for view in on_gpu], on_cpu, atol=2e-3, rtol=0)
+    on_cpu = [views for views, _ in TrainingBatches(split, c)(range(4), CPU, 0)]
+    on_gpu = [views for views, _ in TrainingBatches(split.to(CUDA), c, compiled=compiled)(range(4), CUDA, 0)]
+    torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=0, check_device=False)
 
 
 def update(saved):
@@ -124,17 +125,13 @@ def test_mixed_precision_trains_from_streamed_files(method, precision, request, 
 
 @pytest.mark.parametrize(("recipe", "method"), [*ROWS, *(("cifar", method) for method in IMAGE_METHODS)])
 def test_a_step_never_waits_for_the_gpu(recipe, method):
-    c = config.resolve(method, recipe, batch_size=16)
+    c = config.resolve(method, recipe, batch_size=16, steps_ahead=2)
     precision = "bf16" if hardware.pick_precision("auto", CUDA) == "bf16" else "fp32"
-    step = stepper(train.build(c, CUDA, precision), c, precision)
-    if c.audio:
-        batches = repeat(([x.to(CUDA) for x in small(method)[1]], None))
-    else:
-        batches = TrainingBatches(noise().to(CUDA), c)(range(2), CUDA, 0)
-    step(next(batches)[0])  # cuDNN's search does wait
+    step = whole_stepper(train.build(c, CUDA, precision), c, CUDA, precision)
+    step()  # cuDNN's search does wait
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = step(next(batches)[0])
+        loss = step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
@@ -146,11 +143,14 @@ def test_evaluation_runs_on_the_gpu(mode, checkpoint, photos, capsys):
     assert json.loads(capsys.readouterr().out)["top1"] > 80
 
 
-def test_exported_embeddings_are_the_cpus(checkpoint, photos, tmp_path):
-    for device in "cpu", "cuda":
-        call(export, checkpoint, "--data", photos, "--embeddings", tmp_path / f"{device}.npz", "--device", device)
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", 5e-3), ("fp16", 5e-3), ("auto", 2e-2)])
+def test_exported_embeddings_are_the_cpus(precision, allowed, checkpoint, photos, tmp_path):
+    for device, more in ("cpu", []), ("cuda", ["--precision", precision]):
+        call(
+            export, checkpoint, "--data", photos, "--embeddings", tmp_path / f"{device}.npz", "--device", device, *more
+        )
     on_cpu, on_gpu = (torch.from_numpy(np.load(tmp_path / f"{name}.npz")["embeddings"]) for name in ("cpu", "cuda"))
-    assert error(on_gpu, on_cpu) < 5e-3
+    assert error(on_gpu, on_cpu) < allowed
 
 
 @pytest.mark.parametrize(("processes", "job"), [(1, "simclr"), (2, "simclr"), (2, "simclr --compile"), (2, "moco")])

@@ -4,37 +4,46 @@ from functools import partial
 
 import pytest
 import torch
+from torch.profiler import profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import augment
 import config
+import losses
 import train
+from networks import PatchEncoder, SequenceEncoder
 from twoview.data import loader, sources
 from twoview.data.loader import TrainingBatches
 from twoview.runs.run import Run
 
-from helpers import METHODS, RELATIVES, assert_identical, run, slow, stepper
+from helpers import METHODS, assert_identical, metrics, run, slow, whole_stepper
 
 CPU = torch.device("cpu")
 
 
 class Operations(TorchDispatchMode):
-    """On a GPU each is a launch, unless it only makes a view."""
+    """The operations that are a launch on a GPU: all but views, allocations and the profiler's marks."""
 
     count = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += not function.is_view
+        if function is torch.ops.aten._foreach_mul_.List:  # by a list of scalars, it is a launch for each
+            self.count += len(args[1])
+        elif function.namespace == "aten" and function.__name__.split(".")[0] not in ("empty", "_unsafe_view"):
+            self.count += not function.is_view
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("method", "limit"), [("moco", 1650), ("byol", 1100), ("simclr", 330)])
-def test_the_operations_of_a_cifar_step(method, limit):
-    c = config.resolve(method, "cifar", batch_size=16)
-    step, views = stepper(train.build(c, CPU, "fp32"), c), torch.randn(2, 16, 3, 8, 8)
-    step(views)  # this one makes the optimiser's state
+@pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
+def test_the_operations_of_a_whole_cifar_step(method, limit):
+    """The EMA, which is written out, may add two for each of the encoder's parameters."""
+    c = config.resolve(method, "cifar", batch_size=16, image_size=8)
+    step = whole_stepper(parts := train.build(c, CPU, "fp32"), c, CPU)
+    step()  # this one makes the optimiser's state
     with Operations() as operations:
-        step(views)
-    assert 200 < operations.count <= limit
+        step()
+    ema = 0 if method == "simclr" else 2 * len(list(parts[0].encoder.parameters()))
+    assert 0.9 * limit < operations.count - ema <= limit
 
 
 @pytest.mark.slow
@@ -53,16 +62,64 @@ def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
     assert plain < 50 and plain < logging < plain + 50
 
 
-@pytest.mark.parametrize("method", [slow(m) if m in (*RELATIVES, "simclr", "byol") else m for m in METHODS])
-def test_nothing_is_compiled_after_the_first_step(method, data, tmp_path, monkeypatch):
-    """Five steps cross an epoch's end, a kNN check, saves and the thawing of DINO's prototypes."""
-    graphs, so_far, record_step = [], [], Run.record_step
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that `--compile` makes. They run as they are, and a break in one is an error."""
+    made, compile = [], torch.compile
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+
+    def whole(function, **options):
+        in_pieces = isinstance(getattr(function, "__self__", None), PatchEncoder | SequenceEncoder)  # a hook; a GRU
+        return compile(
+            function, fullgraph=not in_pieces, backend=lambda graph, _: made.append(graph) or graph, **options
+        )
+
+    monkeypatch.setattr(torch, "compile", whole)
+    return made
+
+
+@pytest.mark.parametrize("method", [m if m == "moco" else slow(m) for m in METHODS])
+def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
+    method, data, graphs, tmp_path, monkeypatch
+):
+    """Five steps cross an epoch's end, a kNN check, saves, the jitter's orders and the thawing of DINO's prototypes."""
+    so_far, record_step, plain = [], Run.record_step, (dict(vars(losses)), dict(vars(augment)))
+    words = ["--max-steps", 5, "--eval-every", 1, "--log-every", 2]
+    words += ["--local-views", 2, "--blur-prob", 0.5, 0.1, "--solarize-prob", 0, 0.2] if method == "dino" else []
+    eager = run(method, data, tmp_path / "eager", *words)
     monkeypatch.setattr(Run, "record_step", lambda *given: so_far.append(len(graphs)) or record_step(*given))
-    crops = ["--local-views", 2] if method == "dino" else []
-    run(method, data, tmp_path, "--compile", "--max-steps", 5, "--eval-every", 1, *crops)
+    assert_identical(run(method, data, tmp_path / "compiled", *words, "--compile")["model"], eager["model"])
     assert so_far == [len(graphs)] * 5 and graphs
+    logs = [[line | {"images_per_second": 0} for line in metrics(tmp_path / name)] for name in ("eager", "compiled")]
+    assert logs[0] == logs[1]
+    assert all(
+        getattr(module, name) is was
+        for module, its in zip((losses, augment), plain, strict=True)
+        for name, was in its.items()
+    )
+
+
+@pytest.mark.slow
+def test_compiling_leaves_few_operations_of_the_forward_pass_outside_its_graphs(monkeypatch):
+    """The views, the networks and the loss. A dispatch mode would turn compiling off, so the profiler counts."""
+
+    def backend(graph, _):
+        return record_function("graph")(graph.forward)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    c, split = config.resolve(batch_size=16), sources.load("sample").train
+    model, batches = train.build(c, CPU, "fp32", compiled=True)[0], TrainingBatches(split, c, compiled=True)
+    views = (views for views, _ in batches(range(2), CPU, 0))
+    model(next(views))
+    with profile() as profiler:
+        model(next(views))
+    outside = [e.name for e in profiler.events() if e.name.startswith("aten::") and not inside(e, "graph", "aten::")]
+    assert "aten::index" in outside and len(outside) < 100
+
+
+def inside(event, *names):
+    return bool(event.cpu_parent) and (event.cpu_parent.name.startswith(names) or inside(event.cpu_parent, *names))
 
 
 @pytest.mark.parametrize(("kind", "method"), [("photos", "simclr"), ("sounds", "cpc")])

@@ -17,12 +17,10 @@ from config import Schedule
 from models import build_method
 from recipes import RECIPES
 from twoview import batching, optim
-from twoview.data.dataset import Split
-from twoview.data.loader import TrainingBatches
 from twoview.runs import settings
 from twoview.scaler import LossScaler
 
-from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stepper, stop_at, sweep
+from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stepper, stop_at, sweep, whole_stepper
 
 CPU = torch.device("cpu")
 
@@ -79,19 +77,20 @@ class NoFloat64(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("method", "optimizer"), [*((method, "lars") for method in METHODS), ("simclr", "muon")])
-def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer):
-    """Fake tensors have a device and no values, so a CPU operand or an .item() raises."""
-    everything = {} if method == "cpc" else {"blur_prob": (0.5, 0.5), "solarize_prob": (0.5, 0.5)}
-    c, meta = small(method, **everything), torch.device("meta")
+@pytest.mark.parametrize(
+    ("method", "optimizer"),
+    [*((method, "lars") for method in [*METHODS, "distill"]), ("simclr", "muon"), ("dino", "lamb")],
+)
+def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer, monkeypatch):
+    """With views and online probe. Fake tensors have a device and no values, so a CPU operand or .item() raises."""
+    everything = {"blur_prob": (0.5, 0.5), "solarize_prob": (0.5, 0.5), "turn_prob": 0.5, "vertical_flip_prob": 0.5}
+    c, meta = small(method, optimizer=optimizer, **everything), torch.device("meta")
+    monkeypatch.setattr(torch.optim, "Adam", lambda weights, fused: torch.optim.SGD(weights))  # meta has no fused Adam
     with meta:
         model = build_method(c)
-        images = Split(torch.zeros(16), torch.zeros(16, 3, 32, 32, dtype=torch.uint8))
-        sounds = [torch.zeros(16, 1600), torch.zeros(16, dtype=torch.long)]
-    step = stepper((model, optim.build_optimizer(model, optimizer, 0.1, 0.1), LossScaler(model, CPU, False)), c)
+    step = whole_stepper((model, optim.for_method(model, c), LossScaler(model, CPU, False)), c, meta)
     with FakeTensorMode(allow_non_fake_inputs=True), NoFloat64():
-        batch = sounds if c.audio else next(TrainingBatches(images, c)(range(1), meta, workers=0))[0]
-        assert step(batch).device == meta
+        assert step().device == meta
 
 
 def gradients(model, batch):

@@ -135,13 +135,3 @@ def _no_weight_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
-
-
-def compile_network(network: nn.Module) -> None:
-    """`torch.compile` for training. Evaluation, with its other shapes, stays eager, and so compiles nothing.
-
-    Each shape gets a graph of its own, as a dynamic one would differ between a micro-batch's two passes.
-    """
-    eager, compiled = network.forward, torch.compile(network.forward, dynamic=False)
-    torch._dynamo.config.recompile_limit = 64  # the networks share nn.Sequential's code, and so this limit
-    network.forward = lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)

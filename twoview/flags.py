@@ -9,7 +9,7 @@ from typing import Any
 from config import AUDIO_ARCHS, IMAGE_ARCHS, Config, Range
 from networks import is_hub_name
 from recipes import RECIPES
-from twoview import cli
+from twoview import cli, hardware
 from utils import UserError
 
 _DATA_SETTINGS = ("columns", "pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
@@ -91,8 +91,13 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
 
 
-def add_source(parser: argparse.ArgumentParser) -> Any:
+def add_source(parser: cli.Parser) -> Any:
     """The flags that name a saved network and say how to feed it. Returns their group."""
+    parser.hardware.add_argument(
+        "--precision",
+        choices=hardware.PRECISIONS,
+        help="of the features (default: fp32); auto takes the fastest, and changes them a little",
+    )
     group = parser.add_argument_group("the backbone")
     add = group.add_argument
     add("checkpoint", type=cli.checkpoint, help="a run, a classifier, any tool's weights, timm:NAME or hf:NAME")

@@ -30,7 +30,8 @@ def local_processes() -> int:
 
 
 def usual_workers() -> int:
-    return min(8, max(1, usable_cores() // local_processes()))
+    """One for each of this process's cores. Past 32 they decode more than a GPU takes, and only cost memory."""
+    return min(32, max(1, usable_cores() // local_processes()))
 
 
 def pick_device(name: str) -> torch.device:

@@ -48,10 +48,7 @@ class LARS(torch.optim.Optimizer):
             grads = torch._foreach_add([w.grad for w in weights], weights, alpha=group["weight_decay"])
             if group["adapt"]:
                 _scale_to_norm_(grads, weights, group["trust"])
-            for w in weights:
-                if not self.state[w]:
-                    self.state[w]["velocity"] = torch.zeros_like(w)
-            velocities = [self.state[w]["velocity"] for w in weights]
+            velocities = _state_of(self, weights, "velocity")
             torch._foreach_mul_(velocities, group["momentum"])
             torch._foreach_add_(velocities, grads, alpha=group["lr"] if self.lr_in_momentum else 1)
             torch._foreach_add_(weights, velocities, alpha=-1 if self.lr_in_momentum else -group["lr"])
@@ -75,11 +72,8 @@ class LAMB(torch.optim.Optimizer):
             weights = [w for w in group["params"] if w.grad is not None]
             if not weights:
                 continue
-            for w in weights:
-                if not self.state[w]:
-                    self.state[w].update(mean=torch.zeros_like(w), square=torch.zeros_like(w))
             grads = [w.grad for w in weights]
-            means, squares = ([self.state[w][name] for w in weights] for name in ("mean", "square"))
+            means, squares = _state_of(self, weights, "mean"), _state_of(self, weights, "square")
             beta1, beta2 = group["betas"]
             group["step"] += 1
             torch._foreach_lerp_(means, grads, 1 - beta1)
@@ -95,6 +89,14 @@ class LAMB(torch.optim.Optimizer):
             if group["adapt"]:
                 _scale_to_norm_(updates, weights, 1.0)
             torch._foreach_add_(weights, updates, alpha=-group["lr"])
+
+
+def _state_of(optimizer: torch.optim.Optimizer, weights: list[Tensor], name: str) -> list[Tensor]:
+    """A tensor for each weight, which starts at zero."""
+    for w in weights:
+        if name not in optimizer.state[w]:
+            optimizer.state[w][name] = torch.zeros_like(w)
+    return [optimizer.state[w][name] for w in weights]
 
 
 def _scale_to_norm_(updates: Any, weights: list[Tensor], fraction: float) -> None:
@@ -117,13 +119,16 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for w in (w for w in group["params"] if w.grad is not None):
-                if not self.state[w]:
-                    self.state[w]["velocity"] = torch.zeros_like(w)
-                velocity = self.state[w]["velocity"].mul_(group["momentum"]).add_(w.grad)
-                update = w.grad.add(velocity, alpha=group["momentum"])
-                update = _orthogonal(update.flatten(1)).reshape_as(w) if w.ndim > 1 else _sign(update)
-                w.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-0.2 * group["lr"])  # Adam's size
+            weights = [w for w in group["params"] if w.grad is not None]
+            if not weights:
+                continue
+            grads, velocities = [w.grad for w in weights], _state_of(self, weights, "velocity")
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, grads)
+            nesterov = torch._foreach_add(grads, velocities, alpha=group["momentum"])
+            updates = [_orthogonal(u.flatten(1)).reshape_as(u) if u.ndim > 1 else _sign(u) for u in nesterov]
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_add_(weights, updates, alpha=-0.2 * group["lr"])  # Adam's size
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -153,6 +158,8 @@ def for_method(model: Method, config: Config) -> torch.optim.Optimizer:
         bias_lr_scale=config.bias_lr_scale,
         lr_in_momentum=config.lr_in_momentum,
         backbone_lr_scale=config.backbone_lr_scale,
+        decay_tokens=config.decay_tokens,
+        adam_beta1=config.adam_beta1,
     )
 
 
@@ -167,18 +174,22 @@ def build_optimizer(
     bias_lr_scale: float = 1.0,
     lr_in_momentum: bool = False,
     backbone_lr_scale: float = 1.0,
+    decay_tokens: bool = False,
+    adam_beta1: float = 0.9,
 ) -> torch.optim.Optimizer:
     """An optimiser whose groups have a "name", which is "" outside `named_groups`, a flag "decays" and an "lr_scale".
 
     Norm layers and biases are the one-dimensional parameters, whatever their layers are called. With
-    `exclude_norm_and_bias` they get neither weight decay nor LARS's scaling. Position embeddings and tokens never do.
+    `exclude_norm_and_bias` they get neither weight decay nor LARS's scaling. Nor do position embeddings and tokens,
+    unless `decay_tokens`.
     """
     group_of = {p: group_name for group_name, members in (named_groups or {}).items() for p in members}
     members: dict[tuple[str, bool, float], list[nn.Parameter]] = defaultdict(list)
     for key, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_bias = parameter.ndim <= 1
-            excluded = (is_bias and exclude_norm_and_bias) or bool(_POSITIONS_AND_TOKENS.search(key))
+            is_token = bool(_POSITIONS_AND_TOKENS.search(key))
+            excluded = (is_bias and exclude_norm_and_bias) or (is_token and not decay_tokens)
             lr_scale = (bias_lr_scale if is_bias else 1) * (backbone_lr_scale if "backbone" in key.split(".") else 1)
             members[group_of.get(parameter, ""), excluded, lr_scale].append(parameter)
 
@@ -188,10 +199,12 @@ def build_optimizer(
         groups.append({"name": group_name, "params": parameters, "lr_scale": lr_scale, "decays": not excluded})
         groups[-1].update(exemptions)
 
-    return _by_name(name, groups, lr, weight_decay, lr_in_momentum)
+    return _by_name(name, groups, lr, weight_decay, lr_in_momentum, adam_beta1)
 
 
-def _by_name(name: str, groups: Any, lr: float, weight_decay: float, lr_in_momentum: bool) -> torch.optim.Optimizer:
+def _by_name(
+    name: str, groups: Any, lr: float, weight_decay: float, lr_in_momentum: bool, adam_beta1: float
+) -> torch.optim.Optimizer:
     if name == "lars":
         return LARS(groups, lr, weight_decay, lr_in_momentum=lr_in_momentum)
     if name == "lamb":
@@ -201,7 +214,7 @@ def _by_name(name: str, groups: Any, lr: float, weight_decay: float, lr_in_momen
     if name == "sgd":
         return torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=weight_decay, foreach=True)
     adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
-    return adam(groups, lr, weight_decay=weight_decay, fused=True)
+    return adam(groups, lr, betas=(adam_beta1, 0.999), weight_decay=weight_decay, fused=True)
 
 
 def clip_each_gradient(model: nn.Module, max_norm: float) -> None:

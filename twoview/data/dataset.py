@@ -14,9 +14,9 @@ from torch import Tensor
 
 from twoview import console
 from twoview.data.audio import audio_length, read_audio
-from twoview.data.cache import ImageCache
+from twoview.data.cache import ImageCache, version_of
 from twoview.data.holdout import SeenFiles
-from twoview.data.images import DecodeOptions
+from twoview.data.images import DecodeOptions, recording_warnings
 from twoview.data.in_hand import as_image, as_sound
 from twoview.data.items import Items
 from twoview.data.layout import Files
@@ -175,24 +175,41 @@ def fold_numbers(labels: Tensor, groups: np.ndarray | None, n_folds: int, seed: 
     return folds
 
 
-def hold_if_small(split: Split) -> Split:
-    """Decode the files now if the fixed rule allows it. The first large or odd-sized image ends the attempt."""
-    images = None
+def hold_if_small(split: Split, cache: ImageCache | None = None) -> Split:
+    """Decode the files now if the fixed rule allows it. The first large or odd-sized image ends the attempt.
+
+    A `cache` keeps the whole split as one entry, unless a file has something to warn of.
+    """
+    images, entry = None, None
     kept: list[int] = []
-    for row in console.progress(range(len(split)), desc="reading", unit=" files"):
-        try:
-            pixels = np.asarray(split.read_image(row, _MAX_HELD_SIDE + 1)).transpose(2, 0, 1)
-        except UnreadableError as error:
-            report_unreadable(str(error))
-            continue
-        if images is None:
-            if max(pixels.shape) > _MAX_HELD_SIDE or pixels.size * len(split) > _MAX_HELD_BYTES:
+    with recording_warnings() as problems:
+        for row in console.progress(range(len(split)), desc="reading", unit=" files"):
+            try:
+                pixels = np.asarray(split.read_image(row, _MAX_HELD_SIDE + 1)).transpose(2, 0, 1)
+            except UnreadableError as error:
+                report_unreadable(str(error))
+                continue
+            if images is None:
+                if max(pixels.shape) > _MAX_HELD_SIDE or pixels.size * len(split) > _MAX_HELD_BYTES:
+                    return split
+                if cache and (known := cache.load(entry := _entry_of(split, cache))):
+                    return replace(split, images=torch.from_numpy(known.array))
+                images = np.empty((len(split), *pixels.shape), dtype=np.uint8)
+            if pixels.shape != images.shape[1:]:
                 return split
-            images = np.empty((len(split), *pixels.shape), dtype=np.uint8)
-        if pixels.shape != images.shape[1:]:
-            return split
-        images[len(kept)] = pixels
-        kept.append(row)
+            images[len(kept)] = pixels
+            kept.append(row)
     if images is None and len(split):
         raise UserError(f"none of {len(split):,} files in {split.root} can be read: see the warnings above")
-    return split if images is None else replace(split[np.array(kept)], images=torch.from_numpy(images[: len(kept)]))
+    if images is None:
+        return split
+    if cache and len(kept) == len(split) and not problems:
+        cache.keep(entry, images)
+    return replace(split[np.array(kept)], images=torch.from_numpy(images[: len(kept)]))
+
+
+def _entry_of(split: Split, cache: ImageCache) -> Path | None:
+    paths = [split.path(row) for row in range(len(split))]
+    versions = [version_of(path) for path in paths]
+    has_settled = all(version and version.has_settled for version in versions)
+    return cache.entry("held", paths, versions, split.options) if has_settled else None

@@ -6,7 +6,7 @@ which is why a run survives any change to those.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -20,7 +20,7 @@ from torch import Tensor
 import augment
 import utils
 from config import Config
-from twoview import randomness
+from twoview import compiling, randomness
 from twoview.data.dataset import Split
 from twoview.data.transforms import stacked
 from twoview.data.unreadable import UnreadableError
@@ -44,17 +44,20 @@ class TrainingBatches:
     config: Config
     rows: slice = field(default_factory=lambda: slice(None))
     view_policies: Sequence[augment.Policy] | None = None  # by default, those of the settings
+    compiled: bool = False  # for the views that are made on the device, and not by workers
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Generator[Batch, None, None]:
+        making_views = compiling.compiled_views() if self.compiled else nullcontext
         if self.split.images is not None and not self.config.own_views:
             for step in steps:
                 items = self.items(step)
                 images = self.split.images[augment.to_device(items, self.split.images.device)].to(device)
-                views = zip(self.policies(), self.choices(step), strict=True)
-                yield [augment.make_view(images, policy, choices) for policy, choices in views], items
+                with making_views():
+                    views = list(map(partial(augment.make_view, images), self.policies(), self.choices(step)))
+                yield views, items
             return
         skipped: set[str] = set()
-        for batch, items in self._streamed(steps, device, workers, skipped):
+        for batch, items in self._streamed(steps, device, workers, skipped, making_views):
             if not batch or len(skipped) > max(3, _MAX_UNREADABLE * len(self.split)):
                 raise UserError(
                     f"{len(skipped):,} of the {len(self.split):,} training files in {self.split.root} cannot be read, "
@@ -62,7 +65,9 @@ class TrainingBatches:
                 )
             yield batch, items
 
-    def _streamed(self, steps: range, device: torch.device, workers: int, skipped: set[str]) -> Iterator[Batch]:
+    def _streamed(
+        self, steps: range, device: torch.device, workers: int, skipped: set[str], making_views: Callable[[], Any]
+    ) -> Iterator[Batch]:
         """Each worker reads two jobs ahead. So that those fit in the budget, a large batch is several jobs."""
         c, n_rows = self.config, len(range(self.config.batch_size)[self.rows])
         are_crops = not (c.audio or c.own_views)  # which are yet to get their colours
@@ -76,7 +81,9 @@ class TrainingBatches:
                 columns = zip(*tensors, strict=False)  # none, if a part could read nothing
                 batch = [torch.cat(parts) if n_parts > 1 else parts[0] for parts in columns]
                 if are_crops and not finish:
-                    batch = list(map(augment.finish_view_, map(as_floats, batch), self.policies(), self.choices(step)))
+                    crops = map(as_floats, batch)
+                    with making_views():
+                        batch = list(map(augment.finish_view_, crops, self.policies(), self.choices(step)))
                 yield batch, np.concatenate(items)
 
     def _row_bytes(self, finish: bool) -> int:

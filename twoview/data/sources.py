@@ -132,7 +132,7 @@ def load(
     if config.audio:
         check_audio_extra()
         return dataset
-    return dataset.map(lambda split: _cached(hold_if_small(split), cache_gb))
+    return dataset.map(lambda split: _cached(hold_if_small(split, cache), cache_gb))
 
 
 def _load_items(items: Items, config: Config, splitter: Splitter) -> Dataset:

@@ -169,6 +169,11 @@ def _crops_and_flips(config: Config, batch_size: int, min_crop: float) -> Config
     return replace(config, jitter_prob=0.0, gray_prob=0.0, blur_prob=(0.0, 0.0), solarize_prob=(0.0, 0.0))
 
 
+def _training_precision(given: str | None, device: torch.device) -> str:
+    """bf16 where the hardware has it, unless another is given. fp16 would need a gradient scaler."""
+    return "bf16" if hardware.pick_precision(given or "auto", device) == "bf16" else "fp32"
+
+
 def sgd_probe(
     backbone: Any,
     train: Split,
@@ -177,6 +182,7 @@ def sgd_probe(
     workers: int = 0,
     epochs: int = SGD_EPOCHS,
     lrs: Sequence[float] = SGD_LRS,
+    precision: str | None = None,
 ) -> tuple[nn.Linear, float]:
     """The papers' probe, and its learning rate: SGD with momentum and no decay, on random crops and flips.
 
@@ -191,7 +197,7 @@ def sgd_probe(
         for trial, final, lr in zip(trials, finals, lrs, strict=True)
     ]
     optimizer, total = torch.optim.SGD(groups, momentum=0.9), epochs * (len(train) // views.batch_size)
-    precision = "bf16" if hardware.pick_precision("auto", device) == "bf16" else "fp32"
+    precision = _training_precision(precision, device)
     trial_labels = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
 
     backbone.eval()
@@ -247,23 +253,31 @@ def finetune(
     epochs: int | None = None,
     lrs: Sequence[float] = FINETUNE_LRS,
     calibrated: bool = False,
+    precision: str | None = None,
 ) -> tuple[nn.Module, nn.Linear, float]:
     """A trained copy of the backbone, its head, and which of the `lrs` the backbone was trained at."""
     lr, held_out = lrs[len(lrs) // 2], validation_rows(train.labels, train.groups, config.seed)
 
     def trial(lr: float) -> tuple[Tensor, Tensor]:
-        tuned, head = _train_supervised(backbone, train[~held_out], n_classes, config, workers, epochs, lr)
+        tuned, head = _train_supervised(backbone, train[~held_out], n_classes, config, workers, epochs, lr, precision)
         vectors, kept = features.embed(tuned, train[held_out], config, workers)
         return head(vectors), train.labels[held_out][kept]
 
     trials = {each: trial(each) for each in lrs} if (len(lrs) > 1 or calibrated) and held_out.any() else {}
     lr = max(trials, key=lambda each: _merit(*trials[each]), default=lr)
-    tuned, head = _train_supervised(backbone, train, n_classes, config, workers, epochs, lr)
+    tuned, head = _train_supervised(backbone, train, n_classes, config, workers, epochs, lr, precision)
     return tuned, calibrate_(head, *trials[lr]) if trials else head, lr
 
 
 def _train_supervised(
-    backbone: Any, train: Split, n_classes: int, config: Config, workers: int, epochs: int | None, lr: float
+    backbone: Any,
+    train: Split,
+    n_classes: int,
+    config: Config,
+    workers: int,
+    epochs: int | None,
+    lr: float,
+    precision: str | None,
 ) -> tuple[nn.Module, nn.Linear]:
     """AdamW on crops and flips, at the size that evaluation uses. By default for 10 epochs."""
     config = _crops_and_flips(config, batch_size=min(len(train), 64), min_crop=0.5)
@@ -272,7 +286,7 @@ def _train_supervised(
     total = max(epochs * steps_per_epoch, min(20 * epochs, 200))  # an epoch of few labels is too few steps to learn in
 
     device = next(backbone.parameters()).device
-    precision = "bf16" if hardware.pick_precision("auto", device) == "bf16" else "fp32"
+    precision = _training_precision(precision, device)
     backbone, head = copy.deepcopy(backbone).train(), _zero_head(backbone.width, n_classes, device)
     # This makes the feature scale irrelevant. Its running statistics must catch up even in a very short run.
     norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / total), affine=False, device=device)

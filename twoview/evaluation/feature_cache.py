@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from config import Config
-from twoview import console
+from twoview import console, hardware
 from twoview.data.dataset import Split
 from twoview.data.plain import plain_batches, plain_images
 from twoview.data.unreadable import UnreadableError
@@ -30,11 +30,13 @@ _NO_KEY = bytes(16)
 
 
 @torch.no_grad()
-def embed_images(backbone: Any, split: Split, config: Config, workers: int) -> tuple[Tensor, np.ndarray]:
+def embed_images(
+    backbone: Any, split: Split, config: Config, workers: int, precision: str
+) -> tuple[Tensor, np.ndarray]:
     """The features of the readable images, and which those are. The backbone must be in evaluation mode."""
     vectors = torch.zeros(len(split), backbone.width)
     record = np.dtype([("key", "V16"), ("vector", vectors.numpy().dtype, backbone.width)])
-    folder = _folder_of(backbone, split, config) if len(split) else None
+    folder = _folder_of(backbone, split, config, precision) if len(split) else None
     keys = _keys(split) if folder else [_NO_KEY] * len(split)
     rows_of: dict[bytes | int, list[int]] = {}  # copies of an image share their work
     for row, key in enumerate(keys):
@@ -48,7 +50,7 @@ def embed_images(backbone: Any, split: Split, config: Config, workers: int) -> t
 
     wanted = list(rows_of.values())
     firsts = np.array([rows[0] for rows in wanted], dtype=int)
-    for done, features in _in_stretches(backbone, split[firsts], config, workers):
+    for done, features in _in_stretches(backbone, split[firsts], config, workers, precision):
         for i, vector in zip(done, features, strict=True):
             vectors[wanted[i]], is_known[wanted[i]] = vector, True
         if folder:
@@ -61,7 +63,9 @@ def embed_images(backbone: Any, split: Split, config: Config, workers: int) -> t
     return (vectors if is_known.all() else vectors[is_known]).to(device), np.flatnonzero(is_known)
 
 
-def _in_stretches(backbone: Any, split: Split, config: Config, workers: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+def _in_stretches(
+    backbone: Any, split: Split, config: Config, workers: int, precision: str
+) -> Iterator[tuple[np.ndarray, Tensor]]:
     """(rows, features), every few seconds."""
     device, since = next(backbone.parameters()).device, time.monotonic()
     size, rows, features = batch_size(config, device), [], []
@@ -70,7 +74,7 @@ def _in_stretches(backbone: Any, split: Split, config: Config, workers: int) -> 
             # Every batch is as large as every other, so an image's features round alike whatever the cache held.
             padded = images.new_zeros(size, *images.shape[1:]).contiguous(memory_format=torch.channels_last)
             padded[: len(images)] = images
-            features.append(backbone(padded)[: len(images)].cpu())
+            features.append(_answer(backbone, padded, precision)[: len(images)])
             rows.append(items)
             bar.update(items[-1] + 1 - bar.n)
             if time.monotonic() > since + _KEEP_EVERY:
@@ -78,6 +82,11 @@ def _in_stretches(backbone: Any, split: Split, config: Config, workers: int) -> 
                 since, rows, features = time.monotonic(), [], []
     if rows:
         yield np.concatenate(rows), torch.cat(features)
+
+
+def _answer(backbone: Any, images: Tensor, precision: str) -> Tensor:
+    with hardware.autocast(images.device, precision):
+        return backbone(images).to("cpu", images.dtype)
 
 
 def batch_size(config: Config, device: torch.device) -> int:
@@ -93,13 +102,13 @@ def _digest(*parts: Any) -> bytes:
     return digest.digest()
 
 
-def _folder_of(backbone: Any, split: Split, config: Config) -> Path | None:
-    """None if the cache is off. The pattern's features tell of the network's code, the libraries and the hardware."""
+def _folder_of(backbone: Any, split: Split, config: Config, precision: str) -> Path | None:
+    """None if the cache is off. The pattern's features tell of the code, the precision and the hardware."""
     if not split.cache.entry():
         return None
     split.cache.announce()
     pattern = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 70, 3), dtype=np.uint8))
-    answer = backbone(plain_images([pattern], config, next(backbone.parameters()).device))
+    answer = _answer(backbone, plain_images([pattern], config, next(backbone.parameters()).device), precision)
     tensors = [answer, *backbone.state_dict().values()]
     weights = _digest(*(x.cpu().contiguous().flatten().view(torch.uint8).numpy() for x in tensors))
     entry = split.cache.entry("features", weights, [getattr(config, name) for name in PREPROCESSING], split.options)

@@ -39,14 +39,16 @@ def embed(
     return (sums if len(kept) == len(sums) else sums[kept]).div_(torch.from_numpy(counts[kept, None]).to(sums)), kept
 
 
-def embed_frozen(backbone: Any, split: Split, config: Config, workers: int) -> tuple[Tensor, np.ndarray]:
+def embed_frozen(
+    backbone: Any, split: Split, config: Config, workers: int, precision: str = "fp32"
+) -> tuple[Tensor, np.ndarray]:
     """`embed` for a network that has stopped changing, whose features of images the cache keeps."""
     sees_its_batch = any(isinstance(m, _BatchNorm) and not m.track_running_stats for m in backbone.modules())
     if config.audio or config.own_input or sees_its_batch:
-        return embed(backbone, split, config, workers)
+        return embed(backbone, split, config, workers, precision)
     was_training = backbone.training
     try:
-        return feature_cache.embed_images(backbone.eval(), split, config, workers)
+        return feature_cache.embed_images(backbone.eval(), split, config, workers, precision)
     finally:
         backbone.train(was_training)
 
@@ -70,16 +72,19 @@ class Embedded:
         return Embedded(self.split[rows], self.vectors[rows])
 
 
-def check_finite(vectors: Tensor) -> None:
-    if not vectors.norm(dim=1).isfinite().all():
-        raise UserError("the features are not finite, so training has diverged: train or fine-tune at a lower --lr")
+def check_finite(vectors: Tensor, precision: str = "fp32") -> None:
+    if vectors.norm(dim=1).isfinite().all():
+        return
+    if precision == "fp16":
+        raise UserError("the features are not finite in fp16, whose range is small: use --precision bf16 or fp32")
+    raise UserError("the features are not finite, so training has diverged: train or fine-tune at a lower --lr")
 
 
-def embed_checked(backbone: Any, split: Split, config: Config, workers: int) -> Embedded:
-    vectors, readable = embed_frozen(backbone, split, config, workers)
+def embed_checked(backbone: Any, split: Split, config: Config, workers: int, precision: str = "fp32") -> Embedded:
+    vectors, readable = embed_frozen(backbone, split, config, workers, precision)
     if len(readable) == 0:
         raise UserError(f"no file of a split in {split.root} can be read: see the warnings above")
-    check_finite(vectors)
+    check_finite(vectors, precision)
     if len(readable) == len(split):
         return Embedded(split, vectors)
     console.warn(f"{len(split) - len(readable):,} of a split's {len(split):,} files cannot be read, and are left out")

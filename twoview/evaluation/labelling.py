@@ -64,7 +64,9 @@ def sheet_path(table: Path, data: str) -> Path:
     return table.with_suffix(".pdf" if is_among else ".png")
 
 
-def write_table(out: Path, count: int, data: str, files: Split, backbone: Any, config: Config, workers: int) -> None:
+def write_table(
+    out: Path, count: int, data: str, files: Split, backbone: Any, config: Config, workers: int, precision: str
+) -> None:
     """A label table of all the `files` of `data`, with the chosen ones first, and a contact sheet of those."""
     with console.quiet():  # it has been read once already
         listed = rows_as_written(data, config.audio, config.columns) if is_table(data) else {}
@@ -74,7 +76,7 @@ def write_table(out: Path, count: int, data: str, files: Split, backbone: Any, c
 
     def embedded(rows: np.ndarray) -> Any:
         part = files[rows]
-        return embed_checked(backbone, part if config.audio else hold_if_small(part), config, workers)
+        return embed_checked(backbone, part if config.audio else hold_if_small(part), config, workers, precision)
 
     rows = np.flatnonzero(in_training & ~has_label)
     _check_enough(count, len(rows))

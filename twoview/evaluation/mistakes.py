@@ -11,7 +11,7 @@ from torch import Tensor
 from twoview import console, tables
 from twoview.data.dataset import Split
 from twoview.evaluation import sheets
-from twoview.evaluation.features import Embedded, embed_checked
+from twoview.evaluation.features import Embedded
 from twoview.evaluation.task import Task
 from twoview.files import write_atomically
 
@@ -53,7 +53,7 @@ def show_mistakes(
         console.note(f"The confusion matrix: {path}")
     is_cheap = not (args.mode == "sgd" or args.folds or task.config.audio or task.config.own_input)
     if path := args.neighbours or (is_cheap and _in_run("neighbours.png", args, task)):
-        bank = bank or embed_checked(backbone, task.train, task.config, args.workers)
+        bank = bank or task.embed(backbone, task.train)
         sheets.save_neighbours(path, bank, test, task.classes, task.config)
         console.note(f"Test images beside their nearest training images: {path}")
 

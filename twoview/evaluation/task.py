@@ -15,6 +15,7 @@ from twoview.data.holdout import SeenFiles
 from twoview.data.named import NAMED
 from twoview.data.survey import refuse_unclear_alpha, warn_of_cut_edges, with_range_of
 from twoview.data.transforms import with_eval_transform
+from twoview.evaluation.features import Embedded, embed_checked
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
 from twoview.weights.own_backbone import is_own
@@ -36,10 +37,16 @@ class Task:
     seen: SeenFiles  # the history that a classifier from this task has
     untrained: bool
     origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
+    workers: int
+    precision: str  # of the frozen features
 
     @property
     def is_run(self) -> bool:
         return self.origin["step"] is not None
+
+    def embed(self, backbone: Any, split: Split) -> Embedded:
+        """The frozen features of a split's readable items."""
+        return embed_checked(backbone, split, self.config, self.workers, self.precision)
 
 
 def load_task(args: argparse.Namespace) -> Task:
@@ -69,7 +76,8 @@ def load_task(args: argparse.Namespace) -> Task:
         backbone = load_encoder(saved, untrained)
     else:
         raise UserError("--features projection needs a run's own head, which these weights lack: leave it out")
-    backbone = hardware.place(backbone, hardware.use_device(args.device))
+    device = hardware.use_device(args.device)
+    backbone, precision = hardware.place(backbone, device), hardware.pick_precision(args.precision or "fp32", device)
     dataset, config, seen = _load_labelled(args, saved)
     chosen = stratified(dataset.train.labels, args.label_fraction, args.seed)
     train = dataset.train if chosen.all() else dataset.train[chosen]
@@ -84,6 +92,8 @@ def load_task(args: argparse.Namespace) -> Task:
         seen,
         untrained,
         origin,
+        args.workers,
+        precision,
     )
 
 
@@ -160,6 +170,7 @@ def describe_evaluation(args: argparse.Namespace, task: Task, protocol: dict[str
     read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
     settings = protocol | {
         **({"folds": args.folds} if args.folds else {}),
+        **({"precision": task.precision} if task.precision != "fp32" else {}),
         "data": sources.locate(args.data or task.config.data),
         "train_data": task.train.labelled_fingerprint(),
         "test_data": task.test.labelled_fingerprint(),

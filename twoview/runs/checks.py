@@ -34,8 +34,11 @@ def check_combination(c: Config, given: dict[str, Any]) -> None:
             console.warn(f"{flag(name)} has no effect on {c.method}")  # harmless in a sweep over methods
     if (c.trained_blocks or c.freeze_statistics) and not c.init:
         console.warn("part of the backbone is frozen, and with no --init that part stays random")
-    if given.get("embedding_scale") and not c.embedding_norm:
-        console.warn("--embedding-scale has no effect without --embedding-norm")
+    for name in "embedding_scale", "embedding_shift":
+        if given.get(name) and not c.embedding_norm:
+            console.warn(f"{flag(name)} has no effect without --embedding-norm")
+    if "adam_beta1" in given and c.optimizer not in ("adam", "adamw"):
+        console.warn(f"--adam-beta1 has no effect on --optimizer {c.optimizer}")
     if given.get("lr_in_momentum") and c.optimizer != "lars":
         console.warn(f"--lr-in-momentum has no effect on --optimizer {c.optimizer}")
     if c.reads("bn_groups") and c.bn_groups == 1 and (c.head_norm or not c.freeze_statistics):
@@ -49,8 +52,8 @@ def check_combination(c: Config, given: dict[str, Any]) -> None:
         raise UserError(f"--local-crop {c.local_crop[0]:g} {c.local_crop[1]:g} is empty: give the lower fraction first")
     if c.local_views and c.local_size and c.local_size > c.image_size:
         raise UserError(f"--local-size {c.local_size} exceeds the full-size views: use {c.image_size} or less")
-    if {"local_size", "local_crop"} & set(given) and c.reads("views") and not c.local_views:
-        console.warn("--local-size and --local-crop have no effect without --local-views")
+    if {"local_size", "local_crop", "local_solarize_prob"} & set(given) and c.reads("views") and not c.local_views:
+        console.warn("the settings of small crops have no effect without --local-views")
     if "first_teacher_temperature" in given and not c.teacher_warmup_epochs:
         console.warn("--first-teacher-temperature has no effect without --teacher-warmup-epochs")
     if c.reads("prototypes") and c.prototypes * c.embedding_dim > _MAX_WEIGHTS:

@@ -22,19 +22,30 @@ from twoview.files import read_lines, write_atomically
 from utils import UserError
 
 _ESTIMATE_AFTER = 3  # seconds of training
+_SPREAD_ROWS = 256  # enough to tell a collapse, and the most that the effective rank can be
 _OWN_NAMES: tuple[str, ...] = ("step", "loss", "lr", "images_per_second", "embedding_std", "effective_rank")
 _OWN_NAMES += ("knn_top1", "probe_top1", "probe_train_top1", "diverged")
 
 
+def usual_log_interval(device: torch.device) -> int:
+    """A log waits for the device and takes some milliseconds, which on a GPU is as long as a small network's step."""
+    return 100 if device.type == "cuda" else 20
+
+
 def spread(embeddings: Tensor) -> tuple[float, float]:
-    """Two signs of collapse, for (N, D) embeddings after normalising them.
+    """Two signs of collapse, for up to `_SPREAD_ROWS` of the (N, D) embeddings, after normalising them.
 
     The mean standard deviation of a dimension is near 1 / sqrt(D) when healthy, and near 0 if all are one point.
     The effective rank (exp of the entropy of the singular values) is near 1 if they lie on one line, which a
     final batch norm hides from the first figure.
     """
-    z = F.normalize(embeddings.cpu().double(), dim=1)
-    singular = torch.linalg.svdvals(z - z.mean(dim=0))
+    rows = embeddings[:: math.ceil(len(embeddings) / _SPREAD_ROWS)]
+    z = F.normalize(rows.cpu().double(), dim=1)
+    z -= z.mean(dim=0)
+    # The squared singular values are the eigenvalues of the smaller Gram matrix. In float32, the roots of its rounding
+    # errors would add up to a second dimension.
+    gram = z @ z.T if len(z) < z.shape[1] else z.T @ z
+    singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
     fractions = singular / singular.sum().clamp(min=1e-12)
     return z.std(dim=0).mean().item(), torch.special.entr(fractions).sum().exp().item()
 
@@ -109,18 +120,20 @@ class Monitor:
         """The mean of each term and the speed since the last report, and the spread of the latest embeddings."""
         metrics = {}
         for name, values in self._terms.items():
-            means = utils.all_reduce_mean(torch.stack(values)).cpu()  # for each step
-            metrics[name] = means[means.isfinite()].mean().item()  # a step that overflowed in fp16 was skipped
-        speed = len(self._terms["loss"]) * self._batch_size / (time.perf_counter() - self._clock)
+            means = utils.all_reduce_mean(torch.stack(values))  # for each step
+            finite = list(filter(math.isfinite, means.tolist()))  # a step that overflowed in fp16 was skipped
+            metrics[name] = sum(finite) / len(finite) if finite else math.nan
+        signs = self._signs_of_collapse(step)
+        then, self._clock = self._clock, time.perf_counter()  # so the speed pays for the logs and the saves
+        speed = len(self._terms["loss"]) * self._batch_size / (self._clock - then)
         self._terms.clear()
         self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {speed:,.0f} images/s", refresh=False)
-        return metrics | {"images_per_second": speed} | self._signs_of_collapse(step)
+        return metrics | {"images_per_second": speed} | signs
 
     def _signs_of_collapse(self, step: int) -> dict[str, float]:
         if self._embeddings is None:
             return {}
         rows = utils.gather(self._embeddings.float()).flatten(0, -2)
-        rows = rows[:: math.ceil(len(rows) / 1024)]
         if not rows.isfinite().all():
             return {}
         std, rank = spread(rows)
@@ -134,6 +147,8 @@ class Monitor:
         return {"embedding_std": std, "effective_rank": rank}
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
+        if "knn_top1" in metrics:  # a check is no part of training
+            self._clock = time.perf_counter()
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self._lines.append({"step": step, **metrics})
         if "knn_top1" in metrics:
@@ -145,7 +160,6 @@ class Monitor:
             for name, value in metrics.items():
                 self._board.add_scalar(name, value, step)
             self._board.flush()
-        self._clock = time.perf_counter()
 
     def close(self) -> None:
         self._bar.close()

@@ -28,10 +28,10 @@ from twoview.evaluation.knn import KnnCheck
 from twoview.evaluation.verdict import Candidate
 from twoview.files import read_lines, write_atomically
 from twoview.runs import folder, teacher
-from twoview.runs.monitor import Monitor
+from twoview.runs.monitor import Monitor, usual_log_interval
 from twoview.runs.probe import OnlineProbe
 from twoview.runs.setup import Experiment, as_it_comes
-from twoview.runs.state import State
+from twoview.runs.state import State, is_finite
 from twoview.signals import Interruptions, Stopped
 from twoview.weights.own_backbone import is_own
 from twoview.weights.saved import INITIAL, ORIGINAL, TEACHER, load_backbone, open_ours, save_backbone
@@ -67,6 +67,7 @@ class Run:
             self._state.attachments["keep_every"] = args.keep_every
         self._backbone = model.get_submodule(model.evaluated_backbone)
         self._device = next(model.parameters()).device
+        self._log_every = args.log_every or usual_log_interval(self._device)
         self._interruptions = Interruptions(args.save_every)
         self._failure: Exception | None = None  # of the loader
         self._diagnosis: str | None = None  # the method's latest
@@ -150,7 +151,7 @@ class Run:
         timer_due, stop_signal = self._interruptions.poll()
         stopping = stop_signal > 0 and not self._finished()
         save_due = timer_due or stopping or self._finished() or self._check_due() or self._keep_due()
-        if save_due or step % self._args.log_every == 0:
+        if save_due or step % self._log_every == 0:
             metrics = self._training_metrics() | {"lr": lr}
             if save_due:
                 self._save()
@@ -199,7 +200,7 @@ class Run:
         step = self._state.step
         metrics = self._monitor.training_metrics(step)
         may_recover = self._state.scaler.get_scale() > 1  # from an fp16 overflow, while the scale can still fall
-        if not self._state.is_finite() or not (math.isfinite(metrics["loss"]) or may_recover):
+        if not is_finite(self._model) or not (math.isfinite(metrics["loss"]) or may_recover):
             self._monitor.write(step, {"diverged": 1})
             if starts := self._starts():
                 verdict.announce("worse", starts[-1], self._experiment.eval_data, diverged_by_step=step)

@@ -10,7 +10,7 @@ import torch
 from config import Config
 from models import Method
 from networks import is_hub_name
-from twoview import batching, console, distributed, hardware
+from twoview import batching, compiling, console, distributed, hardware
 from twoview.data import sources
 from twoview.data.dataset import Dataset
 from twoview.data.folders import listing_once
@@ -180,11 +180,13 @@ def prepare_model(model: Method, config: Config, device: torch.device, compiled:
     if not config.micro_batch_size:  # a micro-batch is normalised by its own statistics
         batching.global_batch_norm(model, device)
     hardware.place(model, device)
-    for network in model.find_networks():  # the loss and its gathers stay in plain Python, on the whole batch
+    for network in model.find_networks():  # the loss and its gathers stay on the whole batch
         if not any(parameter.requires_grad for parameter in network.parameters()):  # a momentum encoder, as in DINO
             batching.turn_off_dropout(network)
         if compiled:
-            batching.compile_network(network)
+            compiling.compile_network(network)
         if config.micro_batch_size:
             batching.use_micro_batches(network, config.micro_batch_size)
+    if compiled:
+        compiling.compile_losses(model)
     torch.backends.cudnn.benchmark = True

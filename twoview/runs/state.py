@@ -71,10 +71,11 @@ class State:
             self._fixed["seen"] = seen.with_labels_of(self._labelled_files, in_backbone=True).to_saved()
             self._labelled_files = frozenset()
 
-    def is_finite(self) -> bool:
-        tensors = [tensor for tensor in (*self.model.parameters(), *self.model.buffers()) if tensor.is_floating_point()]
-        with torch.no_grad():
-            return bool(torch.stack(torch._foreach_norm(tensors, 1)).isfinite().all())
+
+@torch.no_grad()
+def is_finite(model: Method) -> bool:
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    return bool(torch.stack(torch._foreach_norm(tensors, 1)).isfinite().all())
 
 
 def load_initial_weights(model: Method, init: Saved, config: Config) -> None:

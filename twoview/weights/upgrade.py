@@ -37,6 +37,7 @@ _FORMAT_1_SETTINGS: dict[str, Any] = dict(
 )
 # And format 2. Its pixel range is taken for one that was given, which is never refused.
 _FORMAT_2_SETTINGS: dict[str, Any] = dict(data_rules=2, columns=(), eval_squash=False, found_pixel_range=False)
+_FORMAT_2_SETTINGS |= dict(adam_beta1=0.9, decay_tokens=False, embedding_shift=False, local_solarize_prob=0.0)
 
 
 def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:

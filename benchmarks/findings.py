@@ -1,0 +1,149 @@
+"""The papers' ablations, at a size that a laptop can run. docs/findings.md has the results.
+
+python -m benchmarks.findings --data CIFAR10_FOLDER                        # every claim
+python -m benchmarks.findings stop-gradient --data CIFAR10_FOLDER --seeds 0
+
+Each claim ends as CLAIM.md, which is compare.py's table, and some as CLAIM.png too. Claims share their runs, and the
+same command goes on where it stopped. Flags that it does not know go to train.py.
+"""
+
+import io
+import multiprocessing
+import re
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import combinations_with_replacement
+from pathlib import Path
+
+import torch
+
+import compare
+import examples.ablations  # noqa: F401 (it adds its methods)
+import linear_eval
+import train
+from benchmarks import pictures
+from benchmarks.common import CORES, parser
+from twoview.evaluation import records
+from twoview.files import read_lines, write_atomically
+
+COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0"
+
+# The flags that leave each augmentation in, and those that take it out. Whole images are seen at their own size.
+AUGMENTATIONS = {
+    "crop": ("", "--min-crop 1 --image-size 32 --eval-size 32"),
+    "colour": ("", "--jitter-prob 0 --gray-prob 0"),
+    "blur": ("--blur-prob 0.5 0.5", ""),
+    "rotate": ("--turn-prob 1", ""),
+}
+
+
+def only(*kept: str) -> str:
+    words = [yes if name in kept else no for name, (yes, no) in AUGMENTATIONS.items()]
+    return " ".join(filter(None, ["--flip-prob 0", *words]))
+
+
+# A variant is a method and its flags, which change those of COMMON.
+PAIRS = {(a, b): f"simclr {only(a, b)}" for a, b in combinations_with_replacement(AUGMENTATIONS, 2)}
+CLAIMS: dict[str, list[str]] = {
+    "augmentations": list(PAIRS.values()),
+    "head": ["simclr", "simclr --head-layers 1", "simclr-no-head"],
+    "temperature": [
+        *("simclr --temperature 0.05", "simclr", "simclr --temperature 0.5", "simclr --temperature 1"),
+        *("simclr-no-l2 --temperature 10", "simclr-no-l2 --temperature 100"),
+    ],
+    "length": [
+        f"simclr{batch}{epochs}"
+        for epochs in ("", " --epochs 8")
+        for batch in (" --batch-size 64", "", " --batch-size 1024")
+    ],
+    "momentum": [
+        *("moco --momentum 0", "moco", "moco --momentum 0.99", "moco --momentum 0.999"),
+        *("moco --queue-size 16", "moco --queue-size 256", "moco --queue-size 16384"),
+    ],
+    "shuffling": [f"{method} --epochs 8 --eval-every 1" for method in ("moco", "moco-no-shuffle")],
+    "predictor": [
+        *("byol", "byol-no-predictor"),
+        *(f"byol --momentum {m} --no-rising-momentum" for m in (0, 0.9, 0.99, 1)),
+    ],
+    "robustness": [
+        method + change for method in ("simclr", "byol") for change in ("", " --batch-size 32", " " + only("crop"))
+    ],
+    "stop-gradient": ["simsiam", "simsiam-no-stop-gradient"],
+}
+CURVES = {
+    "shuffling": ("positive_wins", "knn_top1"),
+    "predictor": ("embedding_std", "effective_rank"),
+    "stop-gradient": ("loss", "embedding_std", "effective_rank"),
+}
+EVALUATIONS = ("--mode linear", "--mode knn")
+MORE_EVALUATIONS = {  # what follows the head, and the baseline of every claim
+    "simclr": ("--features projection", "--mode linear --random-init", "--mode knn --random-init"),
+    "simclr --head-layers 1": ("--features projection",),
+}
+
+
+def folder_of(out: Path, variant: str, seed: int) -> Path:
+    return out / re.sub(r"[ -]+", "-", variant) / f"seed-{seed}"
+
+
+def train_and_evaluate(variant: str, seed: int, out: Path, data: str, device: str, more: Sequence[str]) -> None:
+    """Whatever of it is not done yet. What the scripts say goes to a file beside the run."""
+    folder = folder_of(out, variant, seed)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    words = [*COMMON.split(), "--method", *variant.split(), "--data", data, "--seed", str(seed), *more]
+    with open(folder.with_suffix(".log"), "a") as log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            train.main([*words, "--device", device, "--out", str(folder), "--resume"])
+        except SystemExit:
+            if any("diverged" in line for line in read_lines(folder / "metrics.jsonl")):
+                return  # which is a finding, and the table says so
+            raise
+        evaluations = [*EVALUATIONS, *MORE_EVALUATIONS.get(variant, ())]
+        for flags in evaluations[len(records.read(folder)) :]:
+            linear_eval.main([str(folder), *flags.split(), "--device", device, "--workers", "0"])
+
+
+def report(claim: str, seeds: Sequence[int], out: Path) -> None:
+    runs = {variant: [folder_of(out, variant, seed) for seed in seeds] for variant in CLAIMS[claim]}
+    with redirect_stdout(table := io.StringIO()):
+        compare.main([str(folder) for folders in runs.values() for folder in folders])
+    write_atomically(out / f"{claim}.md", table.getvalue().encode())
+    print(f"\n{claim}\n\n{table.getvalue()}")
+    if claim == "augmentations":
+        pictures.matrix({pair: runs[variant] for pair, variant in PAIRS.items()}, out / f"{claim}.png")
+    if claim in CURVES:
+        pictures.curves(runs, CURVES[claim], out / f"{claim}.png")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parser(__doc__, data=None)
+    flags.add_argument("claims", nargs="*", metavar="CLAIM", help=f"{', '.join(CLAIMS)} (default: all)")
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--jobs", type=int, default=min(CORES, 8), help="runs at a time (default: %(default)s)")
+    flags.add_argument("--device", default="auto")
+    args, more = flags.parse_known_args(argv)
+    claims, out = args.claims or list(CLAIMS), args.out or Path("runs", "findings")
+    if unknown := set(claims) - set(CLAIMS):
+        flags.error(f"there is no claim {min(unknown)}: choose from {', '.join(CLAIMS)}")
+
+    variants = dict.fromkeys(variant for claim in claims for variant in CLAIMS[claim])
+    context, threads = multiprocessing.get_context("spawn"), max(1, CORES // args.jobs)
+    pool = ProcessPoolExecutor(args.jobs, context, initializer=torch.set_num_threads, initargs=(threads,))
+    jobs = {
+        pool.submit(train_and_evaluate, variant, seed, out, args.data, args.device, more): f"{variant}, seed {seed}"
+        for variant in variants
+        for seed in args.seeds
+    }
+    try:
+        for count, job in enumerate(as_completed(jobs), start=1):
+            job.result()
+            print(f"{count} of {len(jobs)}: {jobs[job]}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for claim in claims:
+        report(claim, args.seeds, out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The pictures of `benchmarks.findings`, from the runs' logs. A list of folders is one experiment's seeds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from twoview.evaluation import records
+from twoview.files import read_lines
+
+_TITLES = {"positive_wins": "pretext accuracy", "knn_top1": "the monitor's kNN accuracy, %"}
+
+
+def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
+    """The linear probe's mean accuracy for each pair of augmentations, with the single ones on the diagonal."""
+    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+    accuracies = np.zeros((len(names), len(names)))
+    for pair, folders in pairs.items():
+        i, j = map(names.index, pair)
+        probes = [line["top1"] for folder in folders for line in records.read(folder) if line["mode"] == "linear"]
+        accuracies[i, j] = accuracies[j, i] = np.mean(probes)
+    figure = Figure(figsize=(4.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(accuracies, cmap="Blues")
+    for (i, j), accuracy in np.ndenumerate(accuracies):
+        colour = "white" if image.norm(accuracy) > 0.6 else "black"
+        axes.text(j, i, f"{accuracy:.1f}", ha="center", va="center", color=colour, size=13)
+    axes.set_xticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_title("SimCLR with one or two augmentations\nlinear probe, %", size=11)
+    figure.savefig(path, dpi=90)
+
+
+def curves(variants: dict[str, list[Path]], metrics: Sequence[str], path: Path) -> None:
+    """A panel for each metric, with the mean and the range of the seeds."""
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
+        for variant, folders in variants.items():
+            logs = [read_lines(folder / "metrics.jsonl") for folder in folders]
+            seeds = [{line["step"]: line[metric] for line in log if metric in line} for log in logs]
+            steps = [step for step in seeds[0] if all(step in seed for seed in seeds)]
+            values = np.array([[seed[step] for step in steps] for seed in seeds])
+            (line,) = axes.plot(steps, values.mean(axis=0), label=variant)
+            axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
+        axes.set(xlabel="step", title=_TITLES.get(metric, metric))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=90)
