@@ -32,7 +32,7 @@ def in_float32(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(loss)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         device = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)).device.type
-        with torch.amp.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        with nullcontext() if device == "meta" else torch.autocast(device, enabled=False):
             return loss(*map(upcast, args), **{name: upcast(x) for name, x in kwargs.items()})
 
     return wrapped

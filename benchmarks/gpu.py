@@ -161,7 +161,9 @@ class Benchmark:
         lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
         steps = sum(1 for _ in lightly.steps)
         save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, None)
-        self.results["tuned lightly"] = {"epochs": round(steps * c.batch_size / len(self.split), 1)} | self._top1(path)
+        self.results["tuned lightly, for as long"] = {
+            "epochs": round(steps * c.batch_size / len(self.split), 1)
+        } | self._top1(path)
 
     def _train(self, name: str, *words: object) -> float:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves. Returns its seconds."""

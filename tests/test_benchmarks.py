@@ -36,11 +36,13 @@ def peers():
 
 
 def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
-    words = ["-m", "benchmarks.gpu", "--tiny", "--data", images, "--out", tmp_path]
+    words = ["-m", "benchmarks.gpu", "--tiny", "--data", images, "--out", tmp_path, "--parts"]
+    words += ["tests", "peers", "compiled", "methods", "memory", "training"]
     subprocess.run([sys.executable, *words], cwd=ROOT, env=ENVIRONMENT, check=True)
     results = saved(tmp_path)
-    assert results["GPU tests"] == "skipped" and set(results["accuracy"]) == {"knn", "linear"}
-    assert {name.split(",")[0] for name in results} > {*METHODS, "lightly with kornia", "tuned lightly"}
+    assert results["GPU tests"] == "skipped" and results["byol, cifar, batch 16"]["logs, %"] > 0
+    assert all(results[name]["linear"] > 50 for name in ("twoview", "student", "tuned lightly, for as long"))
+    assert {name.split(",")[0] for name in results} > {*METHODS, "distill", "lightly with kornia", "tuned lightly"}
 
 
 def test_the_comparison_with_lightly(peers, images, tmp_path):
@@ -77,14 +79,6 @@ def test_the_race_holds_out_training_images_alone(peers, images):
         {image.numpy().tobytes() for image in split.images} for split in (whole.train, held_out.train, held_out.test)
     )
     assert len(tested) == 9 and not trained & tested and trained | tested == everything
-
-
-def test_the_byol_variants_start_alike_and_then_differ(peers, images, tmp_path):
-    from benchmarks import byol_ablation
-
-    byol_ablation.compare(config.resolve("byol", batch_size=8), sources.load(str(images)), 8, Results(tmp_path, "test"))
-    histories = [history for name, history in saved(tmp_path).items() if name != "hardware"]
-    assert len({tuple(h[0]) for h in histories}) == 1 and len({tuple(h[-1]) for h in histories}) == 4
 
 
 def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):

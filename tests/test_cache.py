@@ -17,7 +17,7 @@ import export
 import linear_eval
 import train
 from twoview import console
-from twoview.data import cache, identity
+from twoview.data import cache, identity, sources
 from twoview.data.cache import ImageCache
 from twoview.data.images import DecodeOptions, read_image
 from twoview.data.unreadable import UnreadableError
@@ -231,3 +231,18 @@ def test_a_new_file_costs_only_its_own_chunk_of_identities(tmp_path, decoded, mo
     first = identity.identify(paths[1:], DecodeOptions(), ImageCache(), 0)
     decoded.clear()
     assert (identity.identify(paths, DecodeOptions(), ImageCache(), 0)[1:] == first).all() and 0 < len(decoded) < 60
+
+
+def test_a_held_split_is_decoded_once_and_again_when_a_file_changes(tmp_path, decoded):
+    def held(**options):
+        decoded.clear()
+        return sources.load(str(tmp_path), holdout=0, **options).train.images
+
+    write_images(tmp_path, 4)
+    expected, paths = held(cache_gb=0), sorted(tmp_path.glob("*/*.png"))
+    assert_identical([held(), held()], [expected] * 2)
+    assert str(paths[-1]) not in decoded
+    photo(paths[-1], size=(32, 32))
+    np.testing.assert_array_equal(held()[-1].permute(1, 2, 0), Image.open(paths[-1]))
+    paths[-1].write_bytes(b"broken")
+    assert len(held()) == len(held()) == 11

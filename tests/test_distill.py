@@ -45,9 +45,9 @@ def passes(monkeypatch):
     """The size of each image that goes through a frozen network."""
     sizes, work = [], feature_cache._in_stretches
 
-    def counting(backbone, split, c, workers):
+    def counting(backbone, split, c, *more):
         sizes.extend([c.eval_size] * len(split))
-        return work(backbone, split, c, workers)
+        return work(backbone, split, c, *more)
 
     monkeypatch.setattr(feature_cache, "_in_stretches", counting)
     return sizes

@@ -121,3 +121,30 @@ def test_bad_input_gets_one_line_and_writes_nothing(checkpoint, images, tmp_path
     ]:
         assert named in refusal(call, export, checkpoint, *words)
     assert not list(tmp_path.iterdir())
+
+
+def test_half_precision_is_asked_for_and_never_served_in_place_of_full(checkpoint, photos, tmp_path, evaluate):
+    def embeddings(name, *words):
+        call(
+            export,
+            checkpoint,
+            "--data",
+            photos,
+            "--embeddings",
+            tmp_path / name,
+            "--device",
+            "cpu",
+            "--workers",
+            0,
+            *words,
+        )
+        return np.load(tmp_path / name)["embeddings"]
+
+    half, full = embeddings("half.npz", "--precision", "bf16"), embeddings("full.npz")
+    np.testing.assert_array_equal(full, embeddings("anew.npz", "--cache-gb", 0))
+    assert half.dtype == np.float32 and 1e-4 < np.linalg.norm(half - full) / np.linalg.norm(full) < 2e-2
+    copy = shutil.copy(checkpoint, tmp_path)
+    results = [evaluate(copy, *words) for words in ([], ["--precision", "bf16"])]
+    assert [result["settings"].get("precision") for result in results] == [None, "bf16"]
+    assert results[0]["calibration_error"] != results[1]["calibration_error"]
+    assert "--precision" in refusal(call, export, checkpoint, "--weights", tmp_path / "w.pt", "--precision", "fp16")

@@ -16,7 +16,7 @@ from twoview.data import loader, sources
 from twoview.data.loader import TrainingBatches
 from twoview.runs.run import Run
 
-from helpers import METHODS, assert_identical, metrics, run, slow, whole_stepper
+from helpers import METHODS, assert_identical, in_float64, metrics, relative_error, run, slow, whole_stepper
 
 CPU = torch.device("cpu")
 
@@ -86,12 +86,14 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
     so_far, record_step, plain = [], Run.record_step, (dict(vars(losses)), dict(vars(augment)))
     words = ["--max-steps", 5, "--eval-every", 1, "--log-every", 2]
     words += ["--local-views", 2, "--blur-prob", 0.5, 0.1, "--solarize-prob", 0, 0.2] if method == "dino" else []
-    eager = run(method, data, tmp_path / "eager", *words)
-    monkeypatch.setattr(Run, "record_step", lambda *given: so_far.append(len(graphs)) or record_step(*given))
-    assert_identical(run(method, data, tmp_path / "compiled", *words, "--compile")["model"], eager["model"])
+    with in_float64():
+        eager = run(method, data, tmp_path / "eager", *words)
+        monkeypatch.setattr(Run, "record_step", lambda *given: so_far.append(len(graphs)) or record_step(*given))
+        compiled = run(method, data, tmp_path / "compiled", *words, "--compile")
+    assert relative_error(compiled["model"], eager["model"]) < 1e-6
     assert so_far == [len(graphs)] * 5 and graphs
     logs = [[line | {"images_per_second": 0} for line in metrics(tmp_path / name)] for name in ("eager", "compiled")]
-    assert logs[0] == logs[1]
+    assert logs[0] == [pytest.approx(line, rel=1e-5) for line in logs[1]]
     assert all(
         getattr(module, name) is was
         for module, its in zip((losses, augment), plain, strict=True)

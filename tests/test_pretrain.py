@@ -26,6 +26,7 @@ from twoview.data.cache import ImageCache
 from twoview.data.identity import identify
 from twoview.data.images import DecodeOptions
 from twoview.data.items import Items
+from twoview.evaluation import task
 from utils import UserError
 
 import signals_data
@@ -272,8 +273,8 @@ def test_a_method_gets_training_labels_alone_and_is_never_tested_on_those(tmp_pa
     assert read.tolist() == [labels[row] for row in rows] and len(rows.unique()) == 48
     assert torch.equal(rows.unique()[items], rows)
 
-    tested, embed = [], linear_eval.embed_checked
-    monkeypatch.setattr(linear_eval, "embed_checked", lambda *given: tested.append(given[1].rows) or embed(*given))
+    tested, embed = [], task.embed_checked
+    monkeypatch.setattr(task, "embed_checked", lambda *given: tested.append(given[1].rows) or embed(*given))
     twoview.evaluate(model, data[::-1], workers=0)
     assert set(59 - tested[-1]) == set(range(60)) - set(rows.tolist())
     with pytest.raises(UserError, match="too few"):
@@ -354,8 +355,8 @@ def test_mistakes_name_their_cause_and_write_nothing(mistake, named, tmp_path):
 def test_features_after_the_head_and_the_logging_interval(tmp_path, monkeypatch):
     model = signals_data.train(tmp_path, "dino", log_every=3, max_steps=7)
     assert [line["step"] for line in model.history] == [1, 3, 6, 7]
-    embedded, embed = [], linear_eval.embed_checked
-    monkeypatch.setattr(linear_eval, "embed_checked", lambda *given: embedded.append(embed(*given)) or embedded[-1])
+    embedded, embed = [], task.embed_checked
+    monkeypatch.setattr(task, "embed_checked", lambda *given: embedded.append(embed(*given)) or embedded[-1])
     assert twoview.evaluate(model, Signals(), features="projection", workers=0)["features"] == "projection"
     head = {name: x for name, x in weights(model).items() if name.startswith("teacher.head.")}
     features = torch.from_numpy(model.embed(Signals().x[embedded[0].split.rows]))

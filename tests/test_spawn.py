@@ -45,5 +45,5 @@ def test_what_a_worker_cannot_import_gets_no_workers_or_a_clear_error(tmp_path, 
     assert signals_data.train(tmp_path / "a", transform=lambda x: x, workers=None).finished
     assert "workers=0" in refusal(lambda: signals_data.train(tmp_path / "b", transform=lambda x: x, workers=2))
     monkeypatch.setattr(signals_data.mask, "__module__", "__main__")
-    monkeypatch.delattr(sys.modules["__main__"], "__file__")
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
     assert "from a notebook" in refusal(lambda: signals_data.train(tmp_path / "b", workers=2))

@@ -79,3 +79,10 @@ def test_loading_reseeds_no_gpu_and_keeps_the_programs_safe_globals(checkpoint, 
     with torch.serialization.safe_globals([argparse.Namespace]):
         twoview.load(checkpoint)
         assert not seeded and argparse.Namespace in torch.serialization.get_safe_globals()
+
+
+@pytest.mark.parametrize(("cores", "processes", "workers"), [(16, 1, 16), (96, 8, 12), (2, 8, 1), (256, 1, 32)])
+def test_the_workers_follow_the_cores_of_a_process(cores, processes, workers, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
+    assert hardware.usual_workers() == workers

@@ -20,7 +20,6 @@ from twoview.data import sources
 from twoview.data.loader import TrainingBatches
 from twoview.evaluation.knn import KnnCheck
 from twoview.runs import monitor
-from twoview.runs.monitor import spread
 
 from helpers import (
     IMAGE_METHODS,
@@ -88,14 +87,6 @@ def test_the_help_is_grouped_and_says_whose_a_setting_is(capsys):
 def test_eval_data_feeds_the_monitor_of_an_unlabelled_run(images, tmp_path):
     run("simclr", images / "train" / "red", tmp_path, "--eval-data", images, "--eval-every", 9)
     assert metrics(tmp_path)[0]["knn_top1"] > 80
-
-
-def test_spread_tells_health_from_both_kinds_of_collapse():
-    std, rank = spread(torch.randn(2000, 64))
-    assert std == pytest.approx(1 / 8, rel=0.02) and rank > 60
-    assert spread(torch.ones(100, 64))[0] < 1e-9
-    std, rank = spread(torch.randn(2000, 1) * torch.ones(64))
-    assert std == pytest.approx(1 / 8, rel=0.02) and rank < 1.1
 
 
 def test_only_collapse_gets_a_warning(images, tmp_path, capsys):

@@ -85,7 +85,7 @@ def linear_probe(
         """Small features are standardised once. Large ones are at every pass, so that no second copy is held."""
 
         def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-            for part in torch.from_numpy(np.flatnonzero(rows)).split(2**13):
+            for part in torch.from_numpy(np.flatnonzero(rows)).split(2**16 if vectors.is_cuda else 2**13):
                 yield vectors[part].sub_(mean).div_(std), labels[part]
 
         return partial(iter, list(chunks())) if vectors.numel() <= _MAX_COPIED else chunks

@@ -34,8 +34,8 @@ def embed_images(
     backbone: Any, split: Split, config: Config, workers: int, precision: str
 ) -> tuple[Tensor, np.ndarray]:
     """The features of the readable images, and which those are. The backbone must be in evaluation mode."""
-    vectors = torch.zeros(len(split), backbone.width)
-    record = np.dtype([("key", "V16"), ("vector", vectors.numpy().dtype, backbone.width)])
+    vectors = torch.zeros(len(split), backbone.width).numpy()  # NumPy is much the quicker at one row at a time
+    record = np.dtype([("key", "V16"), ("vector", vectors.dtype, backbone.width)])
     folder = _folder_of(backbone, split, config, precision) if len(split) else None
     keys = _keys(split) if folder else [_NO_KEY] * len(split)
     rows_of: dict[bytes | int, list[int]] = {}  # copies of an image share their work
@@ -46,12 +46,12 @@ def embed_images(
     for entry in folder.glob("*.pixels") if folder else []:
         for key, vector in kept.array.view(record).tolist() if (kept := split.cache.load(entry)) else []:
             if rows := rows_of.pop(key, None):
-                vectors[rows], is_known[rows] = torch.from_numpy(vector), True
+                vectors[rows], is_known[rows] = vector, True
 
     wanted = list(rows_of.values())
     firsts = np.array([rows[0] for rows in wanted], dtype=int)
     for done, features in _in_stretches(backbone, split[firsts], config, workers, precision):
-        for i, vector in zip(done, features, strict=True):
+        for i, vector in zip(done, features.numpy(), strict=True):
             vectors[wanted[i]], is_known[wanted[i]] = vector, True
         if folder:
             records = np.zeros(len(done), record)
@@ -60,7 +60,7 @@ def embed_images(
             records = records[is_unchanged & (records["key"] != np.void(_NO_KEY))]
             split.cache.keep(folder / f"{_digest(records['key'].tobytes()).hex()}.pixels", records.view(np.uint8))
     device = next(backbone.parameters()).device
-    return (vectors if is_known.all() else vectors[is_known]).to(device), np.flatnonzero(is_known)
+    return torch.from_numpy(vectors if is_known.all() else vectors[is_known]).to(device), np.flatnonzero(is_known)
 
 
 def _in_stretches(

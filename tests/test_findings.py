@@ -1,0 +1,87 @@
+"""The ablations of examples/ablations.py, and the benchmark that runs them."""
+
+import importlib
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import config
+import losses
+import models
+import train
+from recipes import RECIPES
+from twoview import flags
+from twoview.evaluation import records
+from twoview.runs import settings
+
+from helpers import ROOT, metrics, stop_at
+
+
+@pytest.fixture
+def findings(monkeypatch):
+    """The benchmark, whose methods and rows are gone again after the test."""
+    pytest.importorskip("matplotlib")
+    for name in "benchmarks.findings", "examples.ablations":
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with mock.patch.dict(RECIPES), mock.patch.dict(models._METHODS), mock.patch.dict(config.PARENTS):
+        yield importlib.import_module("benchmarks.findings")
+
+
+def gradient(loss, model):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.encoder.backbone.parameters())])
+
+
+def test_each_ablation_takes_out_what_it_names(findings):
+    x1, x2 = views = torch.randn(2, 16, 3, 16, 16, dtype=torch.double)
+
+    def check(method, reference):
+        model = models.build_method(config.resolve(method, batch_size=16)).double()
+        torch.testing.assert_close(gradient(model(views), model), gradient(reference(model), model))
+
+    def dot_products(model):
+        z = model.encoder(torch.cat([x1, x2]))
+        scores = z @ z.T / 0.1
+        return sum(row[torch.arange(32) != i].logsumexp(0) - row[(i + 16) % 32] for i, row in enumerate(scores)) / 32
+
+    def both_ways(term):
+        return lambda model: term(model, x1, x2) + term(model, x2, x1)
+
+    check("simclr-no-l2", dot_products)
+    check("simclr-no-head", lambda m: losses.nt_xent(*m.encoder.backbone(torch.cat([x1, x2])).chunk(2), 0.1))
+    check(
+        "moco-no-shuffle", both_ways(lambda m, q, k: losses.info_nce(m.encoder(q), m.key_encoder(k), m.queue, 0.1) / 2)
+    )
+    check("byol-no-predictor", both_ways(lambda m, a, b: -2 * F.cosine_similarity(m.encoder(a), m.target(b)).mean()))
+    agreement = lambda m, a, b: -F.cosine_similarity(m.predictor(m.encoder(a)), m.encoder(b)).mean() / 2  # noqa: E731
+    check("simsiam-no-stop-gradient", both_ways(agreement))
+
+
+def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_path):
+    variants = {variant for claim in findings.CLAIMS.values() for variant in claim}
+    parser, experiments = train.build_parser(), set()
+    for variant in variants:
+        args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
+        experiments.add(settings.resolve(**flags.given_settings(args)))
+    assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
+
+
+@pytest.mark.slow
+def test_a_claim_goes_on_where_it_stopped(findings, images, tmp_path, monkeypatch):
+    small = ["--batch-size", "16", "--precision", "fp32"]
+    with stop_at(2), pytest.raises(SystemExit):
+        findings.train_and_evaluate("simsiam", 0, tmp_path, str(images), "cpu", small)
+    for _ in range(2):
+        findings.train_and_evaluate("simsiam", 0, tmp_path, str(images), "cpu", small)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    words = ["stop-gradient", "--data", images, "--seeds", 0, "--jobs", 1, "--device", "cpu", "--out", tmp_path, *small]
+    findings.main(list(map(str, words)))
+    first = findings.folder_of(tmp_path, "simsiam", 0)
+    assert [line["step"] for line in metrics(first)] == [1, 2, 3, 6]  # each start saves after its first step
+    assert [line["mode"] for line in records.read(first)] == ["linear", "knn"]
+    table = (tmp_path / "stop-gradient.md").read_text()
+    assert "| simsiam-no-stop-gradient | 0 |" in table and "not evaluated" not in table
+    assert Image.open(tmp_path / "stop-gradient.png").width > 500
