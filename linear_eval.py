@@ -118,7 +118,7 @@ def fit(task: Task, args: argparse.Namespace, bank: Embedded | None = None) -> C
 
     lrs = args.lr or classifiers.finetune_lrs(backbone)  # fine-tuning trains a copy of the whole network
     tuned, head, lr = classifiers.finetune(
-        backbone, train, n_classes, config, args.workers, args.epochs, lrs, bool(args.save), args.precision
+        backbone, train, n_classes, config, args.workers, args.epochs, lrs, args.precision, calibrated=bool(args.save)
     )
     return Classifier(tuned, head, len(train), {"epochs": args.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 

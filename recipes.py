@@ -78,7 +78,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
 
     # Ours: the most accuracy for a few minutes on a GPU, chosen on held-out training data.
     ("sprint", "simclr"): dict(
-        _QUICK, arch="resnet18", batch_size=512, epochs=100, lr=1e-2, warmup_epochs=2, views=4, temperature=0.2,
+        _QUICK, arch="resnet18", batch_size=512, epochs=80, lr=1e-2, warmup_epochs=2, views=4, temperature=0.2,
         hidden_dim=2048, embedding_norm=True),
 
     # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.

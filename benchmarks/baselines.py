@@ -21,7 +21,7 @@ from benchmarks.common import CORES, CPU, rate
 from config import Config, Schedule
 from models import Distill
 from networks import build_backbone
-from twoview import hardware, optim
+from twoview import compiling, hardware, optim
 from twoview.data.dataset import Split
 from twoview.data.loader import TrainingBatches
 from twoview.runs.setup import open_init
@@ -66,12 +66,12 @@ def ours(
     if isinstance(model, Distill):  # a step takes as long, whatever the teacher said
         model.set_targets(torch.randn(len(split), c.embedding_dim, device=device))
 
-    def views() -> Iterator[list[Tensor]]:
+    def batches() -> Iterator[list[Tensor]]:
         for views, items in TrainingBatches(split.to(device), c, compiled=compiled)(range(total), device, workers=0):
             model.items = to_device(items, device)
             yield views
 
-    loop = train.training_loop(model, optimizer, scaler, zip(steps, views(), strict=False), c, schedule, precision)
+    loop = train.training_loop(model, optimizer, scaler, zip(steps, batches(), strict=False), c, schedule, precision)
     return Training(model.encoder.backbone, loop, model)
 
 
@@ -194,7 +194,9 @@ def _lightly(
     model: Any = nn.Sequential(backbone, head)
     model.to(device, memory_format=layout)
     if compiled:
-        model.compile()
+        for network in model:
+            compiling.compile_network(network)
+    torch.backends.cudnn.benchmark = True
     optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
     criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 

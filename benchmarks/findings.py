@@ -4,7 +4,7 @@ python -m benchmarks.findings --data CIFAR10_FOLDER                        # eve
 python -m benchmarks.findings stop-gradient --data CIFAR10_FOLDER --seeds 0
 
 Each claim ends as CLAIM.md, which is compare.py's table, and some as CLAIM.png too. Claims share their runs, and the
-same command goes on where it stopped. Flags that it does not know go to train.py.
+same command goes on where it stopped. Flags that it does not know go to train.py, unless a variant sets them.
 """
 
 import io
@@ -91,7 +91,7 @@ def train_and_evaluate(variant: str, seed: int, out: Path, data: str, device: st
     """Whatever of it is not done yet. What the scripts say goes to a file beside the run."""
     folder = folder_of(out, variant, seed)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    words = [*COMMON.split(), "--method", *variant.split(), "--data", data, "--seed", str(seed), *more]
+    words = [*COMMON.split(), *more, "--method", *variant.split(), "--data", data, "--seed", str(seed)]
     with open(folder.with_suffix(".log"), "a") as log, redirect_stdout(log), redirect_stderr(log):
         try:
             train.main([*words, "--device", device, "--out", str(folder), "--resume"])
@@ -99,9 +99,12 @@ def train_and_evaluate(variant: str, seed: int, out: Path, data: str, device: st
             if any("diverged" in line for line in read_lines(folder / "metrics.jsonl")):
                 return  # which is a finding, and the table says so
             raise
-        evaluations = [*EVALUATIONS, *MORE_EVALUATIONS.get(variant, ())]
-        for flags in evaluations[len(records.read(folder)) :]:
-            linear_eval.main([str(folder), *flags.split(), "--device", device, "--workers", "0"])
+        done = {(line["mode"], line["features"], line["random_init"]) for line in records.read(folder)}
+        for flags in *EVALUATIONS, *MORE_EVALUATIONS.get(variant, ()):
+            words = [str(folder), *flags.split(), "--device", device, "--workers", "0"]
+            args = linear_eval.build_parser().parse_args(words)
+            if (args.mode, args.features, args.random_init) not in done:
+                linear_eval.main(words)
 
 
 def report(claim: str, seeds: Sequence[int], out: Path) -> None:
@@ -127,22 +130,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := set(claims) - set(CLAIMS):
         flags.error(f"there is no claim {min(unknown)}: choose from {', '.join(CLAIMS)}")
 
-    variants = dict.fromkeys(variant for claim in claims for variant in CLAIMS[claim])
+    seeds_left = {variant: len(args.seeds) for claim in claims for variant in CLAIMS[claim]}
     context, threads = multiprocessing.get_context("spawn"), max(1, CORES // args.jobs)
     pool = ProcessPoolExecutor(args.jobs, context, initializer=torch.set_num_threads, initargs=(threads,))
     jobs = {
-        pool.submit(train_and_evaluate, variant, seed, out, args.data, args.device, more): f"{variant}, seed {seed}"
-        for variant in variants
+        pool.submit(train_and_evaluate, variant, seed, out, args.data, args.device, more): (variant, seed)
+        for variant in seeds_left
         for seed in args.seeds
     }
     try:
         for count, job in enumerate(as_completed(jobs), start=1):
             job.result()
-            print(f"{count} of {len(jobs)}: {jobs[job]}", flush=True)
+            variant, seed = jobs[job]
+            print(f"{count} of {len(jobs)}: {variant}, seed {seed}", flush=True)
+            seeds_left[variant] -= 1
+            for claim in claims:
+                if variant in CLAIMS[claim] and not any(seeds_left[each] for each in CLAIMS[claim]):
+                    report(claim, args.seeds, out)
     finally:
         pool.shutdown(cancel_futures=True)
-    for claim in claims:
-        report(claim, args.seeds, out)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ Each result is saved at once, so a time limit costs the least.
 """
 
 import gc
+import os
 import subprocess
 import sys
 import time
@@ -82,7 +83,8 @@ class Benchmark:
 
     def tests(self) -> None:
         in_parallel = ["-n", str(min(CORES, 8))] if find_spec("xdist") and not self.tiny else []
-        done = subprocess.run([sys.executable, "-m", "pytest", "-q", *in_parallel, "tests/test_gpu.py"], cwd=ROOT)
+        words = [sys.executable, "-m", "pytest", "-q", *in_parallel, "tests/test_gpu.py"]
+        done = subprocess.run(words, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "2"})
         self.results["GPU tests"] = "failed" if done.returncode else "skipped" if self.tiny else "passed"
 
     def peers(self) -> None:
@@ -168,7 +170,7 @@ class Benchmark:
     def _train(self, name: str, *words: object) -> float:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves. Returns its seconds."""
         out = self.results.out / name
-        words += tuple(word for name, value in self._smaller().items() for word in (flag(name), value))
+        words += tuple(word for key, value in self._smaller().items() for word in (flag(key), value))
         words += ("--max-steps", 2) if self.tiny else ()
         done = run(command("train.py", "--data", self.data, "--device", self.device, *words, "--out", out))
         self.results[f"{name}, the monitor's kNN"] = logged(out, "knn_top1")

@@ -18,7 +18,7 @@ def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
     accuracies = np.zeros((len(names), len(names)))
     for pair, folders in pairs.items():
         i, j = map(names.index, pair)
-        probes = [line["top1"] for folder in folders for line in records.read(folder) if line["mode"] == "linear"]
+        probes = [records.read(folder)[0]["top1"] for folder in folders]  # the first evaluation of each
         accuracies[i, j] = accuracies[j, i] = np.mean(probes)
     figure = Figure(figsize=(4.4, 4.2), layout="constrained")
     axes = figure.subplots()

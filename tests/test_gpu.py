@@ -64,7 +64,8 @@ def error(ours, theirs):
 
 
 @pytest.mark.parametrize(("recipe", "method"), ROWS)
-def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, checkpoint, tmp_path):
+def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("twoview.runs.run.as_it_comes", lambda *_: None)  # a verdict at 224 px would take the most time
     words = ["--recipe", recipe, "--eval-every", 1, *(["--teacher", checkpoint] if method == "distill" else [])]
     words += ["--bound", "jsd"] if method == "dim" else []  # InfoNCE leaves a bias no gradient, but Muon takes its sign
     with in_float64():

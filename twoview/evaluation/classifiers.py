@@ -91,8 +91,9 @@ def linear_probe(
         return partial(iter, list(chunks())) if vectors.numel() <= _MAX_COPIED else chunks
 
     def path(rows: np.ndarray, decays: Sequence[float]) -> Iterator[nn.Linear]:
-        head = _zero_head(vectors.shape[1], n_classes, vectors.device)
-        return _logistic_path(head, standardized(rows), int(rows.sum()), decays)
+        head = _zero_head(vectors.shape[1], n_classes, torch.device("cpu"))
+        solutions = _logistic_path(head, standardized(rows), int(rows.sum()), decays)
+        return (copy.deepcopy(solution).to(vectors.device) for solution in solutions)
 
     decay, held_out_scores = 1e-2, {}
     if held_out.any():
@@ -141,14 +142,18 @@ def _solver(head: nn.Linear) -> torch.optim.LBFGS:
 
 
 def _logistic_path(head: nn.Linear, chunks: _Chunks, n: int, decays: Sequence[float]) -> Iterator[nn.Linear]:
-    """Minimise cross-entropy + decay / 2 |W|^2 on n items for each decay in turn, each from the last's solution."""
+    """Minimise cross-entropy + decay / 2 |W|^2 on n items for each decay in turn, each from the last's solution.
+
+    The head is on the CPU, wherever the features are. On a GPU, L-BFGS would wait for it 40 times in each iteration.
+    """
 
     def objective(decay: float) -> Tensor:
         head.zero_grad()
         total = decay / 2 * head.weight.square().sum()
         total.backward()
         for rows, targets in chunks():
-            loss = F.cross_entropy(head(rows), targets, reduction="sum") / n
+            scores = F.linear(rows, head.weight.to(rows.device), head.bias.to(rows.device))
+            loss = F.cross_entropy(scores, targets, reduction="sum").cpu() / n
             loss.backward()
             total = total.detach() + loss.detach()
         return total
@@ -252,8 +257,8 @@ def finetune(
     workers: int = 0,
     epochs: int | None = None,
     lrs: Sequence[float] = FINETUNE_LRS,
-    calibrated: bool = False,
     precision: str | None = None,
+    calibrated: bool = False,
 ) -> tuple[nn.Module, nn.Linear, float]:
     """A trained copy of the backbone, its head, and which of the `lrs` the backbone was trained at."""
     lr, held_out = lrs[len(lrs) // 2], validation_rows(train.labels, train.groups, config.seed)

@@ -168,9 +168,10 @@ def check_flags(args: argparse.Namespace) -> None:
 def describe_evaluation(args: argparse.Namespace, task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
     """All that decides the figure: the weights, the mode's own settings, the labels, and how the files are read."""
     read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
+    trains_as_told = args.precision and args.mode in ("sgd", "finetune")  # and otherwise in bf16, where there is that
     settings = protocol | {
         **({"folds": args.folds} if args.folds else {}),
-        **({"precision": task.precision} if task.precision != "fp32" else {}),
+        **({"precision": task.precision} if task.precision != "fp32" or trains_as_told else {}),
         "data": sources.locate(args.data or task.config.data),
         "train_data": task.train.labelled_fingerprint(),
         "test_data": task.test.labelled_fingerprint(),

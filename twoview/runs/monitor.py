@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,8 +40,8 @@ def spread(embeddings: Tensor) -> tuple[float, float]:
     The effective rank (exp of the entropy of the singular values) is near 1 if they lie on one line, which a
     final batch norm hides from the first figure.
     """
-    rows = embeddings[:: math.ceil(len(embeddings) / _SPREAD_ROWS)]
-    z = F.normalize(rows.cpu().double(), dim=1)
+    rows = np.random.default_rng(0).permutation(len(embeddings))[:_SPREAD_ROWS]  # a stride would repeat images' views
+    z = F.normalize(embeddings[rows].cpu().double(), dim=1)
     z -= z.mean(dim=0)
     # The squared singular values are the eigenvalues of the smaller Gram matrix. In float32, the roots of its rounding
     # errors would add up to a second dimension.
