@@ -29,12 +29,12 @@ from twoview.files import read_lines, write_atomically
 
 COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0"
 
-# The flags that leave each augmentation in, and those that take it out. Whole images are seen at their own size.
+# The flags that leave each augmentation in, and those that take it out. Without crops, a network learns from whole
+# images at 24 px, so it is evaluated on those.
 AUGMENTATIONS = {
-    "crop": ("", "--min-crop 1 --image-size 32 --eval-size 32"),
+    "crop": ("", "--min-crop 1 --eval-size 24"),
     "colour": ("", "--jitter-prob 0 --gray-prob 0"),
     "blur": ("--blur-prob 0.5 0.5", ""),
-    "rotate": ("--turn-prob 1", ""),
 }
 
 
@@ -48,31 +48,18 @@ PAIRS = {(a, b): f"simclr {only(a, b)}" for a, b in combinations_with_replacemen
 CLAIMS: dict[str, list[str]] = {
     "augmentations": list(PAIRS.values()),
     "head": ["simclr", "simclr --head-layers 1", "simclr-no-head"],
-    "temperature": [
-        *("simclr --temperature 0.05", "simclr", "simclr --temperature 0.5", "simclr --temperature 1"),
-        *("simclr-no-l2 --temperature 10", "simclr-no-l2 --temperature 100"),
-    ],
-    "length": [
-        f"simclr{batch}{epochs}"
-        for epochs in ("", " --epochs 8")
-        for batch in (" --batch-size 64", "", " --batch-size 1024")
-    ],
-    "momentum": [
-        *("moco --momentum 0", "moco", "moco --momentum 0.99", "moco --momentum 0.999"),
-        *("moco --queue-size 16", "moco --queue-size 256", "moco --queue-size 16384"),
-    ],
-    "shuffling": [f"{method} --epochs 8 --eval-every 1" for method in ("moco", "moco-no-shuffle")],
-    "predictor": [
-        *("byol", "byol-no-predictor"),
-        *(f"byol --momentum {m} --no-rising-momentum" for m in (0, 0.9, 0.99, 1)),
-    ],
+    "temperature": ["simclr --temperature 0.05", "simclr", "simclr --temperature 1", "simclr-no-l2 --temperature 10"],
+    "length": ["simclr --batch-size 32", "simclr", "simclr --batch-size 1024", "simclr --epochs 4"],
+    "momentum": ["moco", "moco --momentum 0", "moco --queue-size 16"],
+    "shuffling": ["moco", "moco-no-shuffle"],
+    "predictor": ["byol", "byol-no-predictor", "byol --momentum 0 --no-rising-momentum"],
     "robustness": [
         method + change for method in ("simclr", "byol") for change in ("", " --batch-size 32", " " + only("crop"))
     ],
     "stop-gradient": ["simsiam", "simsiam-no-stop-gradient"],
 }
 CURVES = {
-    "shuffling": ("positive_wins", "knn_top1"),
+    "shuffling": ("positive_wins", "loss"),
     "predictor": ("embedding_std", "effective_rank"),
     "stop-gradient": ("loss", "embedding_std", "effective_rank"),
 }

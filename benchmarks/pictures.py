@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from twoview.evaluation import records
 from twoview.files import read_lines
 
-_TITLES = {"positive_wins": "pretext accuracy", "knn_top1": "the monitor's kNN accuracy, %"}
+_TITLES = {"positive_wins": "pretext accuracy"}
 
 
 def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
