@@ -76,11 +76,6 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,
         temperature=0.07, head_layers=1, embedding_norm=True),
 
-    # Ours: the most accuracy for a few minutes on a GPU, chosen on held-out training data.
-    ("sprint", "simclr"): dict(
-        _QUICK, arch="resnet18", batch_size=512, epochs=80, lr=1e-2, warmup_epochs=2, views=4, temperature=0.2,
-        hidden_dim=2048, embedding_norm=True),
-
     # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
     ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
     ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),

@@ -10,10 +10,11 @@ same command goes on where it stopped. Flags that it does not know go to train.p
 import io
 import multiprocessing
 import re
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from contextlib import redirect_stderr, redirect_stdout
-from itertools import combinations_with_replacement
+from functools import partial
+from itertools import combinations_with_replacement, islice
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ import linear_eval
 import train
 from benchmarks import pictures
 from benchmarks.common import CORES, parser
+from twoview import cli
 from twoview.evaluation import records
 from twoview.files import read_lines, write_atomically
 
@@ -94,6 +96,19 @@ def train_and_evaluate(variant: str, seed: int, out: Path, data: str, device: st
                 linear_eval.main(words)
 
 
+def in_parallel(work: Callable[[str, int], None], runs: list[tuple[str, int]], jobs: int) -> Iterator[tuple[str, int]]:
+    """Yields each run as it ends. None waits in the pool, which would start it even after Ctrl-C."""
+    context, threads = multiprocessing.get_context("spawn"), max(1, CORES // jobs)
+    with ProcessPoolExecutor(jobs, context, initializer=torch.set_num_threads, initargs=(threads,)) as pool:
+        waiting = iter(runs)
+        running = {pool.submit(work, *run): run for run in islice(waiting, jobs)}
+        while running:
+            for job in wait(running, return_when=FIRST_COMPLETED).done:
+                job.result()
+                yield running.pop(job)
+                running |= {pool.submit(work, *run): run for run in islice(waiting, 1)}
+
+
 def report(claim: str, seeds: Sequence[int], out: Path) -> None:
     runs = {variant: [folder_of(out, variant, seed) for seed in seeds] for variant in CLAIMS[claim]}
     with redirect_stdout(table := io.StringIO()):
@@ -110,7 +125,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, data=None)
     flags.add_argument("claims", nargs="*", metavar="CLAIM", help=f"{', '.join(CLAIMS)} (default: all)")
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    flags.add_argument("--jobs", type=int, default=min(CORES, 8), help="runs at a time (default: %(default)s)")
+    flags.add_argument(
+        "--jobs", type=cli.number(int, 1), default=min(CORES, 8), help="runs at a time (default: %(default)s)"
+    )
     flags.add_argument("--device", default="auto")
     args, more = flags.parse_known_args(argv)
     claims, out = args.claims or list(CLAIMS), args.out or Path("runs", "findings")
@@ -118,24 +135,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags.error(f"there is no claim {min(unknown)}: choose from {', '.join(CLAIMS)}")
 
     seeds_left = {variant: len(args.seeds) for claim in claims for variant in CLAIMS[claim]}
-    context, threads = multiprocessing.get_context("spawn"), max(1, CORES // args.jobs)
-    pool = ProcessPoolExecutor(args.jobs, context, initializer=torch.set_num_threads, initargs=(threads,))
-    jobs = {
-        pool.submit(train_and_evaluate, variant, seed, out, args.data, args.device, more): (variant, seed)
-        for variant in seeds_left
-        for seed in args.seeds
-    }
-    try:
-        for count, job in enumerate(as_completed(jobs), start=1):
-            job.result()
-            variant, seed = jobs[job]
-            print(f"{count} of {len(jobs)}: {variant}, seed {seed}", flush=True)
-            seeds_left[variant] -= 1
-            for claim in claims:
-                if variant in CLAIMS[claim] and not any(seeds_left[each] for each in CLAIMS[claim]):
-                    report(claim, args.seeds, out)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    runs = [(variant, seed) for variant in seeds_left for seed in args.seeds]
+    work = partial(train_and_evaluate, out=out, data=args.data, device=args.device, more=more)
+    for count, (variant, seed) in enumerate(in_parallel(work, runs, args.jobs), start=1):
+        print(f"{count} of {len(runs)}: {variant}, seed {seed}", flush=True)
+        seeds_left[variant] -= 1
+        for claim in claims:
+            if variant in CLAIMS[claim] and not any(seeds_left[each] for each in CLAIMS[claim]):
+                report(claim, args.seeds, out)
 
 
 if __name__ == "__main__":

@@ -39,15 +39,18 @@ from twoview.weights.saved import save_backbone
 
 _SPEED = ("tests", "peers", "compiled", "methods", "memory")
 # Beside `cifar`'s methods: of each other recipe, the row whose log costs the most, as its embedding is the widest.
-_OTHER_ROWS = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill"), ("sprint", "simclr")]
+_OTHER_ROWS = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill")]
 _OTHER_ROWS += [("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow"), ("librispeech", "cpc")]
+# For the most accuracy in a few minutes: `quick`'s optimiser and small views, with a ResNet-18 and four views. Untuned.
+_SPRINT: dict[str, Any] = dict(recipe="quick", arch="resnet18", batch_size=512, views=4, hidden_dim=2048)
+_SPRINT |= dict(lr=1e-2, warmup_epochs=2, temperature=0.2)
 
 
 @dataclass(frozen=True)
 class Benchmark:
     data: str
     split: Split
-    epochs: int | None
+    epochs: int
     tiny: bool
     device: torch.device
     results: Results
@@ -154,12 +157,11 @@ class Benchmark:
         return round(torch.cuda.max_memory_allocated() / 1e6)
 
     def training(self) -> None:
-        """`sprint`, then a small student of its network, then tuned lightly for as long as `sprint` took."""
-        length = ["--epochs", self.epochs] if self.epochs else []
-        allowed = self._train("twoview", "--recipe", "sprint", *length, *([] if self.tiny else ["--compile"]))
-        self._train("student", "--recipe", "quick", "--teacher", self.results.out / "twoview", "--epochs", 2)
+        """SimCLR, then a small student of its network, then tuned lightly for as long as the first took."""
+        allowed = self._train("twoview", _SPRINT | {"epochs": self.epochs}, *([] if self.tiny else ["--compile"]))
+        self._train("student", {"recipe": "quick", "teacher": self.results.out / "twoview", "epochs": 2})
 
-        c = self._settings(recipe="sprint")
+        c = config.resolve(**_SPRINT | self._smaller())
         lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
         steps = sum(1 for _ in lightly.steps)
         save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, None)
@@ -167,10 +169,10 @@ class Benchmark:
             "epochs": round(steps * c.batch_size / len(self.split), 1)
         } | self._top1(path)
 
-    def _train(self, name: str, *words: object) -> float:
+    def _train(self, name: str, settings: dict[str, Any], *words: object) -> float:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves. Returns its seconds."""
         out = self.results.out / name
-        words += tuple(word for key, value in self._smaller().items() for word in (flag(key), value))
+        words += tuple(word for key, value in (settings | self._smaller()).items() for word in (flag(key), value))
         words += ("--max-steps", 2) if self.tiny else ()
         done = run(command("train.py", "--data", self.data, "--device", self.device, *words, "--out", out))
         self.results[f"{name}, the monitor's kNN"] = logged(out, "knn_top1")
@@ -189,7 +191,7 @@ class Benchmark:
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--parts", nargs="+", choices=(*_SPEED, "training"), default=_SPEED)
-    flags.add_argument("--epochs", type=int, help="of the training part (default: the recipe's)")
+    flags.add_argument("--epochs", type=int, default=80, help="of the training part")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args()
     device = hardware.pick_device("cpu" if args.tiny else "cuda")

@@ -63,7 +63,9 @@ def _checkout(commit: str, folder: Path) -> Path:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--methods", nargs="+", default=[m for r, m in RECIPES if r == "quick" and m != "cpc"])
+    flags.add_argument(
+        "--methods", nargs="+", default=[m for r, m in RECIPES if r == "quick" and m not in ("cpc", "distill")]
+    )
     flags.add_argument("--against", metavar="COMMIT")
     flags.add_argument("--rounds", type=int, default=15)
     args = flags.parse_args()
