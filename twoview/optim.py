@@ -103,6 +103,7 @@ def _scale_to_norm_(updates: Any, weights: list[Tensor], fraction: float) -> Non
     """Give each update `fraction` of its weight's norm, unless either norm is zero."""
     w_norm, u_norm = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(updates))
     ratio = torch.where((w_norm > 0) & (u_norm > 0), fraction * w_norm / u_norm, 1.0)
+    # This is a launch for each tensor. Floats would wait for the GPU, and one flat tensor would copy all the updates.
     torch._foreach_mul_(updates, ratio.unbind())
 
 
