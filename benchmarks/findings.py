@@ -51,7 +51,7 @@ CLAIMS: dict[str, list[str]] = {
     "augmentations": list(PAIRS.values()),
     "head": ["simclr", "simclr --head-layers 1", "simclr-no-head"],
     "temperature": ["simclr --temperature 0.05", "simclr", "simclr --temperature 1", "simclr-no-l2 --temperature 10"],
-    "length": ["simclr --batch-size 32", "simclr", "simclr --batch-size 1024", "simclr --epochs 4"],
+    "length": ["simclr --batch-size 32", "simclr", "simclr --batch-size 1024", "simclr --epochs 1"],
     "momentum": ["moco", "moco --momentum 0", "moco --queue-size 16"],
     "shuffling": ["moco", "moco-no-shuffle"],
     "predictor": ["byol", "byol-no-predictor", "byol --momentum 0 --no-rising-momentum"],

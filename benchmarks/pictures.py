@@ -22,9 +22,9 @@ def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
         accuracies[i, j] = accuracies[j, i] = np.mean(probes)
     figure = Figure(figsize=(4.4, 4.2), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(accuracies, cmap="Blues")
+    axes.imshow(accuracies, cmap="Blues")
     for (i, j), accuracy in np.ndenumerate(accuracies):
-        colour = "white" if image.norm(accuracy) > 0.6 else "black"
+        colour = "white" if accuracy > accuracies.min() + 0.6 * np.ptp(accuracies) else "black"
         axes.text(j, i, f"{accuracy:.1f}", ha="center", va="center", color=colour, size=13)
     axes.set_xticks(range(len(names)), names)
     axes.set_yticks(range(len(names)), names)

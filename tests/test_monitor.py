@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from twoview.runs import monitor
-from twoview.runs.monitor import Monitor, spread
+from twoview.runs.monitor import Monitor, has_collapsed, spread
 
 from helpers import metrics
 
@@ -48,3 +48,10 @@ def test_the_speed_pays_for_the_logs_and_not_for_the_knn_checks(tmp_path, monkey
         watching.write(step, figures | takes(100 if check else 3, check))  # a check, or a save
     watching.close()
     assert [line["images_per_second"] for line in metrics(tmp_path)] == [60 / (1 + 2), 60 / (3 + 1 + 2), 60 / (1 + 2)]
+
+
+def test_embeddings_that_crowd_into_a_few_directions_have_collapsed_and_an_untrained_heads_have_not():
+    """The first is how BYOL ends without its predictor. The second is as close to one point, but in every direction."""
+    point, noise = torch.randn(64), torch.randn(256, 64)
+    crowded, untrained = point + noise[:, :3] @ torch.randn(3, 64) / 7, point + noise / 4
+    assert [has_collapsed(*spread(z), 256, 64) for z in (crowded, untrained, noise)] == [True, False, False]

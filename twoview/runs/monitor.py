@@ -51,6 +51,12 @@ def spread(embeddings: Tensor) -> tuple[float, float]:
     return z.std(dim=0).mean().item(), torch.special.entr(fractions).sum().exp().item()
 
 
+def has_collapsed(std: float, rank: float, N: int, D: int) -> bool:
+    """One of the two signs is near its floor, or both have fallen far. A small batch or embedding caps the rank."""
+    of_healthy, few = std * math.sqrt(D), min(N, D) / 8
+    return of_healthy < 0.1 or rank < min(2, few) or (of_healthy < 0.4 and rank < min(5, few))
+
+
 def _duration(seconds: float) -> str:
     for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
         if seconds >= 1.5 * length:
@@ -138,7 +144,7 @@ class Monitor:
         if not rows.isfinite().all():
             return {}
         std, rank = spread(rows)
-        collapsed = std < 0.1 / math.sqrt(rows.shape[1]) or rank < min(2, min(rows.shape) / 8)
+        collapsed = has_collapsed(std, rank, *rows.shape)
         if collapsed and not self._collapsed:
             console.warn(
                 f"the embeddings have collapsed at step {step} (std {std:.2g}, effective rank {rank:.1f}). "
