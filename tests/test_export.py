@@ -123,6 +123,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(checkpoint, images, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_half_precision_is_asked_for_and_never_served_in_place_of_full(checkpoint, photos, tmp_path, evaluate):
     def embeddings(name, *words):
         call(

@@ -124,6 +124,13 @@ def inside(event, *names):
     return bool(event.cpu_parent) and (event.cpu_parent.name.startswith(names) or inside(event.cpu_parent, *names))
 
 
+def test_compiling_keeps_a_loss_that_a_program_has_put_in_place_of_ours(monkeypatch):
+    monkeypatch.setattr(losses, "nt_xent", mine := lambda *_, **options: torch.tensor(7.0))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    model = train.build(config.resolve(), CPU, "fp32", compiled=True)[0]
+    assert model(torch.randn(2, 4, 3, 16, 16)) == 7 and losses.nt_xent is mine
+
+
 @pytest.mark.parametrize(("kind", "method"), [("photos", "simclr"), ("sounds", "cpc")])
 def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, request, monkeypatch):
     c = config.resolve(method, batch_size=30)

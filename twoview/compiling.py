@@ -35,11 +35,13 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _in_place_of(module: ModuleType, plain: _Functions, compiled: _Functions) -> Iterator[None]:
-    vars(module).update(compiled)
+    """A function that the user's program has replaced with its own stays as it is."""
+    names = [name for name in plain if getattr(module, name) is plain[name]]
+    vars(module).update({name: compiled[name] for name in names})
     try:
         yield
     finally:
-        vars(module).update(plain)
+        vars(module).update({name: plain[name] for name in names})
 
 
 def compile_network(network: nn.Module) -> None:

@@ -29,7 +29,7 @@ _OWN_NAMES += ("knn_top1", "probe_top1", "probe_train_top1", "diverged")
 
 
 def usual_log_interval(device: torch.device) -> int:
-    """A log waits for the device and takes some milliseconds, which on a GPU is as long as a small network's step."""
+    """A log waits for the device and takes some milliseconds, which on a GPU can be a small network's step."""
     return 100 if device.type == "cuda" else 20
 
 
