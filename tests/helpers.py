@@ -1,7 +1,6 @@
 """Small data and small runs for the tests."""
 
 import functools
-import itertools
 import json
 import os
 import signal
@@ -19,11 +18,6 @@ from PIL import Image
 
 import train
 import utils
-from augment import to_device
-from config import Schedule
-from twoview.data.dataset import Split
-from twoview.data.loader import TrainingBatches
-from twoview.runs.probe import OnlineProbe
 from utils import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -134,38 +128,6 @@ def adapt(method, data, out, *more):
     del words[words.index("--recipe") : words.index("--recipe") + 2]
     train.main(words)
     return torch.load(out / "checkpoint.pt")
-
-
-def stepper(parts, c, precision="fp32", schedule=None):
-    """A function from views to their loss, by the next step of the real loop. `parts` is from `train.build`."""
-    given = []
-    batches = ((step, given.pop()) for step in itertools.count())
-    loop = train.training_loop(*parts, batches, c, schedule or Schedule(10, 100, 0), precision)
-    return lambda views: given.append(views) or next(loop)[0]
-
-
-def whole_stepper(parts, c, device, precision="fp32", compiled=False):
-    """A function that does all that a run does for its next step: the views, the step and the online probe."""
-    model, step, labels = parts[0], stepper(parts, c, precision), torch.arange(64) % 4
-    probe = OnlineProbe(model, labels, 4)
-    if c.is_a("distill"):
-        model.set_targets(torch.randn(64, c.embedding_dim, device=device))
-    if c.audio:
-        clips = [torch.randn(c.batch_size, 1600, device=device), torch.full((c.batch_size,), 1600, device=device)]
-        batches = itertools.repeat((clips, np.arange(c.batch_size)))
-    else:
-        split = Split(labels, torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8, device=device))
-        batches = TrainingBatches(split, c, compiled=compiled)(range(100), device, workers=0)
-    label_of = labels.numpy()
-
-    def whole_step():
-        views, items = next(batches)
-        model.set_batch(*to_device(np.stack([items, label_of[items]]), device))
-        loss = step(views)
-        assert probe.step(items, 1.0)
-        return loss
-
-    return whole_step
 
 
 @contextmanager

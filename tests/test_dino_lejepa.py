@@ -11,11 +11,12 @@ import losses
 import models
 import train
 import twoview
+from benchmarks.launches import stepper
 from models import build_method
 from twoview import optim
 from twoview.scaler import LossScaler
 
-from helpers import assert_identical, metrics, run, stepper, stop_at
+from helpers import assert_identical, metrics, run, stop_at
 
 
 def test_dino_follows_its_formula():

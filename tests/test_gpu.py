@@ -11,6 +11,7 @@ import config
 import export
 import linear_eval
 import train
+from benchmarks.launches import whole_stepper
 from models import build_method
 from networks import build_backbone
 from recipes import RECIPES
@@ -31,7 +32,6 @@ from helpers import (
     run,
     stop_at,
     torchrun,
-    whole_stepper,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

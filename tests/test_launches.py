@@ -1,49 +1,28 @@
 """What would leave a GPU idle, counted on the CPU: tensor operations, compilations, and bytes read ahead."""
 
-from functools import partial
-
 import pytest
 import torch
-from torch.profiler import profile, record_function
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import augment
 import config
 import losses
 import train
+from benchmarks.launches import Operations, eager, outside_graphs
 from networks import PatchEncoder, SequenceEncoder
 from twoview.data import loader, sources
 from twoview.data.loader import TrainingBatches
 from twoview.runs.run import Run
 
-from helpers import METHODS, assert_identical, in_float64, metrics, relative_error, run, slow, whole_stepper
+from helpers import METHODS, assert_identical, in_float64, metrics, relative_error, run, slow
 
 CPU = torch.device("cpu")
-
-
-class Operations(TorchDispatchMode):
-    """The operations that are a launch on a GPU: all but views, allocations and the profiler's marks."""
-
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is torch.ops.aten._foreach_mul_.List:  # by a list of scalars, it is a launch for each
-            self.count += len(args[1])
-        elif function.namespace == "aten" and function.__name__.split(".")[0] not in ("empty", "_unsafe_view"):
-            self.count += not function.is_view
-        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
 def test_the_operations_of_a_whole_cifar_step(method, limit):
     """The EMA, which is written out, may add two for each of the encoder's parameters."""
-    c = config.resolve(method, "cifar", batch_size=16, image_size=8)
-    step = whole_stepper(parts := train.build(c, CPU, "fp32"), c, CPU)
-    step()  # this one makes the optimiser's state
-    with Operations() as operations:
-        step()
-    ema = 0 if method == "simclr" else 2 * len(list(parts[0].encoder.parameters()))
-    assert 0.9 * limit < operations.count - ema <= limit
+    total, ema = eager(config.resolve(method, "cifar", batch_size=16, image_size=8))
+    assert 0.9 * limit < total - ema <= limit
 
 
 @pytest.mark.slow
@@ -87,10 +66,10 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
     words = ["--max-steps", 5, "--eval-every", 1, "--log-every", 2]
     words += ["--local-views", 2, "--blur-prob", 0.5, 0.1, "--solarize-prob", 0, 0.2] if method == "dino" else []
     with in_float64():
-        eager = run(method, data, tmp_path / "eager", *words)
+        plain_run = run(method, data, tmp_path / "eager", *words)
         monkeypatch.setattr(Run, "record_step", lambda *given: so_far.append(len(graphs)) or record_step(*given))
         compiled = run(method, data, tmp_path / "compiled", *words, "--compile")
-    assert relative_error(compiled["model"], eager["model"]) < 1e-6
+    assert relative_error(compiled["model"], plain_run["model"]) < 1e-6
     assert so_far == [len(graphs)] * 5 and graphs
     logs = [[line | {"images_per_second": 0} for line in metrics(tmp_path / name)] for name in ("eager", "compiled")]
     assert logs[0] == [pytest.approx(line, rel=1e-5) for line in logs[1]]
@@ -102,26 +81,9 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
 
 
 @pytest.mark.slow
-def test_compiling_leaves_few_operations_of_the_forward_pass_outside_its_graphs(monkeypatch):
-    """The views, the networks and the loss. A dispatch mode would turn compiling off, so the profiler counts."""
-
-    def backend(graph, _):
-        return record_function("graph")(graph.forward)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    c, split = config.resolve(batch_size=16), sources.load("sample").train
-    model, batches = train.build(c, CPU, "fp32", compiled=True)[0], TrainingBatches(split, c, compiled=True)
-    views = (views for views, _ in batches(range(2), CPU, 0))
-    model(next(views))
-    with profile() as profiler:
-        model(next(views))
-    outside = [e.name for e in profiler.events() if e.name.startswith("aten::") and not inside(e, "graph", "aten::")]
-    assert "aten::index" in outside and len(outside) < 100
-
-
-def inside(event, *names):
-    return bool(event.cpu_parent) and (event.cpu_parent.name.startswith(names) or inside(event.cpu_parent, *names))
+def test_compiling_leaves_few_operations_of_a_whole_step_outside_its_graphs():
+    c = config.resolve("simclr", "cifar", arch="quick", batch_size=16, image_size=8)
+    assert 30 < outside_graphs(c) < 100  # the optimiser and the online probe stay eager
 
 
 def test_compiling_keeps_a_loss_that_a_program_has_put_in_place_of_ours(monkeypatch):

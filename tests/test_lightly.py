@@ -13,9 +13,10 @@ from torch import nn
 import config
 import train
 import utils
+from benchmarks.launches import stepper
 from config import Schedule
 
-from helpers import in_float64, stepper
+from helpers import in_float64
 
 pytest.importorskip("lightly")
 from lightly import loss as lightly_loss

@@ -10,12 +10,13 @@ from torch import nn
 import config
 import train
 import utils
+from benchmarks.launches import stepper
 from config import Schedule
 from models import build_method
 from twoview import optim
 from twoview.weights.upgrade import upgrade
 
-from helpers import in_float64, relative_error, stepper
+from helpers import in_float64, relative_error
 
 CPU = torch.device("cpu")
 

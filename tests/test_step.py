@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import augment
 import config
 import train
+from benchmarks.launches import stepper, whole_stepper
 from config import Schedule
 from models import build_method
 from recipes import RECIPES
@@ -20,7 +21,7 @@ from twoview import batching, optim
 from twoview.runs import settings
 from twoview.scaler import LossScaler
 
-from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stepper, stop_at, sweep, whole_stepper
+from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
 
 CPU = torch.device("cpu")
 

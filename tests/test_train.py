@@ -15,23 +15,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import config
 import losses
 import train
+from benchmarks.launches import stepper
 from config import Schedule
 from twoview.data import sources
 from twoview.data.loader import TrainingBatches
 from twoview.evaluation.knn import KnnCheck
 from twoview.runs import monitor
 
-from helpers import (
-    IMAGE_METHODS,
-    RELATIVES,
-    call,
-    flags,
-    metrics,
-    refusal,
-    run,
-    slow,
-    stepper,
-)
+from helpers import IMAGE_METHODS, RELATIVES, call, flags, metrics, refusal, run, slow
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,143 @@
+"""What would leave a GPU idle, measured on the CPU: the operations of a whole step, and the collapse check's time.
+
+python -m benchmarks.launches
+"""
+
+import itertools
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from functorch.compile import make_boxed_func
+from torch import Tensor
+from torch.profiler import profile, record_function
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import config
+import train
+from augment import to_device
+from benchmarks.common import CPU, Results, parser, summary
+from config import Config, Schedule
+from twoview.data.dataset import Split
+from twoview.data.loader import TrainingBatches
+from twoview.runs.monitor import spread
+from twoview.runs.probe import OnlineProbe
+
+Parts = tuple[Any, Any, Any]  # what `train.build` returns
+
+# The profiler's names for what launches nothing, unless it has to copy.
+_FREE = """alias as_strided chunk contiguous detach detach_ empty expand expand_as flatten item lift_fresh mT narrow
+    numpy_T permute reshape resolve_conj resolve_neg result_type select slice split split_with_sizes squeeze t to
+    transpose unbind unflatten unsqueeze view view_as _unsafe_view"""
+
+
+def stepper(
+    parts: Parts, c: Config, precision: str = "fp32", schedule: Schedule | None = None
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """A function from views to their loss, by the next step of the real loop."""
+    given: list[Sequence[Tensor]] = []
+    batches = ((step, given.pop()) for step in itertools.count())
+    loop = train.training_loop(*parts, batches, c, schedule or Schedule(10, 100, 0), precision)
+
+    def step(views: Sequence[Tensor]) -> Tensor:
+        given.append(views)
+        return next(loop)[0]
+
+    return step
+
+
+def whole_stepper(
+    parts: Parts, c: Config, device: torch.device, precision: str = "fp32", compiled: bool = False
+) -> Callable[[], Tensor]:
+    """A function that does all that a run does for its next step, on noise: the views, the step and the probe."""
+    model, step, labels = parts[0], stepper(parts, c, precision), torch.arange(64) % 4
+    probe, label_of = OnlineProbe(model, labels, 4), labels.numpy()
+    if c.is_a("distill"):
+        model.set_targets(torch.randn(64, c.embedding_dim, device=device))
+    batches: Iterator[tuple[list[Tensor], np.ndarray]]
+    if c.audio:
+        clips = [torch.randn(c.batch_size, 1600, device=device), torch.full((c.batch_size,), 1600, device=device)]
+        batches = itertools.repeat((clips, np.arange(c.batch_size)))
+    else:
+        split = Split(labels, torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8, device=device))
+        batches = TrainingBatches(split, c, compiled=compiled)(range(100), device, workers=0)
+
+    def whole_step() -> Tensor:
+        views, items = next(batches)
+        model.set_batch(*to_device(np.stack([items, label_of[items]]), device))
+        loss = step(views)
+        assert probe.step(items, 1.0)
+        return loss
+
+    return whole_step
+
+
+class Operations(TorchDispatchMode):
+    """The operations that are a launch on a GPU: all but views, allocations and the profiler's marks."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten._foreach_mul_.List:  # by a list of scalars, it is a launch for each
+            self.count += len(args[1])
+        elif function.namespace == "aten" and function.__name__.split(".")[0] not in ("empty", "_unsafe_view"):
+            self.count += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+def eager(c: Config) -> tuple[int, int]:
+    """The operations of a whole step, and those of them that are the EMA's: two for each parameter that it moves."""
+    step = whole_stepper(parts := train.build(c, CPU, "fp32"), c, CPU)
+    step()  # this one makes the optimiser's state
+    with Operations() as operations:
+        step()
+    return operations.count, 2 * len(list(parts[0].encoder.parameters())) if c.method in ("moco", "byol") else 0
+
+
+def outside_graphs(c: Config) -> int:
+    """The operations that `--compile` leaves eager. A dispatch mode would turn compiling off: the profiler counts."""
+    from torch._dynamo.backends.common import aot_autograd  # takes seconds to import
+
+    def marked(graph: Any, inputs: Any) -> Any:
+        return make_boxed_func(record_function("graph")(graph.forward))
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=marked, keep_inference_input_mutations=True)  # marks backward graphs too
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+        step = whole_stepper(train.build(c, CPU, "fp32", compiled=True), c, CPU, compiled=True)
+        step()
+    with profile() as profiler:
+        step()
+    return sum(_launches(event) and not _nested(event) for event in profiler.events() or ())
+
+
+def _launches(event: Any) -> bool:
+    space, _, name = event.name.partition("::")
+    copies = any(child.name in ("aten::_to_copy", "aten::clone") for child in event.cpu_children)
+    return space == "aten" and (name not in _FREE.split() or copies)
+
+
+def _nested(event: Any) -> bool:
+    """In a compiled graph, or in another operation."""
+    parent = event.cpu_parent
+    return parent is not None and (parent.name.startswith(("graph", "aten::")) or _nested(parent))
+
+
+def collapse_check(c: Config) -> dict[str, float]:
+    """Its milliseconds on the embeddings of one step."""
+    embeddings = torch.randn(c.views * c.batch_size, c.embedding_dim)
+    return summary([1000 * seconds for seconds in timeit.repeat(partial(spread, embeddings), number=1, repeat=9)])
+
+
+if __name__ == "__main__":
+    results = Results(parser(__doc__).parse_args().out, "launches")
+    torch.set_num_threads(1)
+    results["collapse check of imagenet barlow, ms"] = collapse_check(config.resolve("barlow", "imagenet"))
+    for method in "simclr", "byol", "moco":
+        settings = config.resolve(method, "cifar", batch_size=16, image_size=8)  # the counts are those of any size
+        total, ema = eager(settings)
+        results[method] = {"eager": total, "the EMA's": ema, "outside compiled graphs": outside_graphs(settings)}
