@@ -98,6 +98,7 @@ def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Resu
             record("adapt", seed, training.backbone, steps=total, seconds=round(took))
             limit = args.seconds or took
         photos = settings.resolve("simclr", "photos", seed=seed, **network)
+        photos = replace(photos, warmup_epochs=photos.epochs)  # so short a run has the longest warm-up that there is
         peers: dict[str, Any] = {
             "photos": partial(baselines.ours, photos, images, CPU, precision, baselines.ENDLESS, False),
             "lightly": partial(baselines.usual_lightly_from, copy.deepcopy(start), photos, images),

@@ -39,9 +39,10 @@ class Training:
 
 def _steps(c: Config, split: Split, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
     """A schedule, and the steps of it to take: all `total`, or those at which a `clock` of fractions stands."""
+    schedule = Schedule.of(c, len(split))
     if not clock:
-        return replace(Schedule.of(c, len(split)), total_steps=total), range(total)
-    warmup = ENDLESS if c.warmup_epochs else 0  # so short a run has the longest warm-up that there is, if it has any
+        return replace(schedule, total_steps=total), range(total)
+    warmup = ENDLESS * schedule.warmup_steps // schedule.total_steps  # the same share of the run
     return Schedule(ENDLESS, ENDLESS, warmup), (int(fraction * ENDLESS) for fraction in clock)
 
 

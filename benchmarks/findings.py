@@ -7,9 +7,11 @@ Each claim ends as CLAIM.md, which is compare.py's table, and some as CLAIM.png 
 same command goes on where it stopped. Flags that it does not know go to train.py, unless a variant sets them.
 """
 
+import argparse
 import io
 import multiprocessing
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from contextlib import redirect_stderr, redirect_stdout
@@ -29,7 +31,7 @@ from twoview import cli
 from twoview.evaluation import records
 from twoview.files import read_lines, write_atomically
 
-COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0"
+COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0 --precision fp32"
 
 # The flags that leave each augmentation in, and those that take it out. Without crops, a network learns from whole
 # images at 24 px, so it is evaluated on those.
@@ -121,7 +123,8 @@ def report(claim: str, seeds: Sequence[int], out: Path) -> None:
         pictures.curves(runs, CURVES[claim], out / f"{claim}.png")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our arguments, and train.py's. The claims come first, or the value of a flag of its would be taken for one."""
     flags = parser(__doc__, data=None)
     flags.add_argument("claims", nargs="*", metavar="CLAIM", help=f"{', '.join(CLAIMS)} (default: all)")
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -129,11 +132,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--jobs", type=cli.number(int, 1), default=min(CORES, 8), help="runs at a time (default: %(default)s)"
     )
     flags.add_argument("--device", default="auto")
-    args, more = flags.parse_known_args(argv)
-    claims, out = args.claims or list(CLAIMS), args.out or Path("runs", "findings")
-    if unknown := set(claims) - set(CLAIMS):
+    args, more = flags.parse_known_args(argv if argv and not argv[0].startswith("-") else [*CLAIMS, *argv])
+    if unknown := set(args.claims) - set(CLAIMS):
         flags.error(f"there is no claim {min(unknown)}: choose from {', '.join(CLAIMS)}")
+    if late := set(more) & set(CLAIMS):
+        flags.error(f"put the claim {min(late)} before the flags")
+    return args, more
 
+
+def main(argv: Sequence[str]) -> None:
+    args, more = parse(argv)
+    claims, out = args.claims, args.out or Path("runs", "findings")
     seeds_left = {variant: len(args.seeds) for claim in claims for variant in CLAIMS[claim]}
     runs = [(variant, seed) for variant in seeds_left for seed in args.seeds]
     work = partial(train_and_evaluate, out=out, data=args.data, device=args.device, more=more)
@@ -146,4 +155,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

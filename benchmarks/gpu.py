@@ -1,4 +1,4 @@
-"""The tests, the speed and the accuracy on one GPU, in two commands of under ten minutes each. It needs no network.
+"""The tests, the speed and the accuracy on one GPU, in two commands sized for ten minutes each. It needs no network.
 
 python -m benchmarks.gpu --data CIFAR10_FOLDER                     # the tests, and the speed beside the peers
 python -m benchmarks.gpu --data CIFAR10_FOLDER --parts training    # the accuracy that a few minutes reach
@@ -161,7 +161,7 @@ class Benchmark:
         allowed = self._train("twoview", _SPRINT | {"epochs": self.epochs}, *([] if self.tiny else ["--compile"]))
         self._train("student", {"recipe": "quick", "teacher": self.results.out / "twoview", "epochs": 2})
 
-        c = config.resolve(**_SPRINT | self._smaller())
+        c = config.resolve(**_SPRINT | self._smaller(), epochs=self.epochs)
         lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
         steps = sum(1 for _ in lightly.steps)
         save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, None)

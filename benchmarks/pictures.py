@@ -18,13 +18,13 @@ def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
     accuracies = np.zeros((len(names), len(names)))
     for pair, folders in pairs.items():
         i, j = map(names.index, pair)
-        probes = [records.read(folder)[0]["top1"] for folder in folders]  # the first evaluation of each
-        accuracies[i, j] = accuracies[j, i] = np.mean(probes)
+        probes = [lines[0]["top1"] for lines in map(records.read, folders) if lines]  # a diverged run has none
+        accuracies[i, j] = accuracies[j, i] = np.mean(probes) if probes else np.nan
     figure = Figure(figsize=(4.4, 4.2), layout="constrained")
     axes = figure.subplots()
     axes.imshow(accuracies, cmap="Blues")
     for (i, j), accuracy in np.ndenumerate(accuracies):
-        colour = "white" if accuracy > accuracies.min() + 0.6 * np.ptp(accuracies) else "black"
+        colour = "white" if accuracy > 0.4 * np.nanmin(accuracies) + 0.6 * np.nanmax(accuracies) else "black"
         axes.text(j, i, f"{accuracy:.1f}", ha="center", va="center", color=colour, size=13)
     axes.set_xticks(range(len(names)), names)
     axes.set_yticks(range(len(names)), names)

@@ -54,6 +54,14 @@ def test_the_comparison_with_lightly(peers, images, tmp_path):
     assert saved(tmp_path)["images a second, quick, batch 8"]["lightly with kornia"]["median"] > 0
 
 
+def test_a_peer_that_follows_the_clock_warms_up_for_the_recipes_share_of_its_time(peers, images):
+    from benchmarks import baselines
+
+    c, split = config.resolve(batch_size=8, epochs=100, warmup_epochs=4, lr=1.0), sources.load(str(images)).train
+    rates = baselines._learning_rates(c, split, baselines.ENDLESS, iter([0.01, 0.04, 0.52]))
+    assert list(rates) == pytest.approx([0.25, 1, 0.5], abs=1e-3)
+
+
 def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
     from benchmarks import fast
 

@@ -69,6 +69,23 @@ def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_pat
     assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
 
 
+def test_flags_for_train_need_no_claim_before_them(findings, capsys):
+    args, more = findings.parse(["--data", "d", "--epochs", "5"])
+    assert args.claims == list(findings.CLAIMS) and more == ["--epochs", "5"]
+    assert findings.parse(["head", "length", "--data", "d", *more])[0].claims == ["head", "length"]
+    with pytest.raises(SystemExit):
+        findings.parse(["--data", "d", "head"])
+    assert "put the claim head before the flags" in capsys.readouterr().err
+
+
+def test_the_augmentations_picture_leaves_out_a_run_with_no_evaluation(findings, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "read", {"a": [{"top1": 50}], "b": [{"top1": 60}], "diverged": []}.get)
+    pairs = {("x", "x"): ["a", "b", "diverged"], ("x", "y"): ["diverged"], ("y", "y"): ["a"]}
+    with mock.patch("matplotlib.axes.Axes.text") as text:
+        findings.pictures.matrix(pairs, tmp_path / "picture.png")
+    assert [call.args[2] for call in text.call_args_list] == ["55.0", "nan", "nan", "50.0"]
+
+
 @pytest.mark.slow
 def test_a_claim_goes_on_where_it_stopped(findings, images, tmp_path, monkeypatch):
     small = ["--batch-size", "16", "--precision", "fp32"]

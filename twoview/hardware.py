@@ -30,7 +30,7 @@ def local_processes() -> int:
 
 
 def usual_workers() -> int:
-    """One for each of this process's cores. Past 32 they decode more than a GPU takes, and only cost memory."""
+    """One for each of this process's cores. The limit of 32 is for the memory that each takes."""
     return min(32, max(1, usable_cores() // local_processes()))
 
 
