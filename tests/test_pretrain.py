@@ -6,6 +6,7 @@ import shutil
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -65,6 +66,27 @@ def test_a_folder_gives_the_commands_run_and_evaluation(images, checkpoint, eval
     assert model.folder == tmp_path and model.history == metrics(tmp_path) and model.finished
     np.testing.assert_array_equal(model.embed(images), twoview.load(checkpoint, device="cpu").embed(images))
     assert twoview.evaluate(model, mode="knn", workers=0) == evaluate(tmp_path, "--mode", "knn")
+
+
+@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", False), ("bf16", True), slow("fp16", False)])
+def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images, tmp_path, precision, inside_autocast):
+    """Inside any autocast block, even one that is off, torch would reuse the first step's half-precision copies."""
+    steps = 8 if precision == "fp16" else 3  # its first steps may overflow
+    expected = run("byol", images, tmp_path / "command", "--precision", precision, "--max-steps", steps)["model"]
+    settings = SMALL | dict(precision=precision, max_steps=steps)
+    with torch.autocast("cpu", torch.float16) if inside_autocast else nullcontext():
+        model = twoview.pretrain(images, "byol", recipe="quick", out=tmp_path / "call", **settings)
+        assert torch.is_autocast_enabled("cpu") == inside_autocast
+    assert_identical(weights(model), expected)
+    assert torch.autocast_increment_nesting() == 1 and torch.autocast_decrement_nesting() == 0
+
+
+def test_fine_tuning_in_bf16_gives_the_commands_classifier(checkpoint, evaluate, tmp_path):
+    settings = dict(mode="finetune", epochs=1, lr=0.01, precision="bf16")
+    evaluate(checkpoint, *(f"--{name}={value}" for name, value in settings.items()), "--save", tmp_path / "command.pt")
+    twoview.evaluate(checkpoint, **settings, save=tmp_path / "call.pt", workers=0, device="cpu")
+    ours, expected = (twoview.load(tmp_path / name, device="cpu").network for name in ("call.pt", "command.pt"))
+    assert_identical(ours.state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize("kind", ["images", slow("photos")])

@@ -70,11 +70,28 @@ def leaving_no_trace(device: torch.device) -> Iterator[None]:
             randomness.restored(device),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autocast(device.type, enabled=False),
+            _outside_autocast(device),
         ):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def _outside_autocast(device: torch.device) -> Iterator[None]:
+    """Turning it off is not enough: torch keeps its half-precision copies of weights until the outermost block ends.
+
+    So inside any block, even a disabled one, every step would compute with the weights of the first.
+    """
+    with torch.autocast(device.type, enabled=False, cache_enabled=True):
+        blocks = 1
+        while torch.autocast_decrement_nesting() > 0:
+            blocks += 1
+        try:
+            yield
+        finally:
+            for _ in range(blocks):
+                torch.autocast_increment_nesting()
 
 
 def workers_for(own: Own, given: int | None) -> int:
