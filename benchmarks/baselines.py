@@ -121,6 +121,7 @@ def lightly(
     workers: int,
     total: int = ENDLESS,
     clock: Iterator[float] | None = None,
+    precision: str = "auto",
 ) -> Training:
     """lightly's transform, head and loss around our backbone.
 
@@ -129,19 +130,17 @@ def lightly(
     """
     c = c if tuned else replace(_usual(c), image_size=32)
     torch.manual_seed(c.seed)
-    views = _lightly_views(c, split, device, workers)
-    return _lightly(
-        build_backbone(c.arch, c.small_stem), c, views, device, tuned, _learning_rates(c, split, total, clock)
-    )
+    views, lrs = _lightly_views(c, split, device, workers), _learning_rates(c, split, total, clock)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, lrs, precision=precision)
 
 
-def kornia(c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False) -> Training:
+def kornia(
+    c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False, precision: str = "auto"
+) -> Training:
     """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
     torch.manual_seed(c.seed)
-    views = kornia_views(c, split, device)
-    return _lightly(
-        build_backbone(c.arch, c.small_stem), c, views, device, True, _learning_rates(c, split, total), compiled
-    )
+    views, lrs = kornia_views(c, split, device), _learning_rates(c, split, total)
+    return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, lrs, compiled, precision)
 
 
 def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
@@ -188,8 +187,9 @@ def _lightly(
     fast: bool,
     lrs: Iterator[float],
     compiled: bool = False,
+    precision: str = "auto",
 ) -> Training:
-    precision = hardware.pick_precision("auto", device) if fast else "fp32"
+    precision = hardware.pick_precision(precision, device) if fast else "fp32"
     layout = torch.channels_last if fast else torch.contiguous_format
     head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
     model: Any = nn.Sequential(backbone, head)
@@ -215,12 +215,12 @@ def _lightly(
     return Training(backbone, steps())
 
 
-def best_for_lightly(c: Config, split: Split, device: torch.device, steps: int) -> tuple[int, int]:
+def best_for_lightly(c: Config, split: Split, device: torch.device, steps: int, precision: str) -> tuple[int, int]:
     """The counts of workers and of threads that tuned lightly is fastest with."""
 
     def speed(counts: tuple[int, int]) -> float:
         torch.set_num_threads(counts[1])
-        return rate(lightly(c, split, device, True, counts[0]).steps, steps, c.batch_size, device)
+        return rate(lightly(c, split, device, True, counts[0], precision=precision).steps, steps, c.batch_size, device)
 
     some = sorted({max(1, CORES // 2), CORES})
     best = max([(0, CORES), *product(some, some)], key=speed)

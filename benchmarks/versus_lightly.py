@@ -39,14 +39,14 @@ def views(split: Split, batch: int, steps: int, results: Results) -> None:
     results["pairs of views a second, one thread, 32 px"] = _speeds(entries, steps, batch)
 
 
-def training(c: Config, split: Split, steps: int, results: Results) -> None:
-    precision, name = hardware.pick_precision("auto", CPU), f"{c.arch}, batch {c.batch_size}"
-    workers, threads = baselines.best_for_lightly(c, split, CPU, max(1, steps // 3))
+def training(c: Config, split: Split, steps: int, precision: str, results: Results) -> None:
+    name = f"{c.arch}, batch {c.batch_size}, {precision}"
+    workers, threads = baselines.best_for_lightly(c, split, CPU, max(1, steps // 3), precision)
     results[f"lightly's workers and threads, {name}"] = workers, threads
     entries: dict[str, Any] = {
         "twoview": (CORES, lambda: baselines.ours(c, split, CPU, precision).steps),
-        "lightly with kornia": (CORES, lambda: baselines.kornia(c, split, CPU).steps),
-        "tuned lightly": (threads, lambda: baselines.lightly(c, split, CPU, True, workers).steps),
+        "lightly with kornia": (CORES, lambda: baselines.kornia(c, split, CPU, precision=precision).steps),
+        "tuned lightly": (threads, lambda: baselines.lightly(c, split, CPU, True, workers, precision=precision).steps),
         "bare network": (CORES, lambda: baselines.bare(c, CPU, precision)),
     }
     results[f"images a second, {name}"] = _speeds(entries, steps, c.batch_size)
@@ -56,5 +56,6 @@ if __name__ == "__main__":
     args = parser(__doc__).parse_args()
     split, results = sources.load(args.data).train, Results(args.out, "versus-lightly")
     views(split, 256, 12, results)
-    training(config.resolve("simclr", "quick"), split, 24, results)
-    training(config.resolve("simclr", "cifar", batch_size=32), split, 4, results)
+    for precision in dict.fromkeys(["fp32", hardware.pick_precision("auto", CPU)]):  # bf16 too, if the CPU has it
+        training(config.resolve("simclr", "quick"), split, 24, precision, results)
+        training(config.resolve("simclr", "cifar", batch_size=32), split, 4, precision, results)

@@ -45,13 +45,21 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
     assert {name.split(",")[0] for name in results} > {*METHODS, "distill", "lightly with kornia", "tuned lightly"}
 
 
-def test_the_comparison_with_lightly(peers, images, tmp_path):
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, images, tmp_path, precision, dtype):
     from benchmarks import versus_lightly
 
-    split, results = sources.load(str(images)).train, Results(tmp_path, "test")
+    split, results, seen = sources.load(str(images)).train, Results(tmp_path, "test"), set()
     versus_lightly.views(split, 8, 1, results)
-    versus_lightly.training(config.resolve(batch_size=8), split, 1, results)
-    assert saved(tmp_path)["images a second, quick, batch 8"]["lightly with kornia"]["median"] > 0
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Conv2d):
+            seen.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        versus_lightly.training(config.resolve(batch_size=8), split, 1, precision, results)
+    assert seen == {dtype}
+    assert saved(tmp_path)[f"images a second, quick, batch 8, {precision}"]["lightly with kornia"]["median"] > 0
 
 
 def test_a_peer_that_follows_the_clock_warms_up_for_the_recipes_share_of_its_time(peers, images):
