@@ -68,7 +68,7 @@ def test_a_folder_gives_the_commands_run_and_evaluation(images, checkpoint, eval
     assert twoview.evaluate(model, mode="knn", workers=0) == evaluate(tmp_path, "--mode", "knn")
 
 
-@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", False), ("bf16", True), slow("fp16", False)])
+@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", True), slow("bf16", False), slow("fp16", False)])
 def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images, tmp_path, precision, inside_autocast):
     """Inside any autocast block, even one that is off, torch would reuse the first step's half-precision copies."""
     steps = 8 if precision == "fp16" else 3  # its first steps may overflow
@@ -81,6 +81,7 @@ def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images
     assert torch.autocast_increment_nesting() == 1 and torch.autocast_decrement_nesting() == 0
 
 
+@pytest.mark.slow
 def test_fine_tuning_in_bf16_gives_the_commands_classifier(checkpoint, evaluate, tmp_path):
     settings = dict(mode="finetune", epochs=1, lr=0.01, precision="bf16")
     evaluate(checkpoint, *(f"--{name}={value}" for name, value in settings.items()), "--save", tmp_path / "command.pt")
