@@ -22,14 +22,14 @@ from utils import UserError
 _FIRST_CHOICE, _LAST_CHOICE = "teacher", r"momentum|encoder_k|key|target|\bema|_ema"
 
 
-def _flatten(content: dict[Any, Any], prefix: str = "") -> Weights:
+def flatten(content: dict[Any, Any], prefix: str = "") -> Weights:
     """Every tensor in nested dicts, by its dotted path."""
     tensors = {}
     for name, value in content.items():
         if isinstance(value, Tensor):
             tensors[f"{prefix}{name}"] = value
         elif isinstance(value, dict):
-            tensors |= _flatten(value, f"{prefix}{name}.")
+            tensors |= flatten(value, f"{prefix}{name}.")
     return tensors
 
 
@@ -71,7 +71,7 @@ def _fitting(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
 
 def network_of(saved: dict[str, Any], arch: str | None = None) -> dict[str, Any] | None:
     """The `arch` and `small_stem` of the one of our networks that a file holds, if any."""
-    tensors = _flatten(saved)
+    tensors = saved
     for name in [arch] if arch else IMAGE_ARCHS:
         for small_stem in (False, True) if name.startswith("resnet") else (False,):
             with torch.device("meta"):
@@ -82,7 +82,7 @@ def network_of(saved: dict[str, Any], arch: str | None = None) -> dict[str, Any]
 
 
 def unknown_network(saved: dict[str, Any], path: Path) -> UserError:
-    if not (tensors := _flatten(saved)):
+    if not (tensors := saved):
         return UserError(f"{path} holds no tensors: give a file of weights")
     fix = (
         f"give hf:{path.parent} in its place"
@@ -95,7 +95,7 @@ def unknown_network(saved: dict[str, Any], path: Path) -> UserError:
 
 def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: str, arch_config: str | None) -> Weights:
     """The state dict for `hubs.unwrapped(backbone)`. Says which tensors it took, or why none fit."""
-    tensors, network = _flatten(saved), unwrapped(backbone)
+    tensors, network = saved, unwrapped(backbone)
     if isinstance(head := getattr(network, "pretrained_cfg", {}).get("classifier"), str):  # it may lie inside a layer
         tensors = {key: x for key, x in tensors.items() if not f".{key}".endswith((f".{head}.weight", f".{head}.bias"))}
     if fitting := _fitting(tensors, network):

@@ -94,6 +94,7 @@ def _open(path: Path, arch: str | None) -> Saved:
     content = load_tensors(path)
     if "format_version" in content:
         return _parse_ours(content, path)
+    content = foreign.flatten(content)
     if description := read_description(path):
         return _parse_export(content, description, path)
     return Saved(
