@@ -247,7 +247,13 @@ def saturation_(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def hue_(images: Tensor, shift: Tensor) -> Tensor:
-    """Turn the HSV hue by `shift` turns. A pixel keeps its lowest and its highest channel value."""
+    """Turn the HSV hue by `shift` turns. A pixel keeps its lowest and its highest channel value.
+
+    h, s, v = rgb_to_hsv(pixel)
+    pixel = hsv_to_rgb((h + shift) mod 1, s, v)
+
+    This is that, in place and with no branch on which channel is the highest.
+    """
     red, green, blue = images.split(1, dim=1)
     low = images.amin(dim=1, keepdim=True)
     chroma = images.amax(dim=1, keepdim=True).sub_(low).clamp_(min=1e-12)

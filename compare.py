@@ -14,7 +14,7 @@ from pathlib import Path
 import models  # noqa: F401 (it tells `Config` which methods inherit which settings)
 from twoview import cli, console
 from twoview.files import check_new_files, read_lines, write_atomically
-from twoview.runs import comparison, report
+from twoview.training import comparison, report
 from utils import UserError
 
 

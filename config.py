@@ -1,11 +1,11 @@
 """The settings of an experiment, by topic, each with its default, what it accepts, and what it means.
 
-`resolve("moco", "cifar", batch_size=128)` takes a recipe's row, and changes what is given and what follows from that.
+`resolve("moco", "cifar", batch_size=128)` takes a recipe, and changes what is given and what follows from that.
 """
 
 import json
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -48,12 +48,13 @@ class Topic:
 
     title: str
     not_for: tuple[str, ...] = ()  # the methods that never read these
-    opt_in: bool = False  # whether a method reads a setting only if one of its recipe rows names it
-    named_as: str | None = None  # a setting whose name in a row stands for the whole topic
+    opt_in: bool = False  # whether only some methods do
+    only_for: tuple[str, ...] = ()  # which of ours those are, unless each setting names its own
 
-    def __call__(self, default: Any, accepts: Any, help: str) -> Any:
+    def __call__(self, default: Any, accepts: Any, help: str, *methods: str) -> Any:
         """`accepts` is a `Range`, a tuple of choices, `bool` or `str`; or None for a setting that has no flag."""
-        return field(default=default, metadata={"topic": self, "accepts": accepts, "help": help})
+        facts = {"topic": self, "accepts": accepts, "help": help, "methods": methods or self.only_for}
+        return field(default=default, metadata=facts)
 
 
 _experiment = Topic("the experiment")
@@ -62,9 +63,12 @@ _backbone = Topic("backbone", not_for=("cpc",))
 _heads = Topic("projection head", not_for=("cpc",))
 _projector = Topic("projection head", not_for=("cpc", "dim"))
 _views = Topic("views", not_for=("cpc",))
-_local = Topic("multi-crop", opt_in=True, named_as="views")
+_local = Topic(
+    "multi-crop", opt_in=True, only_for=("simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dino", "lejepa")
+)
 _files = Topic("reading and evaluating images", not_for=("cpc",))
-_own = Topic("what `twoview.pretrain` found in the user's own objects")
+_custom = Topic("what `twoview.pretrain` found in the user's data and transforms")
+_released = Topic("what an earlier release did otherwise, and its runs go on doing")
 _method = Topic("settings of single methods", opt_in=True)
 
 
@@ -86,13 +90,12 @@ class Config:
         "the fraction of a labelled folder with no split that is held out (default: 0.2; 0 with --eval-data)")
     seed: int = _experiment(0, SEED, "fixes the initial weights, the order of the data and the views")
     columns: tuple[str, ...] = _experiment(
-        (), str, "a label table's own headings, as in: path=image_name label=target group=patient split=fold")
-    data_rules: int = _experiment(3, None, "the version of the rules by which its files are listed, split and decoded")
+        (), str, "a label table's headings, as in: path=image_name label=target group=patient split=fold")
 
     epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
     max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
     min_steps: int = _training(
-        0, Range(int, 0, 2**31), "with little data, stretch the epochs to this many steps (--epochs resets it)")
+        0, Range(int, 0, 2**31), "with little data, an epoch is as many passes as give this many steps in all")
     batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
     micro_batch_size: int | None = _training(
         None, _TWO_OR_MORE,
@@ -169,58 +172,68 @@ class Config:
     found_pixel_range: bool = _files(False, None, "whether that range was found from the data, and not given")
     ignore_alpha: bool = _files(False, bool, "drop a fourth channel, such as infrared, that is no transparency")
 
-    own_width: int | None = _own(None, None, "the number of features that the user's backbone gives")
-    own_views: str | None = _own(None, None, "the shapes and a checksum of the user's views, which replace ours")
-    own_input: str | None = _own(None, None, "what replaces our preprocessing in evaluation: item, or eval_transform")
-    item_form: str | None = _own(None, None, "what those two take: image:MODE, floats:NDIM, integers:NDIM or other")
-    item_rms: float | None = _own(None, None, "the root mean square of the first items, if they are taken as they are")
+    custom_views: str | None = _custom(None, None, "the shapes and a checksum of the user's views, which replace ours")
+    custom_input: str | None = _custom(None, None, "what replaces our evaluation input: item, or eval_transform")
+    item_form: str | None = _custom(None, None, "what those two take: image:MODE, floats:NDIM, integers:NDIM or other")
+    item_size: tuple[int, ...] | None = _custom(None, None, "the views' height and width, if the items are images")
+    item_rms: float | None = _custom(None, None, "the root mean square of the first items, if they are the input")
 
-    # SimCLR, MoCo and BYOL; DINO has the first three too
-    temperature: float = _method(0.5, _POSITIVE, "the loss's temperature (DINO: the student's); lower is sharper")
-    momentum: float = _method(0.99, _SHARE, "the momentum encoder's EMA, not SGD's momentum; lower it for short runs")
-    rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine")
-    queue_size: int = _method(4096, _COUNT, "the number of negatives in the queue; keep it well below the data's size")
-    bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch, which stand for the paper's GPUs")
-    symmetric: bool = _method(True, bool, "use each view both as query and as key")
-    # SimSiam
-    predictor_dim: int = _method(512, _COUNT, "the width of the predictor's hidden layer")
-    constant_predictor_lr: bool = _method(True, bool, "keep the predictor's learning rate at its peak throughout")
-    # Barlow Twins, and VICReg
-    redundancy_weight: float = _method(0.0051, _NOT_NEGATIVE, "the weight of the off-diagonal correlations (lambda)")
-    invariance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the distance between the views (lambda)")
-    variance_weight: float = _method(25.0, _NOT_NEGATIVE, "the weight of the hinge on each dimension's std (mu)")
-    covariance_weight: float = _method(1.0, _NOT_NEGATIVE, "the weight of the off-diagonal covariances (nu)")
-    # DINO
-    prototypes: int = _method(65536, _TWO_OR_MORE, "the number of prototypes that images are sorted into (K)")
-    teacher_temperature: float = _method(0.04, _POSITIVE, "sharpens the teacher; keep it below the student's")
-    first_teacher_temperature: float = _method(0.04, _POSITIVE, "where the teacher's temperature starts its warm-up")
-    teacher_warmup_epochs: float = _method(0.0, _NOT_NEGATIVE, "the length of the teacher temperature's warm-up")
-    center_momentum: float = _method(0.9, _SHARE, "the EMA of the centre that is taken from the teacher's scores")
-    frozen_prototype_epochs: float = _method(1.0, _NOT_NEGATIVE, "the prototypes are not trained for this long")
-    final_weight_decay: float | None = _method(None, _NOT_NEGATIVE, "--weight-decay goes to this along a cosine")
-    # LeJEPA
-    sigreg_weight: float = _method(0.05, _SHARE, "the weight of SIGReg (lambda); invariance has the rest")
-    directions: int = _method(1024, Range(int, 1, 2**14), "the random directions that SIGReg tests at each step")
-    # Distillation
-    teacher: str | None = _method(None, str, "distil this network into the backbone: anything that --init takes")
-    teacher_arch: str | None = _method(None, str, "the teacher's network, if it is another tool's file and no ResNet")
-    teacher_size: int | None = _method(None, _PIXELS, "feed the teacher this size, to save time (default: its own)")
-    # Deep InfoMax, and CPC
-    bound: str = _method("jsd", ("jsd", "infonce"), "the bound on mutual information")
-    local_layer: int = _method(2, Range(int, 1, 3), "the backbone stage whose feature map gives the patches")
-    steps_ahead: int = _method(12, _COUNT, "the number of future frames that each context predicts")
-    sample_rate: int = _method(16000, Range(int, 1000, 768_000), "audio is resampled to this many Hz")
+    data_rules: int = _released(4, None, "the version of the rules by which its data is listed and decoded")
+    range_of_type: bool = _released(False, None, "with no pixel range, integers are read from 0 to 65535")
+    one_window_a_file: bool = _released(False, None, "a pass over the data takes one window of each recording")
+    uneven_micro_batches: bool = _released(False, None, "a micro-batch need not divide a process's shard")
+
+    # Each of the rest ends with the methods of ours that read it.
+    temperature: float = _method(
+        0.5, _POSITIVE, "the loss's temperature (DINO: the student's); lower is sharper", "simclr", "moco", "dino")
+    momentum: float = _method(
+        0.99, _SHARE, "the momentum encoder's EMA, not SGD's; lower it for short runs", "moco", "byol", "dino")
+    rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine", "byol", "dino")
+
+    queue_size: int = _method(4096, _COUNT, "the negatives in the queue; keep it well below the data's size", "moco")
+    bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch: the paper's GPUs", "moco")
+    symmetric: bool = _method(True, bool, "use each view both as query and as key", "moco")
+
+    predictor_dim: int = _method(512, _COUNT, "the width of the predictor's hidden layer", "simsiam")
+    constant_predictor_lr: bool = _method(True, bool, "keep the predictor's learning rate at its peak", "simsiam")
+
+    redundancy_weight: float = _method(0.0051, _NOT_NEGATIVE, "weighs the off-diagonal correlations (lambda)", "barlow")
+    invariance_weight: float = _method(25.0, _NOT_NEGATIVE, "weighs the distance between the views (lambda)", "vicreg")
+    variance_weight: float = _method(25.0, _NOT_NEGATIVE, "weighs the hinge on each dimension's std (mu)", "vicreg")
+    covariance_weight: float = _method(1.0, _NOT_NEGATIVE, "weighs the off-diagonal covariances (nu)", "vicreg")
+
+    prototypes: int = _method(65536, _TWO_OR_MORE, "the number of prototypes that images are sorted into (K)", "dino")
+    teacher_temperature: float = _method(0.04, _POSITIVE, "sharpens the teacher; keep it below the student's", "dino")
+    first_teacher_temperature: float = _method(0.04, _POSITIVE, "where that temperature starts its warm-up", "dino")
+    teacher_warmup_epochs: float = _method(0.0, _NOT_NEGATIVE, "the length of that warm-up", "dino")
+    center_momentum: float = _method(0.9, _SHARE, "the EMA of the centre of the teacher's scores", "dino")
+    frozen_prototype_epochs: float = _method(1.0, _NOT_NEGATIVE, "the prototypes are not trained for this long", "dino")
+    final_weight_decay: float | None = _method(None, _NOT_NEGATIVE, "--weight-decay goes to this by a cosine", "dino")
+
+    sigreg_weight: float = _method(0.05, _SHARE, "the weight of SIGReg (lambda); invariance has the rest", "lejepa")
+    directions: int = _method(1024, Range(int, 1, 2**14), "the random directions that SIGReg tests in a step", "lejepa")
+
+    teacher: str | None = _method(None, str, "distil this network: anything that --init takes", "distill")
+    teacher_arch: str | None = _method(None, str, "its network, if it is another tool's file and no ResNet", "distill")
+    teacher_size: int | None = _method(None, _PIXELS, "feed it this size, to save time (default: its own)", "distill")
+
+    bound: str = _method("jsd", ("jsd", "infonce"), "the bound on mutual information", "dim")
+    local_layer: int = _method(2, Range(int, 1, 3), "the backbone stage whose feature map gives the patches", "dim")
+
+    steps_ahead: int = _method(12, _COUNT, "the number of future frames that each context predicts", "cpc")
+    sample_rate: int = _method(16000, Range(int, 1000, 768_000), "audio is resampled to this many Hz", "cpc")
     window: int = _method(
-        20480, Range(int, 2 * HOP, 2**24), f"the samples in a training clip; {HOP} make a frame")
+        20480, Range(int, 2 * HOP, 2**24), f"the samples in a training clip; {HOP} make a frame", "cpc")
 # fmt: on
 
     def reads(self, setting: str) -> bool:
-        """Whether a setting has an effect on this method: it reads the shared ones, and those that its rows name."""
-        topic = self.__dataclass_fields__[setting].metadata["topic"]
-        if topic.opt_in:
-            rows = (row for (_, method), row in RECIPES.items() if self.is_a(method))
-            return any((topic.named_as or setting) in row for row in rows)
-        return not any(map(self.is_a, topic.not_for))
+        """Whether a setting has an effect on this method. A new method also reads those that its recipes name."""
+        facts = self.__dataclass_fields__[setting].metadata
+        if not facts["topic"].opt_in:
+            return not any(map(self.is_a, facts["topic"].not_for))
+        names = settings_of(_local) if facts["topic"] is _local else [setting]  # multi-crop comes as a whole
+        named = {name for (_, method), recipe in RECIPES.items() if self.is_a(method) for name in recipe}
+        return any(map(self.is_a, facts["methods"])) or not named.isdisjoint(names)
 
     def is_a(self, method: str) -> bool:
         """Whether this is that method, or a subclass of it."""
@@ -282,22 +295,28 @@ class Config:
         )
 
 
+def settings_of(topic: Topic) -> list[str]:
+    return [setting.name for setting in fields(Config) if setting.metadata["topic"] is topic]
+
+
+RELEASED_SETTINGS = settings_of(_released)
+VIEW_SETTINGS = [*settings_of(_views), "local_size", "local_crop"]
+
+
 @dataclass(frozen=True)
 class Schedule:
     """A run's length, in steps."""
 
-    steps_per_epoch: int
+    steps_per_epoch: float  # an epoch is one pass over the data, or with `min_steps` and little data several
     total_steps: int
     warmup_steps: int
-    stretch: float = 1.0  # how many passes over little data count as one of the run's epochs
 
     @classmethod
     def of(cls, config: Config, n_items: int) -> Self:
-        steps_per_epoch = n_items // config.batch_size  # an epoch's last, short batch is left out
-        stretched_epoch = max(steps_per_epoch, config.min_steps / config.epochs)
-        total_steps = config.max_steps or round(config.epochs * stretched_epoch)
-        warmup_steps = round(config.warmup_epochs * stretched_epoch)
-        return cls(steps_per_epoch, total_steps, warmup_steps, stretched_epoch / steps_per_epoch)
+        steps_per_pass = n_items // config.batch_size  # the last, short batch is left out
+        steps_per_epoch = max(steps_per_pass, config.min_steps / config.epochs)
+        total_steps = config.max_steps or round(config.epochs * steps_per_epoch)
+        return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * steps_per_epoch))
 
 
 def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:
@@ -310,9 +329,9 @@ def from_recipe(method: str, recipe: str) -> Config:
         return Config(method=method, recipe=recipe, **RECIPES[recipe, method])
     its_recipes = " or ".join(name for name, owner in RECIPES if owner == method)
     its_methods = " or ".join(owner for name, owner in RECIPES if name == recipe)
-    fix = f"use --recipe {its_recipes}" if its_recipes else "add a row for it to recipes.py"
+    fix = f"use the recipe {its_recipes}" if its_recipes else "add one for it to recipes.py"
     if its_methods:
-        fix += f", or --method {its_methods}"
+        fix += f", or the method {its_methods}"
     raise UserError(f"{method} has no recipe {recipe}: {fix}")
 
 

@@ -7,9 +7,7 @@ python export.py classifier.pt --predictions predictions.csv --data FOLDER
 python export.py hf:facebook/dinov2-small --to-label 50 labels.csv --data FOLDER
 """
 
-import argparse
 import io
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,57 +15,61 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from config import Config
 from twoview import cli, console, flags, hardware, tables
-from twoview.data import sources
-from twoview.data.survey import warn_of_cut_edges
+from twoview.data import readers, survey
+from twoview.data.items import Items
 from twoview.evaluation import features, labelling
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files, free_name, write_atomically
 from twoview.weights import exports
 from twoview.weights.description import description_path
-from twoview.weights.saved import load_backbone, load_head
+from twoview.weights.loading import load_backbone, load_head
 from utils import UserError
 
 
-def export(args: argparse.Namespace) -> None:
+def export(args: cli.Options) -> None:
     check_flags(args)
     device = hardware.use_device(args.device)
     precision = hardware.pick_precision(args.precision or "fp32", device)
-    saved = open_to_use(args.checkpoint, args.arch, args.image_size)
-    backbone, config = load_backbone(saved), flags.with_data_flags(saved.config, args)
-    if config.own_input:
+    checkpoint = open_to_use(args.checkpoint, args.arch, args.image_size)
+    backbone, config = load_backbone(checkpoint), flags.with_data_flags(checkpoint.config, args)
+    if config.custom_input:
         raise UserError(f"{args.checkpoint} takes inputs of your own, and not files: open it with twoview.load")
-    head = load_head(saved, backbone.width)
+    head = load_head(checkpoint, backbone.width)
     if args.predictions and not head:
         raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
-    files: Any = None
-    if args.data:  # first, so that a mistake in it leaves nothing half written
-        files = sources.everything_in(args.data, config, args.cache_gb)
-        warn_of_cut_edges(files, config)
+    files: Any = args.data and read_files(args, config)  # first, so that a mistake in it leaves nothing half written
 
     if args.weights:
-        exports.write_weights(args.weights, backbone, head, saved.classes, config)
+        exports.write_weights(args.weights, backbone, head, checkpoint.classes, config)
     backbone = hardware.place(backbone, device)
     if args.to_label:
         count, table = args.to_label
-        labelling.write_table(table, count, sources.locate(args.data), files, backbone, config, args.workers, precision)
+        labelling.write_table(table, count, files, backbone, config, args.workers, precision)
         next_step = args.checkpoint, "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
         console.note("Then: " + cli.command("linear_eval.py", *next_step))
     if not (args.embeddings or args.predictions):
         return
-    vectors, readable = features.embed_frozen(backbone, files, config, args.workers, precision)
-    if len(readable) == 0:
-        raise UserError(f"no file in {args.data} can be read: see the warnings above")
-    features.check_finite(vectors, precision)
-    paths, vectors = [os.fsdecode(name) for name in files.files[readable]], vectors.cpu()
+    embedded = features.embed_checked(backbone, files, config, args.workers, precision)
+    paths, vectors = list(map(embedded.items.name, range(len(embedded.items)))), embedded.vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()
         np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
         write_atomically(args.embeddings, buffer.getbuffer())
         console.print0(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
-    if args.predictions and head and saved.classes:
-        write_atomically(args.predictions, predictions_csv(head, saved.classes, paths, vectors))
+    if args.predictions and head and checkpoint.classes:
+        write_atomically(args.predictions, predictions_csv(head, checkpoint.classes, paths, vectors))
         console.print0(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
+
+
+def read_files(args: cli.Options, config: Config) -> Items:
+    """They get the model's pixel range, so that no file's features depend on its neighbours."""
+    files = readers.read_everything(args.data, config, args)
+    survey.require_range(files, config)
+    survey.warn_of_cut_edges(files, config)
+    survey.warn_of_oddities(files, config.pixel_range)
+    return files
 
 
 def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
@@ -78,7 +80,7 @@ def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vecto
     return tables.as_csv(rows)
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(args: cli.Options) -> None:
     if not (args.weights or args.embeddings or args.predictions or args.to_label):
         raise UserError("there is nothing to export: add --weights, --embeddings, --predictions or --to-label")
     if (args.embeddings or args.predictions or args.to_label) and not args.data:
@@ -93,7 +95,7 @@ def check_flags(args: argparse.Namespace) -> None:
                 f"--to-label takes a count and a CSV file, as in --to-label 50 labels.csv, not {count} {table}"
             )
         args.to_label = int(count), Path(table)
-        to_label = [Path(table), labelling.sheet_path(Path(table), sources.locate(args.data))]
+        to_label = [Path(table), labelling.sheet_path(Path(table), readers.locate(args.data))]
     description = args.weights and description_path(args.weights)
     shared = args.weights and description != args.weights and description.is_file()  # by an export in another format
     check_new_files(args.weights, None if shared else description, args.embeddings, args.predictions, *to_label)

@@ -5,154 +5,203 @@ python linear_eval.py runs/simclr-1/checkpoint.pt --mode sgd    # the papers' pr
 python linear_eval.py runs/simclr-1/checkpoint.pt --data LABELLED --mode finetune --save classifier.pt
 """
 
-import argparse
+import copy
 import json
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from config import SEED
-from twoview import cli, console, flags
-from twoview.data.dataset import Split
-from twoview.evaluation import classifiers, mistakes, records, summary
-from twoview.evaluation.calibration import calibration_error
+import utils
+from augment import Policy
+from config import SEED, Config
+from recipes import RECIPES
+from twoview import cli, console, flags, hardware
+from twoview.console import flag
+from twoview.data.items import UNLABELLED, Items
+from twoview.data.sampling import validation_rows
+from twoview.evaluation import features, records, scoring, summary
+from twoview.evaluation.calibration import calibrate_
 from twoview.evaluation.features import Embedded
+from twoview.evaluation.folds import cross_validate
+from twoview.evaluation.heads import Classifier, best_head, finetune_lrs, merit, on_raw_features, zero_head
 from twoview.evaluation.knn import knn_scores, usual_k
-from twoview.evaluation.metrics import accuracy, accuracy_interval, effective_units, guessing
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.mistakes import show_mistakes
-from twoview.evaluation.task import Task, check_flags, describe_evaluation, load_task, split_into_folds
+from twoview.evaluation.task import Task, load_task
 from twoview.files import free_name
-from twoview.weights.saved import save_classifier
+from twoview.weights.checkpoint import Checkpoint, save_backbone
 from utils import UserError
 
-
-@dataclass(frozen=True)
-class Classifier:
-    backbone: Any
-    head: Any  # features (N, width) -> scores (N, classes): a linear layer, or the kNN vote
-    n_train: int
-    protocol: dict[str, Any]  # the mode's own settings
-    chosen: dict[str, float]  # those that a held-out fifth of the training labels chose; the test split has no say
-    bank: Embedded | None = None  # this backbone's features of the training split, if fitting needed them
-    probe: Any = None  # beside a fine-tuned network: the linear probe on the backbone as it was
+PROBE_LRS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # from DINO's to MoCo's, for a batch of 256
 
 
-def evaluate(args: argparse.Namespace) -> dict[str, Any]:
-    """Load, fit and score. Returns what `--json` prints, and writes the files that were asked for."""
-    check_flags(args)
-    task = load_task(args)  # the backbone, and the labelled training and test splits
+def supervised_loop(
+    backbone: nn.Module,
+    heads: Sequence[nn.Module],
+    labels: Tensor,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[tuple[list[Tensor], np.ndarray]],
+    n_steps: int,
+    warmup_steps: int,
+    task: Task,
+) -> None:
+    """Train the heads by cross-entropy, and the backbone too, unless it is in `eval()` mode.
 
-    if args.folds:
-        classifier, test, scores = cross_validate(task, args)
-    else:
-        classifier = fit(task, args)
-        test = task.embed(classifier.backbone, task.test)
-        scores = classifier.head(test.vectors)
-    result = score(scores, test.split, task.classes) | {"n_train": classifier.n_train, "chosen": classifier.chosen}
-    if args.mode != "knn":  # whose votes are no probabilities
-        result["calibration_error"] = calibration_error(scores, test.split.labels)
-    result |= alternatives(task, args, classifier, scores, test.split.labels)
-    result |= describe_evaluation(args, task, classifier.protocol)
+    The papers have one head. Several share the backbone's pass, which is nearly all of the cost.
+    labels: (heads, items), with UNLABELLED where a head must not learn from an item.
+    """
+    for step, (view, rows) in enumerate(batches):  # one augmented view of n images, and which items they are
+        utils.seed_dropout(task.options.seed, step)
+        for group in optimizer.param_groups:
+            group["lr"] = utils.learning_rate(step, n_steps, group["peak_lr"], warmup_steps)
 
-    if not console.is_first_process():
-        return result
-    if args.save:  # with the files that the model has seen, so that it is never tested on one of them
-        save_classifier(args.save, classifier.backbone, classifier.head, task.classes, task.config, task.seen)
-    if task.is_run:
-        records.record(args.checkpoint, result)
-    show_mistakes(args, task, scores, test, classifier.backbone, classifier.bank)
-    return result
+        with torch.set_grad_enabled(backbone.training), hardware.autocast(task.device, task.training_precision):
+            x = backbone(*view).to(torch.get_default_dtype())  # (n, width)
+        for_each_head = zip(heads, labels[:, rows].to(task.device), strict=True)
+        losses = [F.cross_entropy(head(x), classes, ignore_index=UNLABELLED) for head, classes in for_each_head]
 
-
-def cross_validate(task: Task, args: argparse.Namespace) -> tuple[Classifier, Embedded, Tensor]:
-    """Each fold is scored by a classifier of the others. Returns a classifier of all, the items, and their scores."""
-    everything = task.embed(task.backbone, task.train)
-    folds = split_into_folds(everything.split, args.folds, args.seed)
-    scores = everything.vectors.new_zeros(len(folds), len(task.classes))
-    for fold in range(args.folds):
-        others, tested = everything[folds != fold], everything[folds == fold]
-        classifier = fit(replace(task, train=others.split), args, others)
-        if classifier.backbone is not task.backbone:  # it was fine-tuned
-            tested = task.embed(classifier.backbone, tested.split)
-        scores[folds == fold] = classifier.head(tested.vectors)
-    if args.save:
-        return fit(replace(task, train=everything.split), args, everything), everything, scores
-    return replace(classifier, n_train=len(folds), chosen={}), everything, scores
+        torch.stack(losses).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
-def fit(task: Task, args: argparse.Namespace, bank: Embedded | None = None) -> Classifier:
-    """`bank` has the training split's frozen features, if they are at hand."""
-    backbone, n_classes, config = task.backbone, len(task.classes), replace(task.config, seed=args.seed)
+def linear_probe(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -> tuple[nn.Linear, float]:
+    """The papers' protocol: a linear layer on the frozen backbone, by SGD with no weight decay, on crops and flips.
 
-    if args.mode == "sgd":  # the papers' probe: a linear layer on the frozen features of random crops and flips
-        epochs, lrs = args.epochs or classifiers.SGD_EPOCHS, args.lr or classifiers.SGD_LRS
-        head, lr = classifiers.sgd_probe(
-            backbone, task.train, n_classes, config, args.workers, epochs, lrs, args.precision
-        )
-        return Classifier(backbone, head, len(task.train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr})
+    Returns the layer and its learning rate. Each of the `lrs` gets two layers. The trial never learns from a held-out
+    fifth of the labels, which then chooses among the trials. The final one learns from all.
+    """
+    backbone = task.backbone.eval()  # frozen: no gradient, and batch norm keeps its statistics
+    trials = [zero_head(backbone.width, len(train.classes), task.device) for _ in lrs]
+    finals = copy.deepcopy(trials)
+    held_out = validation_rows(train.labels, train.clusters, task.options.seed)
+    without_those = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
+    labels = torch.stack([without_those] * len(trials) + [train.labels] * len(finals))
 
-    bank = bank or task.embed(backbone, task.train)  # without any unreadable files
-    train = bank.split
+    batch_size = min(len(train), 256)
+    n_steps = epochs * (len(train) // batch_size)
+    groups = [
+        {"params": head.parameters(), "peak_lr": lr * batch_size / 256}
+        for head, lr in zip(trials + finals, [*lrs, *lrs], strict=True)
+    ]
+    optimizer = torch.optim.SGD(groups, momentum=0.9)
+    batches = task.batches(train, crop_and_flip(task.config, min_crop=0.08), batch_size, n_steps)
+    supervised_loop(backbone, trials + finals, labels, optimizer, batches, n_steps, 0, task)
+
+    best, scores, true_labels = best_head(trials, backbone, train[held_out], task.config, task.options.workers)
+    if not finals[best].weight.isfinite().all():
+        raise UserError(f"the probe diverged at every learning rate: try a lower {flag('lr')}")
+    return calibrate_(finals[best].requires_grad_(False), scores, true_labels), lrs[best]
+
+
+def finetune(task: Task, train: Items, epochs: int, lr: float, n_trainings: int = 1) -> tuple[nn.Module, nn.Linear]:
+    """A copy of the backbone and a linear layer, trained together by AdamW. `n_trainings` is for the time estimate."""
+    batch_size = min(len(train), 64)
+    n_steps = max(epochs * (len(train) // batch_size), min(20 * epochs, 200))  # a pass over few labels is too short
+
+    backbone = copy.deepcopy(task.backbone).train()
+    linear = zero_head(backbone.width, len(train.classes), task.device)
+    # This makes the features' scale irrelevant. Its running statistics must catch up even in a very short run.
+    norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / n_steps), affine=False, device=task.device)
+    groups = [group | {"peak_lr": lr} for group in utils.parameter_groups(backbone)]
+    groups += [group | {"peak_lr": 1e-2} for group in utils.parameter_groups(linear)]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
+
+    batches = task.batches(train, crop_and_flip(task.config, min_crop=0.5), batch_size, n_steps, n_trainings)
+    head, warmup_steps = nn.Sequential(norm, linear), math.ceil(n_steps / 10)
+    supervised_loop(backbone, [head], train.labels[None], optimizer, batches, n_steps, warmup_steps, task)
+    return backbone.eval(), on_raw_features(linear, norm.running_mean, (norm.running_var + norm.eps).sqrt())
+
+
+def best_finetune(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -> tuple[nn.Module, nn.Linear, float]:
+    """`finetune` at the learning rate that does best on a held-out fifth of the labels, and that rate."""
+    held_out = validation_rows(train.labels, train.clusters, task.options.seed)
+    trials = {}
+    for lr in lrs if (len(lrs) > 1 or task.options.save) and held_out.any() else []:
+        backbone, head = finetune(task, train[~held_out], epochs, lr, n_trainings=len(lrs) + 1)
+        vectors, readable = features.embed(backbone, train[held_out], task.config, task.options.workers)
+        trials[lr] = head(vectors), train.labels[held_out][readable]
+    lr = max(trials, key=lambda each: merit(*trials[each]), default=lrs[len(lrs) // 2])
+    backbone, head = finetune(task, train, epochs, lr)
+    return backbone, calibrate_(head, *trials[lr]) if trials else head, lr
+
+
+def crop_and_flip(c: Config, min_crop: float) -> Policy:
+    """The view to train on, at the size of evaluation. It keeps any flips and turns that the user chose for the run."""
+    method_never_flips = RECIPES.get((c.recipe, c.method), {}).get("flip_prob") == 0  # as Deep InfoMax does not
+    return Policy(
+        c.eval_size,
+        min_crop,
+        flip_prob=0.5 if method_never_flips else c.flip_prob,
+        interpolation="bicubic" if c.interpolation == "bicubic" else "bilinear",
+        extras=c.view_policies()[0].extras,
+        mean=c.mean,
+        std=c.std,
+    )
+
+
+def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
+    """The classifier that --mode names. `bank` has the items' frozen features, if they are at hand."""
+    options, backbone, n_classes = task.options, task.backbone, len(train.classes)
+
+    if options.mode == "sgd":
+        epochs, lrs = options.epochs or 90, options.lr or PROBE_LRS
+        head, lr = linear_probe(task, train, epochs, lrs)
+        return Classifier(backbone, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr})
+
+    bank = bank or task.embed(backbone, train)  # of the items as they are, with no augmentation
+    train = bank.items  # without any unreadable files
     if len(train.labels.unique()) < 2:
         raise UserError("the readable training files are all of one class: add files of another")
 
-    if args.mode == "knn":  # the k nearest of them vote
-        k, temperature = args.knn_k or usual_k(train.labels), args.knn_temperature or 0.1
+    if options.mode == "knn":  # the k nearest of them vote
+        k, temperature = options.knn_k or usual_k(train.labels), options.knn_temperature or 0.1
         if k > len(train):
-            raise UserError(f"--knn-k {k} is more than the {len(train):,} labelled items: use fewer")
+            raise UserError(f"{flag('knn_k', k)} is more than the {len(train):,} labelled items: use fewer")
         protocol: dict[str, Any] = {"k": k, "temperature": temperature}
         vote = partial(knn_scores, bank=bank.vectors, bank_labels=train.labels, n_classes=n_classes, **protocol)
         return Classifier(backbone, vote, len(train), protocol, {}, bank)
 
-    probe, weight_decay = classifiers.linear_probe(
-        bank.vectors, train.labels, n_classes, args.seed, train.groups, calibrated=args.mode == "linear"
+    probe, weight_decay = logistic_regression(
+        bank.vectors, train.labels, n_classes, options.seed, train.clusters, calibrated=options.mode == "linear"
     )
-    if args.mode == "linear":  # logistic regression on those features
+    if options.mode == "linear":  # the probe's problem on those fixed features, solved by L-BFGS
         return Classifier(backbone, probe, len(train), {}, {"weight_decay": weight_decay}, bank)
 
-    lrs = args.lr or classifiers.finetune_lrs(backbone)  # fine-tuning trains a copy of the whole network
-    tuned, head, lr = classifiers.finetune(
-        backbone, train, n_classes, config, args.workers, args.epochs, lrs, args.precision, calibrated=bool(args.save)
-    )
-    return Classifier(tuned, head, len(train), {"epochs": args.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
+    lrs = options.lr or finetune_lrs(backbone)
+    tuned, head, lr = best_finetune(task, train, options.epochs or 10, lrs)
+    return Classifier(tuned, head, len(train), {"epochs": options.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 
 
-def score(scores: Tensor, test: Split, classes: list[str]) -> dict[str, Any]:
-    """Accuracies in per cent, from the test items' scores (N, classes). In the interval, a group counts as one."""
-    members = {classes[label]: test.labels == label for label in test.labels.unique().tolist()}
-    per_class = {name: accuracy(scores[rows], test.labels[rows]) for name, rows in members.items()}
-    top1 = accuracy(scores, test.labels)
-    return {
-        "top1": top1,
-        "top1_interval": accuracy_interval(top1, effective_units(np.ones(len(test)), test.groups)),
-        "balanced": sum(per_class.values()) / len(per_class),
-        "top5": accuracy(scores, test.labels, top=5),
-        "per_class": per_class,
-        "n_per_class": {name: int(rows.sum()) for name, rows in members.items()},
-        "n_test": len(test),
-        "confusions": mistakes.commonest(mistakes.confusion_counts(scores, test.labels), classes),
-    }
+def evaluate(options: cli.Options, opened: Checkpoint | None = None) -> dict[str, Any]:
+    """Load, fit and score. Returns what `--json` prints, and writes the files that were asked for."""
+    task = load_task(options, opened)  # the backbone, and the labelled training and test splits
 
+    if options.folds:
+        classifier, test, scores = cross_validate(task, fit)
+    else:
+        classifier = fit(task, task.data.train)
+        test = task.embed(classifier.backbone, task.data.test)  # each image resized, and cut to its central square
+        scores = classifier.head(test.vectors)  # (N, classes)
+    result = scoring.result_of(task, classifier, scores, test.items)  # top-1 is how often the highest score is right
 
-def alternatives(
-    task: Task, args: argparse.Namespace, classifier: Classifier, scores: Tensor, labels: Tensor
-) -> dict[str, Any]:
-    """The top-1 accuracies to read this one beside."""
-    found: dict[str, Any] = {"guess": guessing(task.train.labelled().labels, labels)}
-    if classifier.probe and not args.folds:  # fine-tuning can do worse than leaving the backbone frozen
-        frozen = task.embed(task.backbone, task.test)
-        found["probe_top1"] = accuracy(classifier.probe(frozen.vectors), frozen.split.labels)
-    if task.copies:  # what the test split would score with its copies of training images left in
-        copies = task.embed(classifier.backbone, task.copies)
-        top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.split.labels]))
-        found["with_copies"] = {"top1": top1, "n_copies": len(copies.split), "list": str(task.copies_list or "")}
-    return found
+    if not console.is_first_process():
+        return result
+    if options.save:  # with the items that the model has seen, so that it is never tested on one of them
+        head, classes = classifier.head.state_dict(), task.data.classes
+        save_backbone(options.save, classifier.backbone, task.config, task.history, head=head, classes=classes)
+    if task.is_run:
+        records.record(options.checkpoint, result)
+    show_mistakes(task, scores, test, classifier.backbone, classifier.bank)
+    return result
 
 
 def build_parser() -> cli.Parser:
@@ -204,16 +253,16 @@ def build_parser() -> cli.Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
-        args = build_parser().parse_args(argv)
-        result = evaluate(args)
-        if args.json:
+        options = build_parser().parse_args(argv)
+        result = evaluate(options)
+        if options.json:
             print(json.dumps(result))
         else:
             summary.report(result)
-        if args.save:
+        if options.save:
             predict = ("--predictions", free_name("predictions.csv"), "--data", "FOLDER")
-            console.note(f"Saved {args.save}. Next: " + cli.command("export.py", args.save, *predict))
-        elif not (args.json or args.random_init or args.mode == "knn"):
+            console.note(f"Saved {options.save}. Next: " + cli.command("export.py", options.save, *predict))
+        elif not (options.json or options.random_init or options.mode == "knn"):
             console.note("To keep this classifier for export.py, add: --save classifier.pt")
 
 

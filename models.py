@@ -461,7 +461,7 @@ class LeJEPA(Method, name="lejepa"):
 
 
 class Distill(Method, name="distill"):
-    """From a view, predict the features that a frozen teacher gave the plain image.
+    """From a view, predict the features that a frozen teacher gave the whole image.
 
     Navaneet et al. (2021), SimReg: https://arxiv.org/abs/2201.05131
     The teacher is no part of the model. It sees each image once, before training, and `set_targets` keeps its answers.
@@ -547,7 +547,7 @@ def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = n
 
 
 def build_method(config: Config, backbone: Any = None) -> Method:
-    """The untrained model of a run. The same seed gives the same weights. A `backbone` of your own needs a `width`."""
+    """The untrained model of a run. The same seed gives the same weights. A custom `backbone` needs a `width`."""
     if config.method not in _METHODS:
         raise UserError(f'models.py has no method {config.method}: add `class NAME(Method, name="{config.method}")`')
     torch.default_generator.manual_seed(config.seed)

@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise, product, takewhile
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -313,11 +312,12 @@ class CustomBatchNorm(_BatchNorm):
     running_var: Tensor
     num_batches_tracked: Tensor
     momentum: float
+    is_frozen = False
 
     def __init__(self, plain: _BatchNorm) -> None:
-        if plain.momentum is None or not plain.track_running_stats:
+        if not self.is_frozen and (plain.momentum is None or not plain.track_running_stats):
             raise UserError(f"{plain} cannot be grouped or made global: give it running statistics and a momentum")
-        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine)
+        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine, plain.track_running_stats)
         self._parameters, self._buffers, self._modules = plain._parameters, plain._buffers, plain._modules
 
     def forward(self, x: Tensor) -> Tensor:
@@ -377,7 +377,7 @@ def split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 def replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and not hasattr(layer, "frozen"):
+        if isinstance(layer, _BatchNorm) and not isinstance(layer, CustomBatchNorm):
             model.set_submodule(name, replace(layer))
 
 
@@ -387,13 +387,14 @@ def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
     return model
 
 
+class FrozenBatchNorm(CustomBatchNorm):
+    """Keeps its running statistics, and normalises by them in training too."""
+
+    is_frozen = True
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
 def freeze_statistics(model: nn.Module) -> None:
-    """Make batch norm keep its running statistics, and normalise by them in training too."""
-    for layer in model.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.eval()
-            vars(layer).update(frozen=True, train=partial(_stay_as_it_is, layer))
-
-
-def _stay_as_it_is(layer: nn.Module, mode: bool = True) -> nn.Module:
-    return layer
+    replace_batch_norm(model, lambda layer: FrozenBatchNorm(layer).eval())

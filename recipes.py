@@ -1,7 +1,7 @@
-"""The named recipes. A run takes the defaults of `config.Config`, then its recipe's row, then its flags.
+"""The named recipes. A run takes the defaults of `config.Config`, then its recipe, then its flags.
 
-Each published row names its source. "Adapted" rows carry a published row over to other data. A method has the
-settings, such as `temperature` or `views`, that one of its rows names.
+Each published recipe names its source. An "adapted" one carries a published one over to other data. None inherits from
+another. A method that you add has the settings, such as `temperature` or `views`, that its recipes name.
 """
 
 from typing import Any
@@ -76,7 +76,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,
         temperature=0.07, head_layers=1, embedding_norm=True),
 
-    # Ours, for continuing from pretrained weights. SimCLR's row was chosen on held-out training data.
+    # Ours, for continuing from pretrained weights. SimCLR's was chosen on held-out training data.
     ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
     ("adapt", "moco"): dict(_ADAPT, temperature=0.2, momentum=0.9, queue_size=256, bn_groups=4),
     ("adapt", "byol"): dict(_ADAPT, momentum=0.9, hidden_dim=1024, embedding_dim=128, embedding_norm=True),
@@ -131,7 +131,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("stl10", "simclr"): dict(
         _STL10 | _SIMCLR_VIEWS, batch_size=200, optimizer="adam", lr=3e-4, lr_exponent=0.5, embedding_norm=True,
         embedding_shift=True, blur_kernel=3),
-    # Adapted: the cifar rows with each paper's views.
+    # Adapted: the cifar recipes with each paper's views.
     ("stl10", "moco"): dict(
         _STL10 | _MOCO_VIEWS | _PLAIN_SGD, batch_size=512, lr=0.06, temperature=0.2, momentum=0.99, queue_size=16384,
         head_norm=False, loss_weight=2.0),

@@ -4,9 +4,9 @@ python train.py --method simclr --batch-size 256
 torchrun --nproc_per_node=8 train.py --data cifar10
 """
 
-import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +18,25 @@ from config import Config, Schedule
 from models import Method, build_method
 from twoview import batching, cli, distributed, flags, hardware, optim
 from twoview.data.loader import TrainingBatches
-from twoview.runs import setup
-from twoview.runs.run import Run
+from twoview.evaluation import verdict
 from twoview.scaler import LossScaler
+from twoview.training import custom, settings
+from twoview.training.reading import read_data
+from twoview.training.run import Run
+from twoview.training.setup import prepare_model
+from twoview.training.start import open_start
 
 
 def training_loop(
     model: Method,
     optimizer: Optimizer,
     scaler: LossScaler,
-    batches: Iterable[tuple[int, Sequence[Tensor]]],
+    batches: Iterable[tuple[int, Sequence[Tensor], Tensor, Tensor]],
     config: Config,
     schedule: Schedule,
     precision: str,
 ) -> Iterator[tuple[Tensor, float]]:
-    """Take one step for each (step number, views), and yield its loss and its learning rate.
+    """Take one step for each batch, and yield its loss and its learning rate.
 
     The loop is the same for every method. It counts steps and not epochs: the order of the data, the views and the
     schedules are all functions of the step, so a run can resume anywhere.
@@ -42,9 +46,10 @@ def training_loop(
         ddp_model = DistributedDataParallel(model, **utils.ddp_options())
     device_type = "cuda" if next(model.parameters()).is_cuda else "cpu"
 
-    for step, views in batches:
+    for step, views, items, labels in batches:
         progress = step / schedule.total_steps  # from 0 to 1
         model.begin_step(config.seed, step, epochs_done=step / schedule.steps_per_epoch)
+        model.set_batch(items, labels)  # which images these are, for a method that asks; SimCLR, MoCo and BYOL do not
         lr = utils.learning_rate(step, schedule.total_steps, config.lr, schedule.warmup_steps, config.lr_decay)
         for group in optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]  # 1, unless biases or a pretrained backbone learn more slowly
@@ -71,21 +76,30 @@ def training_loop(
         yield loss.detach(), lr
 
 
-def train(args: argparse.Namespace, device: torch.device) -> Path:
-    """A whole run, for this command and for `twoview.pretrain`. Returns its folder."""
-    precision = hardware.pick_precision(args.precision, device)  # bf16, fp16 or fp32
-    experiment = setup.prepare(args)  # the data, and the settings: a row of recipes.py with the flags' changes
-    config = experiment.config
-    model, optimizer, scaler = build(config, device, precision, args.compile, experiment.own_backbone)
+def train(given: dict[str, Any], options: cli.Options, device: torch.device) -> Path:
+    """A whole run, for this command and for `twoview.pretrain`. Returns its folder.
+
+    `given` has those settings of `Config` that the user chose. No experiment depends on the other `options`.
+    """
+    precision = hardware.pick_precision(options.precision, device)  # bf16, fp16 or fp32
+    start = open_start(given, options)  # a checkpoint to resume from, or any weights of --init and --teacher
+    data = read_data(start, options)  # a table of the items, split into training and test
+    config = settings.resolve(start, data, options)  # a recipe of recipes.py, changed by the data and by `given`
+    data = data.ready_for(config)  # small images go into memory
+    backbone = custom.tried_backbone(options.backbone, data, config)  # None, unless a program gave its own
+    model, optimizer, scaler = build(config, device, precision, options.compile, backbone)
 
     # Each process loads its own shard of every global batch, and `augment` makes the views.
-    images, shard = experiment.dataset.train.to(device), utils.my_rows(config.batch_size)
-    loader = TrainingBatches(images, config, shard, model.view_policies(config), args.compile)
+    shard = utils.my_rows(config.batch_size)
+    loader = TrainingBatches(data.train, config, shard, model.view_policies(config), options.compile)
 
-    with Run(args, experiment, model, optimizer, scaler, precision) as run:  # loads any checkpoint or --init weights
+    with Run(start, data, config, options, model, optimizer, scaler, precision) as run:  # loads the start's weights
         batches = run.remaining_batches(loader)
         for loss, lr in training_loop(model, optimizer, scaler, batches, config, run.schedule, precision):
             run.record_step(loss, lr)  # logs, saves, checks the kNN accuracy, and stops on a signal
+
+    if run.awaits_its_verdict():  # did it improve on the weights that it began with?
+        verdict.give(run.folder, data.labelled, data.eval_data, options, device)
     return run.folder
 
 
@@ -96,10 +110,25 @@ def build(
     # Batch norm becomes SyncBatchNorm across the processes, but for MoCo's, which keeps its groups. With
     # --micro-batch-size, the networks instead take the batch in parts, each with its own statistics, under gradient
     # checkpointing. The loss still sees the whole batch, and so every negative.
-    setup.prepare_model(model, config, device, compiled)
-    optimizer = optim.for_method(model, config)  # LARS, SGD, Adam, AdamW, LAMB or Muon
+    prepare_model(model, config, device, compiled)
+    optimizer = build_optimizer(model, config)
     scaler = LossScaler(model, device, enabled=precision == "fp16")  # a torch.amp.GradScaler
     return model, optimizer, scaler
+
+
+def build_optimizer(model: Method, c: Config) -> Optimizer:
+    """SimCLR and BYOL use LARS, and MoCo uses SGD. The loop sets the learning rate anew in each step."""
+    groups = utils.parameter_groups(
+        model, c.spare_norm_and_bias, c.decay_tokens, c.bias_lr_scale, c.backbone_lr_scale, model.parameter_groups()
+    )
+    if c.optimizer == "lars":
+        return utils.LARS(groups, c.lr, c.weight_decay, c.lr_in_momentum)
+    if c.optimizer == "sgd":
+        return torch.optim.SGD(groups, c.lr, momentum=0.9, weight_decay=c.weight_decay, foreach=True)
+    if c.optimizer in ("adam", "adamw"):
+        adam = torch.optim.Adam if c.optimizer == "adam" else torch.optim.AdamW
+        return adam(groups, c.lr, betas=(c.adam_beta1, 0.999), weight_decay=c.weight_decay, fused=True)
+    return (optim.LAMB if c.optimizer == "lamb" else optim.Muon)(groups, c.lr, c.weight_decay)  # for our own recipes
 
 
 def build_parser() -> cli.Parser:
@@ -127,10 +156,10 @@ def build_parser() -> cli.Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.one_line_errors(out_of_memory="add or lower --micro-batch-size (try 64), which keeps every negative"):
-        args = build_parser().parse_args(argv)
-        device = hardware.use_device(args.device)
+        options = build_parser().parse_args(argv)
+        device = hardware.use_device(options.device)
         distributed.start_processes(device)  # joins the other processes, if torchrun started any
-        train(args, device)
+        train(flags.given_settings(options), options, device)
         distributed.stop_processes()
 
 

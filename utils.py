@@ -1,13 +1,16 @@
-"""Processes, random numbers and schedules. Every collective here does the right thing in a single process too."""
+"""Processes, random numbers, schedules and LARS. Every collective does the right thing in a single process too."""
 
 import inspect
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -111,3 +114,80 @@ def learning_rate(step: int, total_steps: int, peak: float, warmup_steps: int, d
 def cosine_schedule(start: float, end: float, progress: float) -> float:
     """From `start` to `end` along half a cosine, as `progress` goes from 0 to 1."""
     return end - (end - start) * (1 + math.cos(math.pi * progress)) / 2
+
+
+# Optimisers. `torch._foreach_X(tensors)` is X on each of the tensors, in a few GPU kernels and not in hundreds.
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD with momentum, where each tensor's step is scaled to that tensor's norm (You et al., 2017).
+
+    With `lr_in_momentum`, as in SimCLR's code, the learning rate multiplies g and not v.
+    """
+
+    def __init__(self, params: Any, lr: float, weight_decay: float = 0.0, lr_in_momentum: bool = False) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=0.9, trust=0.001, adapt=True))
+        self.lr_in_momentum = lr_in_momentum
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, w, gradient, v in with_gradients(self, "velocity"):  # w, gradient and v are lists of tensors
+            lr_of_g, lr_of_v = (group["lr"], 1) if self.lr_in_momentum else (1, group["lr"])
+            g = torch._foreach_add(gradient, w, alpha=group["weight_decay"])  # g = gradient + weight_decay w
+            if group["adapt"]:  # not for norm layers and biases
+                scale_to_norm_(g, w, group["trust"])  # g = g trust |w| / |g|
+            torch._foreach_mul_(v, group["momentum"])
+            torch._foreach_add_(v, g, alpha=lr_of_g)  # v = momentum v + g
+            torch._foreach_add_(w, v, alpha=-lr_of_v)  # w = w - lr v
+
+
+def scale_to_norm_(updates: Any, weights: list[Tensor], fraction: float) -> None:
+    """Give each update `fraction` of its weight's norm, unless either norm is zero."""
+    w_norm, u_norm = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(updates))
+    ratio = torch.where((w_norm > 0) & (u_norm > 0), fraction * w_norm / u_norm, 1.0)
+    # This is a launch for each tensor. Floats would wait for the GPU, and one flat tensor would copy all the updates.
+    torch._foreach_mul_(updates, ratio.unbind())
+
+
+def with_gradients(optimizer: torch.optim.Optimizer, *states: str) -> Iterable[tuple[Any, ...]]:
+    """For each group: itself, its weights that have a gradient, those gradients, and the states, which start at 0."""
+    for group in optimizer.param_groups:
+        weights = [w for w in group["params"] if w.grad is not None]
+        for w in weights:
+            if not optimizer.state[w]:
+                optimizer.state[w] = {name: torch.zeros_like(w) for name in states}
+        if weights:
+            kept = ([optimizer.state[w][name] for w in weights] for name in states)
+            yield group, weights, [w.grad for w in weights], *kept
+
+
+_POSITIONS_AND_TOKENS = re.compile(r"pos_embed|position_embed|position_bias|rel_pos|_tokens?$|class_embedding")
+
+
+def parameter_groups(
+    model: nn.Module,
+    spare_norm_and_bias: bool = True,
+    decay_tokens: bool = False,
+    bias_lr_scale: float = 1.0,
+    backbone_lr_scale: float = 1.0,
+    named: Mapping[str, Iterable[nn.Parameter]] | None = None,
+) -> list[dict[str, Any]]:
+    """The trained parameters, in groups that have a "name", a flag "decays" and an "lr_scale".
+
+    Norm layers and biases are the one-dimensional parameters. If they are spared, they get neither weight decay nor
+    LARS's scaling. Nor do a ViT's position embeddings and tokens, unless `decay_tokens`.
+    """
+    name_of = {parameter: name for name, parameters in (named or {}).items() for parameter in parameters}
+    members: dict[tuple[str, bool, float], list[nn.Parameter]] = defaultdict(list)
+    for key, parameter in model.named_parameters():
+        is_bias, is_token = parameter.ndim <= 1, bool(_POSITIONS_AND_TOKENS.search(key))
+        is_spared = (is_bias and spare_norm_and_bias) or (is_token and not decay_tokens)
+        lr_scale = (bias_lr_scale if is_bias else 1) * (backbone_lr_scale if "backbone" in key.split(".") else 1)
+        if parameter.requires_grad:
+            members[name_of.get(parameter, ""), is_spared, lr_scale].append(parameter)
+
+    groups = []
+    for (name, is_spared, lr_scale), parameters in sorted(members.items(), key=lambda item: item[0][:2]):
+        group = {"name": name, "params": parameters, "lr_scale": lr_scale, "decays": not is_spared}
+        groups.append(group | {"weight_decay": 0.0, "adapt": False} if is_spared else group)
+    return groups

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import linear_eval
-from twoview.data import sources
+from twoview.data import splitting
+from twoview.evaluation import task
+from twoview.training import reading
 
 from helpers import call, run, write_images, write_sounds
 
@@ -71,7 +73,13 @@ def checkpoint(tmp_path_factory, images):
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """Every data set that a command loads."""
-    datasets, load = [], sources.load
-    monkeypatch.setattr(sources, "load", lambda *args, **more: datasets.append(load(*args, **more)) or datasets[-1])
-    return datasets
+    """The `Splits` of every data set that a command splits, in turn. Those of --eval-data come before --data's."""
+    made = []
+
+    def recording(*args, **more):
+        made.append(splitting.split(*args, **more))
+        return made[-1]
+
+    for user in reading, task:
+        monkeypatch.setattr(user, "split", recording)
+    return made

@@ -17,7 +17,13 @@ import torch
 from PIL import Image
 
 import train
-import utils
+from config import Config
+from models import Method
+from twoview.data import inputs, survey
+from twoview.data.cache import Cache
+from twoview.data.history import History
+from twoview.data.readers import Reader
+from twoview.data.splitting import split
 from utils import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -106,6 +112,20 @@ def write_sounds(folder, per_class, seed=0):
     return folder
 
 
+def load(data, c=None, holdout=0.2, cache_gb=10, workers=0):
+    """The `Splits` that a new run gets of a name, a folder, a table or a program's data."""
+    c = c or Config()
+    splits = split(Reader(c, Cache(cache_gb), workers).read(data), History(), holdout)
+    if not inputs.are_images(c):
+        return splits
+    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), c)
+    return splits.map(lambda items: survey.ready(items, pixel_range))
+
+
+def names(items):
+    return [items.name(row) for row in range(len(items))]
+
+
 def flags(method, data, out, *more):
     """A run of a few small steps. Later flags override earlier ones."""
     own = {"moco": ["--bn-groups", 4, "--queue-size", 40], "cpc": ["--window", 1600, "--steps-ahead", 2]}
@@ -133,17 +153,17 @@ def adapt(method, data, out, *more):
 @contextmanager
 def stop_at(step, how=signal.SIGTERM, handler=None):
     """A run in this process gets a signal during this step."""
-    learning_rate = utils.learning_rate
+    begin_step = Method.begin_step  # the hook that the loop calls for every method
 
-    def signalling(done, *schedule):
+    def signalling(model, seed, done, epochs_done):
         if done + 1 == step:
             signal.raise_signal(how)
-        return learning_rate(done, *schedule)
+        begin_step(model, seed, done, epochs_done)
 
     before = signal.getsignal(how)
     signal.signal(how, before if handler is None else handler)
     try:
-        with mock.patch("utils.learning_rate", signalling):
+        with mock.patch.object(Method, "begin_step", signalling):
             yield
     finally:
         signal.signal(how, before)

@@ -1,13 +1,9 @@
-"""The files that a release wrote still open, and what its docs show still works. See released/README.md."""
+"""The files that a release wrote still open, and mean what they meant. See released/README.md."""
 
+import csv
 import json
-import re
 import shutil
-import subprocess
-import sys
-from contextlib import chdir
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,42 +15,31 @@ import linear_eval
 import train
 import twoview
 import utils
-from recipes import RECIPES
-from twoview.data import sources
-from twoview.data.unreadable import UnreadableError
 
-from helpers import (
-    ENVIRONMENT,
-    METHODS,
-    ROOT,
-    assert_identical,
-    call,
-    flags,
-    garments,
-    in_float64,
-    metrics,
-    relative_error,
-    run,
-    save_image,
-    slow,
-    stop_at,
-    write_table,
+from helpers import assert_identical, call, in_float64, refusal, relative_error, run, slow, write_table
+from released.archives import FIRST, SECOND, SECOND_TABLES, THIRD, copy_of_run, old, without_pictures
+from released.write_files import (
+    CALLS,
+    COMMANDS,
+    HARDWARE,
+    HEADS,
+    ON_SAMPLE,
+    RUNS,
+    SINCE_FORMAT_2,
+    SINCE_FORMAT_3,
+    TABLES,
+    TWENTY_STEPS,
+    UNSPLIT,
+    flags_of,
+    given_to,
+    kept_in,
+    pretrain,
+    strided,
 )
-from released.write_files import RUNS, SINCE_FORMAT_2, flags_of
 
-FIRST, SECOND = "8a66019", "88d819e"
-STOPPED = [(FIRST, name) for name in RUNS] + [(SECOND, name) for name in RUNS | SINCE_FORMAT_2]
-EXTRAS = {"cpc": "soundfile", "transformers": "transformers"}
-HARDWARE = ["--device", "cpu", "--workers", 0]
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """old / COMMIT is that release's archive."""
-    root = tmp_path_factory.mktemp("released")
-    for release in FIRST, SECOND:
-        shutil.unpack_archive(ROOT / "tests" / "released" / f"{release}.tar.xz", root / release, filter="data")
-    return root
+STOPPED = {FIRST: [*RUNS], SECOND: [*RUNS, *SINCE_FORMAT_2], THIRD: [*RUNS, *SINCE_FORMAT_2, *SINCE_FORMAT_3, *CALLS]}
+ALWAYS_RESUMED = {FIRST: ["simclr"], SECOND: ["moco"], THIRD: ["simclr", "moco", "byol", "floats"]}
+EXTRAS = {"cpc": "soundfile", "large-sounds": "soundfile", "transformers": "transformers"}
 
 
 def needs_its_extra(name):
@@ -62,42 +47,84 @@ def needs_its_extra(name):
         pytest.importorskip(EXTRAS[name])
 
 
-@pytest.mark.parametrize(("release", "name"), [case if case[1] in METHODS[:3] else slow(*case) for case in STOPPED])
-def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release, name, old, tmp_path, monkeypatch):
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+# Resuming.
+
+
+def resume(release, name, out):
+    """In float64, on data that has moved. Returns the checkpoint before and after, and the release's final model."""
+    stopped, data = torch.load(copy_of_run(release, name, out) / "checkpoint.pt"), old(release) / "data"
+    with in_float64():
+        if name in CALLS:
+            pretrain(name, data, out, resume=True, eval_every=0)
+        else:
+            has_monitor = name in ("cpc", "dino", "held-out", "eval-data", "group-id")  # for the rest, to save time
+            words = ["--data", data / COMMANDS[name][0], *([] if has_monitor else ["--eval-every", 0])]
+            words += ["--eval-data", data / "unsplit"] if name == "eval-data" else []
+            call(train, "--out", out, "--resume", *words, "--precision", "fp32", *HARDWARE)
+    ended = torch.load(out / "checkpoint.pt")
+    shared = stopped["config"].keys() & ended["config"].keys()
+    assert {key for key in shared if stopped["config"][key] != ended["config"][key]} <= {"data", "fold_groups"}
+    assert ended["data_fingerprint"] == stopped["data_fingerprint"]
+    return stopped, ended, torch.load(old(release) / "expected" / f"{name}.pt")
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(r, name) if name in ALWAYS_RESUMED[r] else slow(r, name) for r, names in STOPPED.items() for name in names],
+)
+def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release, name, tmp_path, monkeypatch):
     needs_its_extra(name)
-    if name == "moco":  # the releases drew this one shuffle at every step
+    if name == "moco" and release != THIRD:  # those releases drew this one shuffle at every step
         shuffle = SimpleNamespace(permutation=lambda n: (np.arange(n) * (1 + 5**0.5) / 2 % 1).argsort())
         monkeypatch.setattr(utils, "step_rng", lambda seed, step: shuffle)
-    out = shutil.copytree(old / release / "stopped" / name, tmp_path / "run")
-    stopped, data = torch.load(out / "checkpoint.pt"), old / release / "data" / (RUNS | SINCE_FORMAT_2)[name][0]
-    with in_float64():
-        call(train, "--out", out, "--resume", "--data", data, "--precision", "fp32", *HARDWARE)
-    ended, expected = torch.load(out / "checkpoint.pt"), torch.load(old / release / "expected" / f"{name}.pt")
+    stopped, ended, expected = resume(release, name, tmp_path / "run")
 
-    if name == "micro":  # the releases moved the running statistics once for each micro-batch
-        expected |= {key: x for key, x in ended["model"].items() if "running" in key or "tracked" in key}
-    assert relative_error(ended["model"], expected) < (1e-4 if release == FIRST else 1e-6)  # float32, and float64
-    assert relative_error(stopped["model"], expected) > 1e-2
-    changed = {key for key, value in stopped["config"].items() if ended["config"].get(key) != value}
-    assert changed <= {"data", "fold_groups"} and ended["data_fingerprint"] == stopped["data_fingerprint"]
+    models = stopped["model"], ended["model"], expected
+    if name == "micro" and release != THIRD:  # not compared: they moved the running statistics for each micro-batch
+        models = ({k: x for k, x in model.items() if "running" not in k and "tracked" not in k} for model in models)
+    before, after, expected = models
+    assert relative_error(after, expected) < (1e-4 if release == FIRST else 1e-6)  # float32, and float64
+    assert relative_error(before, expected) > 1e-2
     if "probe" in stopped:
-        assert ended["probe"]["steps"] == 5
+        assert ended["probe"]["steps"] == ended["step"]
+    if "seen" in stopped:
         assert torch.isin(stopped["seen"]["held_out"], ended["seen"]["held_out"]).all()
+    if release == THIRD:
+        assert kept_in(tmp_path / "run") == read_json(old(THIRD) / "expected" / "kept.json")[name]
 
 
-def test_simclr_takes_the_same_twenty_steps(old, tmp_path):
+@pytest.mark.parametrize("name", [name if name == "group-id" else slow(name) for name in TABLES])
+def test_a_run_of_format_2_resumes_on_data_that_would_now_be_read_otherwise(name, tmp_path):
+    stopped, ended, expected = resume(SECOND_TABLES, name, tmp_path / "run")
+    assert relative_error(ended["model"], expected) < 1e-6 < 1e-2 < relative_error(stopped["model"], expected)
+
+
+@pytest.mark.parametrize("name", [name if name == "lars" else slow(name) for name in TWENTY_STEPS])
+def test_a_new_run_takes_the_same_twenty_steps(name, tmp_path):
     with in_float64():
-        model = run("simclr", "sample", tmp_path, "--batch-size", 32, "--max-steps", 20)["model"]
-    some = {key: x.flatten()[:: x.numel() // 64 + 1] for key, x in model.items()}
-    assert relative_error(some, torch.load(old / SECOND / "expected" / "twenty-steps.pt")) < 1e-6
+        call(train, *ON_SAMPLE, *TWENTY_STEPS[name], "--precision", "fp32", "--out", tmp_path, *HARDWARE)
+    some = strided(torch.load(tmp_path / "checkpoint.pt")["model"])
+    assert relative_error(some, torch.load(old(THIRD) / "expected" / "twenty-steps.pt")[name]) < 1e-9
+    if name == "simclr":
+        assert relative_error(some, torch.load(old(SECOND) / "expected" / "twenty-steps.pt")) < 1e-6
 
 
-@pytest.mark.parametrize(("release", "name"), [(FIRST, "simclr"), (SECOND, "simclr"), (SECOND, "transformers")])
-def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(release, name, old, tmp_path):
+# Opening.
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [*((release, "simclr") for release in STOPPED), slow(SECOND, "transformers"), slow(THIRD, "transformers")],
+)
+def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(release, name, tmp_path):
     needs_its_extra(name)
-    folder, photos = old / release / name, old / release / "data" / "photos"
+    folder, photos = old(release) / name, old(release) / "data" / "photos"
     released = np.load(folder / "embeddings.npz")
-    for source in old / release / "stopped" / name, folder / "classifier.pt", folder / "weights.pt":
+    for source in old(release) / "stopped" / name, folder / "classifier.pt", folder / "weights.pt":
         ours = twoview.load(source, device="cpu").embed([photos / path for path in released["paths"]])
         np.testing.assert_allclose(ours, released["embeddings"], atol=1e-5)
 
@@ -111,132 +138,195 @@ def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(rel
         assert predictions(tmp_path / f"{source}.csv") == (names, pytest.approx(confidences, abs=2e-4))
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND])
-def test_a_run_is_started_from_and_keeps_its_split_in_evaluation(release, old, images, tmp_path, capsys):
-    moco, heads = old / release / "stopped" / "moco" / "checkpoint.pt", ["--hidden-dim", 8, "--embedding-dim", 8]
-    started = run("moco", images, tmp_path / "new", "--init", moco, "--lr", 1e-20, *heads)["model"]
+@pytest.mark.parametrize("release", [slow(FIRST), slow(SECOND), THIRD])
+def test_a_run_is_started_from_and_keeps_its_split_in_evaluation(release, images, tmp_path, capsys):
+    moco = old(release) / "stopped" / "moco" / "checkpoint.pt"
+    words = "--init", moco, "--lr", 1e-20, "--max-steps", 1, *HEADS
+    started = run("moco", images / "train" / "red", tmp_path / "new", *words)["model"]
     torch.testing.assert_close(started["encoder.head.0.weight"], torch.load(moco)["model"]["encoder.head.0.weight"])
 
-    out = shutil.copytree(old / release / "stopped" / "held-out", tmp_path / "run")
+    out = copy_of_run(release, "held-out", tmp_path / "run")
     capsys.readouterr()
-    call(linear_eval, out, "--mode", "knn", "--json", "--data", old / release / "data" / "unsplit")
+    call(linear_eval, out, "--mode", "knn", "--json", "--data", old(release) / "data" / "unsplit", *HARDWARE)
     said = capsys.readouterr()
     trained_on = torch.load(out / "checkpoint.pt")["data_fingerprint"]
-    assert json.loads(said.out)["settings"]["train_data"].startswith(trained_on)
+    assert json.loads(said.out)["settings"]["train_data"].split()[0] == trained_on.split()[0]  # the count
     assert "warning" not in said.err
 
 
-def test_the_first_releases_files_warn_where_their_split_is_not_known(old, tmp_path, capsys):
-    data = shutil.copytree(old / FIRST / "data" / "unsplit", tmp_path / "data")
-    call(linear_eval, old / FIRST / "simclr" / "classifier.pt", "--mode", "knn", "--data", data)
+def test_the_first_releases_files_warn_where_their_split_is_not_known(tmp_path, capsys):
+    data = shutil.copytree(old(FIRST) / "data" / "unsplit", tmp_path / "data")
+    call(linear_eval, old(FIRST) / "simclr" / "classifier.pt", "--mode", "knn", "--data", data, *HARDWARE)
     assert "does not record all the files that it trained on" in capsys.readouterr().err
 
-    saved = torch.load(old / FIRST / "stopped" / "held-out" / "checkpoint.pt")
+    saved = torch.load(old(FIRST) / "stopped" / "held-out" / "checkpoint.pt")
     saved["config"]["data"] = str(data.resolve())
-    torch.save(saved, tmp_path / "checkpoint.pt")
+    torch.save(saved, without_pictures(tmp_path) / "checkpoint.pt")
     Image.new("RGB", (16, 16), "red").save(data / "red" / "new.png")
-    call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn")
+    call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn", *HARDWARE)
     assert "has changed since" in capsys.readouterr().err
 
 
-def test_a_run_of_format_2_resumes_on_data_that_would_now_be_read_otherwise(tmp_path, monkeypatch):
-    """Its table has a group_id that it did not use, and equal pixels that lie on both sides of its split."""
-    rows = [(f"{i}-{shot}.png", i % 2, i) for i in range(12) for shot in range(3)]
-    for file, _, i in rows:
-        save_image(tmp_path / file, garments(8)[i] // 2, compress_level=int(file[-5]))
-    table, out = write_table(tmp_path / "t.csv", "path,label,group_id", rows), tmp_path / "run"
-    with monkeypatch.context() as format_2, stop_at(1), pytest.raises(SystemExit):
-        format_2.setattr("twoview.data.identity._look_at", mock.Mock(side_effect=UnreadableError))  # it knew no pixels
-        format_2.setitem(RECIPES, ("quick", "simclr"), RECIPES["quick", "simclr"] | {"data_rules": 2})
-        run("simclr", table, out, "--cache-gb", 0)
-    stopped = torch.load(out / "checkpoint.pt")
-    with stop_at(2), pytest.raises(SystemExit):
-        run("simclr", table, out, "--resume")
-    assert run("simclr", table, out, "--resume")["data_fingerprint"] == stopped["data_fingerprint"]
-    assert sources.load(str(table)).train.fingerprint() != stopped["data_fingerprint"]
-
-
-def test_an_adapted_run_still_has_its_starting_weights(old, tmp_path):
-    out = shutil.copytree(old / SECOND / "stopped" / "adapted", tmp_path / "run")
-    call(linear_eval, out, "--initial", "--data", old / SECOND / "data" / "unsplit", "--save", tmp_path / "c.pt")
+@pytest.mark.parametrize("release", [slow(SECOND), THIRD])
+def test_an_adapted_run_still_has_its_starting_weights(release, tmp_path):
+    out, data = copy_of_run(release, "adapted", tmp_path / "run"), old(release) / "data" / "unsplit"
+    call(linear_eval, out, "--initial", "--data", data, "--save", tmp_path / "c.pt", *HARDWARE)
     assert_identical(torch.load(tmp_path / "c.pt")["model"], torch.load(out / "initial.pt")["model"])
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND])
-def test_every_flag_and_choice_remains(release, old):
-    for script, released in json.loads((old / release / "flags.json").read_text()).items():
+def test_a_distilling_runs_teacher_still_gives_its_targets():
+    folder, data = old(THIRD) / "stopped" / "distilled", old(THIRD) / "data" / "unsplit"
+    labels, test = files_of(THIRD, "distilled")[1:]
+    ours = twoview.load(folder / "teacher.pt", device="cpu").embed([data / f for f in labels if f not in test])
+    np.testing.assert_allclose(ours, torch.load(folder / "targets.pt")["features"], atol=1e-5)
+
+
+@pytest.mark.parametrize("release", STOPPED)
+def test_every_flag_and_choice_remains(release):
+    for script, released in json.loads((old(release) / "flags.json").read_text()).items():
         now = flags_of(script)
         for flag, choices in released.items():
             assert not now[flag] or set(choices) <= set(now[flag]), (script, flag)
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+# The files that a model has seen.
 
 
-def test_the_examples_of_loading_a_model_and_an_export(old, images, tmp_path):
-    run("simclr", images, tmp_path / "run", "--arch", "resnet18", "--max-steps", 1, "--optimizer", "sgd")
-    shutil.copy(old / SECOND / "simclr" / "classifier.pt", tmp_path)
-    for name, colour in ("a.jpg", "red"), ("b.png", "blue"), ("photo.jpg", "red"):
-        Image.open(old / SECOND / "data" / "photos" / "test" / colour / "0.png").save(tmp_path / name, "png")
-    with chdir(tmp_path):
-        exec(examples(old / SECOND / "docs" / "README.md")[0], names := {})
-        assert names["vectors"].shape == (2, 256) and names["names"] == ["red", "blue"]
-        call(export, "run", "--weights", "backbone.pt")
-        for page in old / FIRST / "docs" / "README.md", old / SECOND / "docs" / "files.md":
-            exec(examples(page)[0], names := {})
-            np.testing.assert_allclose(names["embedding"].detach(), twoview.load("run").embed("photo.jpg"), atol=1e-4)
+def files_of(release, name):
+    """The folder of the labelled files that a model knows, {file: its label}, and the files of its test."""
+    if name == "classifier":  # it learnt from photos/train
+        folder = old(release) / "data" / "photos"
+        labels = {path.relative_to(folder).as_posix(): path.parent.name for path in sorted(folder.rglob("*.png"))}
+        return folder, labels, [file for file in labels if file.startswith("test/")]
+    if release == SECOND or name == "ancestor":  # the run that `inherited` started from
+        folder, split = old(SECOND) / "data" / "unsplit", read_json(old(SECOND_TABLES) / "splits.json")["held-out"]
+    else:
+        folder, split = old(THIRD) / "data" / UNSPLIT[name], read_json(old(THIRD) / "splits.json")[name]
+    if name == "groups":
+        with open(folder, newline="") as table:
+            return folder.parent, {row["path"]: row["label"] for row in csv.DictReader(table)}, split["test"]
+    labels = {path.relative_to(folder).as_posix(): path.parent.name for path in sorted(folder.glob("*/*"))}
+    return folder, labels, split["test"]
 
 
-AGAINST_REFERENCES = """
-import math, torch, augment, config, losses, models, twoview
-torch.manual_seed(0)
-z, labels = torch.nn.functional.normalize(torch.randn(12, 5), dim=1), [0, 1, 0, 2, 1, 0] * 2
-e = (z @ z.T / 0.5).exp().tolist()
-each = [[-math.log(e[i][p] / (sum(e[i]) - e[i][i])) for p in range(12) if p != i and labels[p] == labels[i]]
-        for i in range(12)]
-expected = sum(sum(terms) / len(terms) for terms in each) / 12
-assert abs(losses.supcon(z[:6], z[6:], torch.tensor(labels[:6]), 0.5) - expected) < 1e-5
-
-supcon, simclr = (models.build_method(config.resolve(name)) for name in ("supcon", "simclr"))
-supcon.set_batch(torch.arange(6), torch.full((6,), -1))
-views = list(torch.randn(2, 6, 3, 16, 16))
-assert abs(supcon(views) - simclr(views)) < 1e-5
-
-noise = augment.gaussian_noise(torch.full((8, 3, 32, 32), 0.5), torch.rand(8, 8)) - 0.5
-assert abs(noise.std() - 0.1) < 0.002 and abs((noise.abs() < 0.1).float().mean() - 0.683) < 0.01
-assert twoview.load("supcon").embed(torch.zeros(3, 9, 9)).shape == (1, 64)
-"""
+def model_of(release, name, to):
+    if name == "classifier":
+        return old(release) / "simclr" / "classifier.pt"
+    return copy_of_run(release, "inherited" if name == "ancestor" else name, to)
 
 
-def test_the_new_method_augmentation_and_setting_work_when_pasted_into_a_fork(old, images, tmp_path):
-    """Those of the release's page, and of today's where they differ."""
-    shutil.copytree(ROOT / "twoview", tmp_path / "twoview")
-    for file in ROOT.glob("*.py"):
-        shutil.copy(file, tmp_path)
-    pages = old / SECOND / "docs" / "extending.md", ROOT / "docs" / "extending.md"
-    for code in dict.fromkeys(code for page in pages for code in examples(page)):
-        with open(tmp_path / re.match(r"# (\w+\.py)", code)[1], "a") as file:
-            file.write("\n\n" + code)
-    (field,) = {re.search(r"^    sinkhorn_steps: .*\n", page.read_text(), re.MULTILINE)[0] for page in pages}
-    config = (tmp_path / "config.py").read_text().replace("# fmt: on", field + "# fmt: on")
-    (tmp_path / "config.py").write_text(config + "\n_POSITIVE, _NOT_NEGATIVE, _SHARE\n")
-    with open(tmp_path / "recipes.py", "a") as file:
-        file.write('RECIPES["quick", "uniform"]["sinkhorn_steps"] = 2\n')
+def assert_is_tested_on_its_old_test_alone(model, release, name, evaluate, tmp_path, copy=shutil.copy, suffix=None):
+    """The files have new names in class folders elsewhere, so only their content can tell."""
+    folder, labels, test = files_of(release, name)
+    trained = [file for file in labels if file not in test]
 
-    words = ["--max-steps", 21, "--micro-batch-size", 8]
-    runs = [flags("uniform", images, "uniform", *words, "--sinkhorn-steps", 5), flags("cutout", images, "cutout")]
-    runs.append(flags("supcon", images, "supcon", *words, "--arch", "two-layers"))
-    program = f"import train\nfor words in {runs}: train.main(words)\n{AGAINST_REFERENCES}"
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
-    assert done.returncode == 0 and b"warning" not in done.stderr, done.stderr
+    def moved(files, to):
+        for number, file in enumerate(files):
+            (to / labels[file]).mkdir(parents=True, exist_ok=True)
+            copy(folder / file, to / labels[file] / f"moved-{number}{suffix or (folder / file).suffix}")
+        return to
 
-    first, *_, last = metrics(tmp_path / "uniform")
-    assert last["loss"] == pytest.approx(last["alignment"] + last["uniformity"], abs=1e-5)
-    assert last["loss"] < first["loss"]
-    assert torch.load(tmp_path / "uniform" / "checkpoint.pt")["config"]["sinkhorn_steps"] == 5
-    first, *_, last = metrics(tmp_path / "supcon")
-    assert last["loss"] < first["loss"]
-    sheet = np.asarray(Image.open(tmp_path / "cutout" / "views.png"))
-    black = [(np.abs(row.astype(int)).max(axis=2) < 2).mean() for row in np.array_split(sheet, 3)]
-    assert black[0] == 0 and min(black[1:]) > 0.1  # the images, and then their two views
+    # No file that it trained on can test it, and its test stays whole where that is far more than a fifth.
+    words = model, "--mode", "knn", "--data"
+    assert "too few items to test on" in refusal(call, linear_eval, *words, moved(trained, tmp_path / "a"), *HARDWARE)
+    result = evaluate(*words, moved(test + trained[::4], tmp_path / "b"))
+    assert (result["n_train"], result["n_test"]) == (len(trained[::4]), len(test))
+
+
+@pytest.mark.parametrize("name", [name if name == "groups" else slow(name) for name in UNSPLIT if UNSPLIT[name]])
+def test_a_run_is_evaluated_on_as_many_files_as_it_was(name, evaluate, tmp_path):
+    needs_its_extra(name)
+    out, split = copy_of_run(THIRD, name, tmp_path / "run"), read_json(old(THIRD) / "splits.json")[name]
+    result = evaluate(out, "--mode", "knn", "--data", old(THIRD) / "data" / UNSPLIT[name])
+    assert (result["n_train"], result["n_test"]) == (split["n_train"], split["n_test"])
+
+
+@pytest.mark.parametrize("name", [name if name == "floats" else slow(name) for name in UNSPLIT if not UNSPLIT[name]])
+def test_a_run_from_python_knows_its_items_in_any_order(name, tmp_path):
+    out, split = copy_of_run(THIRD, name, tmp_path / "run"), read_json(old(THIRD) / "splits.json")[name]
+    trained = [row for row in range(split["n_train"] + split["n_test"]) if row not in split["test"]]
+
+    def counts(rows):
+        items, backbone, _ = given_to(name, old(THIRD) / "data", rows)
+        result = twoview.evaluate(out, items, backbone=backbone, mode="knn", device="cpu", workers=0)
+        return result["n_train"], result["n_test"]
+
+    assert counts(None) == (split["n_train"], split["n_test"])
+    assert counts(split["test"] + trained[:11:-1]) == (len(trained) - 12, split["n_test"])
+    assert "too few items to test on" in refusal(counts, trained[::-1])
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *((release, "held-out") for release in (SECOND, THIRD)),
+        *(slow(release, "classifier") for release in (SECOND, THIRD)),
+        *(slow(THIRD, name) for name in ("ancestor", *UNSPLIT) if name != "held-out" and UNSPLIT.get(name, True)),
+    ],
+)
+def test_a_model_knows_its_files_after_they_are_moved_and_renamed(release, name, evaluate, tmp_path):
+    needs_its_extra(name)
+    model = model_of(release, name, tmp_path / "run")
+    assert_is_tested_on_its_old_test_alone(model, release, name, evaluate, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "flag"),
+    [
+        (SECOND, "held-out", "--init"),
+        slow(SECOND, "held-out", "--teacher"),
+        slow(SECOND, "classifier", "--init"),
+        slow(SECOND, "classifier", "--teacher"),
+        slow(THIRD, "held-out", "--init"),
+        (THIRD, "held-out", "--teacher"),
+        slow(THIRD, "classifier", "--init"),
+        slow(THIRD, "classifier", "--teacher"),
+        slow(THIRD, "ancestor", "--init"),
+        slow(THIRD, "large-images", "--teacher"),
+        slow(THIRD, "large-sounds", "--init"),
+    ],
+)
+def test_a_model_passes_its_files_on_to_a_run_on_other_data(release, name, flag, evaluate, tmp_path):
+    needs_its_extra(name)
+    method = "distill" if flag == "--teacher" else "cpc" if name == "large-sounds" else "simclr"
+    other, out = tmp_path / "other", tmp_path / "new"
+    other.mkdir()  # with no labels, so there is no verdict to wait for
+    for number, file in enumerate(sorted(old(THIRD).glob(f"data/{'sounds/test' if method == 'cpc' else 'other'}/*/*"))):
+        shutil.copy(file, other / f"{number}{file.suffix}")
+    run(
+        method,
+        other,
+        out,
+        flag,
+        model_of(release, name, tmp_path / "run"),
+        "--max-steps",
+        1,
+        "--batch-size",
+        4,
+        "--optimizer",
+        "sgd",
+    )
+    assert_is_tested_on_its_old_test_alone(without_pictures(out), release, name, evaluate, tmp_path)
+
+
+def test_a_run_of_format_3_knows_its_images_in_another_file_format(evaluate, tmp_path):
+    def as_bmp(source, to):
+        Image.open(source).save(to)
+
+    model = model_of(THIRD, "held-out", tmp_path / "run")
+    assert_is_tested_on_its_old_test_alone(model, THIRD, "held-out", evaluate, tmp_path, as_bmp, ".bmp")
+
+
+def test_a_run_of_format_3_knows_its_groups_by_name(evaluate, tmp_path):
+    """All the images are new, in another folder. So only their groups say which side they are on."""
+    folder, _, test = files_of(THIRD, "groups")
+    rows = [line.split(",") for line in (folder / "table.csv").read_text().splitlines()[1:]]
+    for number, (file, *_) in enumerate(rows):
+        Image.open(folder / file).transpose(Image.Transpose.ROTATE_90).save(tmp_path / f"{number}.png")
+    tested, trained = ([(f"{i}.png", *r[1:]) for i, r in enumerate(rows) if (r[0] in test) == x] for x in (True, False))
+
+    words = model_of(THIRD, "groups", tmp_path / "run"), "--mode", "knn", "--data"
+    table = write_table(tmp_path / "a.csv", "path,label,group", trained)
+    assert "too few items to test on" in refusal(call, linear_eval, *words, table, *HARDWARE)
+    result = evaluate(*words, write_table(tmp_path / "b.csv", "path,label,group", tested + trained[::4]))
+    assert (result["n_train"], result["n_test"]) == (len(trained[::4]), len(test))

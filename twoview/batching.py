@@ -6,7 +6,6 @@ All of it is applied to a finished model from outside, and none of it changes a 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from networks import CustomBatchNorm, replace_batch_norm, split_evenly
+from networks import CustomBatchNorm, FrozenBatchNorm, replace_batch_norm, split_evenly
 from utils import gather, world_size
 
 
@@ -52,8 +51,8 @@ def global_batch_norm(model: nn.Module, device: torch.device) -> None:
 
 
 def _batch_norm_buffers(model: nn.Module) -> list[Tensor]:
-    live = (layer for layer in model.modules() if isinstance(layer, _BatchNorm) and not hasattr(layer, "frozen"))
-    return [buffer for layer in live for buffer in layer.buffers()]
+    layers = (layer for layer in model.modules() if isinstance(layer, _BatchNorm))
+    return [buffer for layer in layers if not isinstance(layer, FrozenBatchNorm) for buffer in layer.buffers()]
 
 
 def sync_batch_norm_buffers(model: nn.Module) -> None:
@@ -115,15 +114,13 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
 
 def turn_off_dropout(network: nn.Module) -> None:
     """Every layer inside the network but batch norm acts as in evaluation, whatever the network's own mode."""
-    for layer in network.modules():
-        if layer is not network and not isinstance(layer, _BatchNorm):
-            vars(layer)["train"] = partial(_train_children, layer)
-    network.train(network.training)
+    layers = [layer for layer in network.modules() if layer is not network and not isinstance(layer, _BatchNorm)]
 
+    def as_in_evaluation(network: nn.Module, inputs: Any) -> None:
+        for layer in layers:
+            layer.training = False
 
-def _train_children(layer: nn.Module, mode: bool = True) -> nn.Module:
-    type(layer).train(layer, mode).training = False
-    return layer
+    network.register_forward_pre_hook(as_in_evaluation)
 
 
 @contextmanager

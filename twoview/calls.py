@@ -1,11 +1,8 @@
-"""What a call from Python needs that a command does not: keywords for flags, and leaving no trace in the program."""
+"""What a call from Python needs that a command does not: leaving no trace, and workers that can be started."""
 
-import argparse
-import difflib
 import io
 import multiprocessing
 import pickle
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,50 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from twoview import console, hardware, randomness
-from twoview.own import Own
+from twoview import hardware, randomness
 from utils import UserError
-
-
-def parse(parser: argparse.ArgumentParser, keywords: dict[str, Any], *positional: str) -> argparse.Namespace:
-    """The keywords go through the command's own parser, so they are checked as its flags are. None is the default."""
-    actions = {action.dest: action for action in parser._actions if action.option_strings and action.dest != "help"}
-    words = []
-    for name, value in keywords.items():
-        if name not in actions:
-            close = difflib.get_close_matches(name.replace("learning_rate", "lr"), actions, n=1, cutoff=0.75)
-            raise UserError(f"there is no setting {name}" + (f": did you mean {close[0]}?" if close else ""))
-        words += [] if value is None else _words(actions[name], value)
-    try:
-        return parser.parse_args([*words, *(["--", *positional] if positional else [])])
-    except UserError as error:
-        raise UserError(str(error).removeprefix("argument ").removesuffix("; see --help")) from None
-
-
-def _words(action: argparse.Action, value: Any) -> list[str]:
-    flag, *opposite = action.option_strings
-    if action.nargs == 0:
-        if value not in (True, False):
-            raise UserError(f"{flag} is True or False, and not {value!r}")
-        return [flag] if value else opposite
-    if isinstance(value, dict):  # columns
-        value = [f"{kind}={heading}" for kind, heading in value.items()]
-    if isinstance(value, list | tuple | np.ndarray):
-        return [flag, *(np.format_float_positional(x) if isinstance(x, float) else str(x) for x in value)]
-    return [f"{flag}={value}"]
-
-
-@contextmanager
-def in_keywords() -> Iterator[None]:
-    """Errors name the keywords, and not the flags."""
-    try:
-        with console.turned_on(console.from_python):
-            yield
-    except UserError as error:
-        text = str(error).strip().splitlines()[-1].removeprefix(f"{UserError.__module__}.UserError: ")  # a worker's
-        text = re.sub(r"(?<![\w/\\-])--no-([a-z-]+)", r"--\1=False", text.replace("add --resume", "add resume=True"))
-        error.args = (re.sub(r"(?<![\w/\\-])--([a-z][a-z-]*)", lambda flag: flag[1].replace("-", "_"), text),)
-        raise
 
 
 @contextmanager
@@ -94,14 +49,14 @@ def _outside_autocast(device: torch.device) -> Iterator[None]:
                 torch.autocast_increment_nesting()
 
 
-def workers_for(own: Own, given: int | None) -> int:
+def workers_for(keywords: dict[str, Any]) -> int:
     """A worker that is not forked imports the caller's script again, and gets its objects by pickle. So ask first."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if given is None:
+    if (given := keywords.get("workers")) is None:
         return hardware.usual_workers() if method == "fork" else 0
     if given and method != "fork":
         for name in "transform", "eval_transform", "data", "eval_data":
-            _check_travels(name, getattr(own, name))
+            _check_travels(name, keywords.get(name))
     return given
 
 

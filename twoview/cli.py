@@ -1,6 +1,7 @@
 """What the commands share: their parser, and errors in one line."""
 
 import argparse
+import difflib
 import math
 import os
 import shlex
@@ -13,27 +14,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from twoview import hardware
-from twoview.own import Own
+from twoview import console, hardware
+from twoview.console import flag
 from utils import UserError
 
 CACHE_GB = 10.0
+Options = argparse.Namespace  # all that a command or a call was given, as attributes
 
 
 class Parser(argparse.ArgumentParser):
-    """Has the hardware flags, and reports a bad flag in one line."""
+    """Turns flags, or a program's keywords, into `Options`. It has the hardware flags, and reports in one line."""
 
     def __init__(self, description: str | None, computes: bool = True) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
-        self.set_defaults(own=Own())
+        self.set_defaults(backbone=None, transform=None, eval_transform=None)  # which only a program can give
         if not computes:
             return
         self.hardware = self.add_argument_group("hardware")
         self.hardware.add_argument(
             "--device",
+            type=str,
             default="auto",
             help="where to compute: cpu, cuda, cuda:N or mps (default: cuda if there is one)",
         )
@@ -58,14 +62,55 @@ class Parser(argparse.ArgumentParser):
             raise UserError("--local-rank comes from torch.distributed.launch: start the script with torchrun instead")
         raise UserError(f"{message}; see --help")
 
+    def parse_keywords(self, **keywords: Any) -> Options:
+        """Each keyword is checked as its flag is. None stands for the default."""
+        actions = {action.dest: action for action in self._actions if action.dest != "help"}
+        values = {name: action.default for name, action in actions.items() if action.default is not argparse.SUPPRESS}
+        for name, value in keywords.items():
+            if name not in actions and name not in self._defaults:
+                close = difflib.get_close_matches(name.replace("learning_rate", "lr"), actions, n=1, cutoff=0.75)
+                raise UserError(f"there is no setting {name}" + (f": did you mean {close[0]}?" if close else ""))
+            if value is not None:
+                values[name] = _checked(actions[name], value) if name in actions else value
+        return Options(**self._defaults | values)
 
-def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[str], Any]:
+
+def _checked(action: argparse.Action, value: Any) -> Any:
+    """A keyword's value, as its flag would hold it."""
+    if action.nargs == 0:
+        if value not in (True, False):
+            raise UserError(f"{flag(action.dest)} is True or False, and not {value!r}")
+        return bool(value)
+    if action.nargs is None:
+        return _checked_one(action, value)
+    if isinstance(value, dict):  # columns
+        value = [f"{kind}={heading}" for kind, heading in value.items()]
+    values = list(value) if np.ndim(value) else [value]
+    if not values or action.nargs not in ("+", len(values)):
+        raise UserError(f"{flag(action.dest)} takes {action.nargs if values else 'some'} values, and not {value!r}")
+    return [_checked_one(action, each) for each in values]
+
+
+def _checked_one(action: argparse.Action, value: Any) -> Any:
+    if action.choices and value not in list(action.choices):
+        raise UserError(f"{flag(action.dest)} is one of {', '.join(action.choices)}, and not {value!r}")
+    try:
+        return action.type(value) if callable(action.type) else value
+    except argparse.ArgumentTypeError as error:
+        raise UserError(f"{flag(action.dest)}: {error}") from None
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{flag(action.dest)} cannot be {' '.join(repr(value).split())[:60]}") from None
+
+
+def number(kind: type, low: float, high: float = math.inf, above: bool = False) -> Callable[[Any], Any]:
     """A parser of finite numbers from `low` (or from just `above` it) to `high`."""
 
-    def parse(text: str) -> Any:
+    def parse(text: Any) -> Any:
         value = kind(text)
         if not abs(value) < math.inf:
             raise argparse.ArgumentTypeError(f"must be a finite number, not {text}")
+        if isinstance(text, bool) or (kind is int and not isinstance(text, str) and value != text):
+            raise ValueError(text)
         if not low <= value <= high or (above and value == low):
             bounds = f"above {low}" if above else f"at least {low}"
             if high < math.inf:
@@ -77,7 +122,7 @@ def number(kind: type, low: float, high: float = math.inf, above: bool = False) 
     return parse
 
 
-def checkpoint(text: str) -> Path:
+def checkpoint(text: str | os.PathLike[str]) -> Path:
     """A run's folder stands for its checkpoint."""
     path = Path(os.path.expanduser(text))
     return path / "checkpoint.pt" if path.is_dir() else path
@@ -103,7 +148,7 @@ def ignore_remarks_of_pillow() -> None:
 def one_line_errors(out_of_memory: str) -> Iterator[None]:
     """End without a traceback when the cause is the user's or the machine's. `out_of_memory` is the fix for that."""
     try:
-        with warnings.catch_warnings():
+        with console.call(is_from_python=False), warnings.catch_warnings():
             ignore_remarks_of_pillow()
             yield
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,8 @@ from tqdm import tqdm
 
 _logger = logging.getLogger("twoview")
 _is_quiet = ContextVar("quiet", default=False)
-from_python = ContextVar("from_python", default=False)  # whether `pretrain` or `evaluate` is at work, and no command
-already_warned: set[str] = set()  # the keys of `warn(once=...)`
+from_python = ContextVar("from_python", default=False)  # whether this is a call from a program, and no command
+_said: ContextVar[set[str]] = ContextVar("said")  # the keys of what is said once, in this command or call
 
 
 class _Handler(logging.Handler):
@@ -42,18 +43,62 @@ def print0(message: str) -> None:
         sys.stdout.flush()
 
 
-def note(message: str) -> None:
-    if is_first_process():
+def note(message: str, once: str | None = None) -> None:
+    if is_first_process() and _is_new(once):
         _logger.info(message)
 
 
 def warn(message: str, once: str | None = None) -> None:
     """The first process warns. With `once`, it is about a file that any process may meet: each warns once a key."""
-    if once is None and is_first_process():
+    if (once or is_first_process()) and _is_new(once):
         _logger.warning(message)
-    elif once is not None and once not in already_warned and not _is_quiet.get():
-        already_warned.add(once)
-        _logger.warning(message)
+
+
+def _is_new(key: str | None) -> bool:
+    said = already_said()
+    if key is None or key in said or _is_quiet.get():
+        return key is None
+    said.add(key)
+    return True
+
+
+def already_said() -> set[str]:
+    return _said.get(set())
+
+
+@contextmanager
+def call(is_from_python: bool) -> Iterator[None]:
+    """One command, or one call from a program. Nothing that it has said is remembered afterwards."""
+    tokens = from_python.set(is_from_python), _said.set(set())
+    try:
+        yield
+    finally:
+        from_python.reset(tokens[0])
+        _said.reset(tokens[1])
+
+
+def flag(name: str, value: Any = None) -> str:
+    """A setting as this user writes it: `--batch-size 8` in a command, and `batch_size=8` in a program."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if from_python.get():
+        return name if value is None else f"{name}={value!r}"
+    dashed = name.replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return f"--no-{dashed}" if value is False else f"--{dashed}"
+    return f"--{dashed} {short(value)}"
+
+
+def short(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(short, value))
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{math.ceil(seconds / 5) * 5} seconds"
 
 
 @contextmanager

@@ -1,22 +1,22 @@
 """The flags that `config.Config`'s fields make, and those that several commands share."""
 
 import argparse
+import os
 from collections.abc import Container
 from dataclasses import Field, astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from config import AUDIO_ARCHS, IMAGE_ARCHS, Config, Range
 from networks import is_hub_name
 from recipes import RECIPES
 from twoview import cli, hardware
+from twoview.console import flag
 from utils import UserError
 
 _DATA_SETTINGS = ("columns", "pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def method_names() -> tuple[str, ...]:
@@ -41,6 +41,16 @@ def arch_name(text: str) -> str:
     return text
 
 
+def weights_name(source: Any) -> str:
+    """One spelling for each source of weights: a hub's name, or a file's absolute path."""
+    if isinstance(source, nn.Module):
+        raise argparse.ArgumentTypeError(
+            "a module has no preprocessing or history that could be read. Save its state dict and give that file, with "
+            "its network as arch or teacher_arch; or, to train the module itself, give it as backbone="
+        )
+    return hub_name(os.fspath(source)) if is_hub_name(source) else str(cli.checkpoint(source).resolve())
+
+
 def _column(text: str) -> str:
     if text.partition("=")[:2] not in [(kind, "=") for kind in ("path", "label", "group", "split")]:
         raise argparse.ArgumentTypeError(f"give path=, label=, group= or split= with a heading, not {text}")
@@ -58,13 +68,14 @@ def add_settings(parser: argparse.ArgumentParser, names: Container[str] | None =
             help += f" [{', '.join(name for name in method_names() if Config(method=name).reads(setting.name))}]"
         if topic.title not in groups:
             groups[topic.title] = parser.add_argument_group(topic.title, argument_default=argparse.SUPPRESS)
-        groups[topic.title].add_argument(flag(setting.name), help=help, **_options(setting))
+        groups[topic.title].add_argument("--" + setting.name.replace("_", "-"), help=help, **_options(setting))
 
 
 def _options(setting: Field[Any]) -> dict[str, Any]:
     """How argparse reads the setting's value."""
     recipe_names = tuple(dict.fromkeys(recipe for recipe, _ in RECIPES))
     special = {"method": method_names(), "recipe": recipe_names, "arch": arch_name, "teacher_arch": arch_name}
+    special |= {"init": weights_name, "teacher": weights_name, "data": None}  # a program's data stays as it is
     accepts = special.get(setting.name, setting.metadata["accepts"])
     if accepts is bool:
         return {"action": argparse.BooleanOptionalAction}
@@ -80,15 +91,13 @@ def _options(setting: Field[Any]) -> dict[str, Any]:
     return options | {"nargs": len(setting.default) if isinstance(setting.default, tuple) else None}
 
 
-def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were on the command line."""
-    given = {f.name: getattr(args, f.name) for f in fields(Config) if hasattr(args, f.name)}
-    for name in {"init", "teacher"} & set(given):
-        source = given[name]
-        given[name] = hub_name(source) if is_hub_name(source) else str(cli.checkpoint(source).resolve())
+def given_settings(options: cli.Options) -> dict[str, Any]:
+    """Those of the options that are settings of `Config`."""
+    given = {f.name: getattr(options, f.name) for f in fields(Config) if hasattr(options, f.name)}
     if "teacher" in given:
         given.setdefault("method", "distill")
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    is_list = {name for name, value in given.items() if isinstance(value, list) and name != "data"}
+    return {name: tuple(value) if name in is_list else value for name, value in given.items()}
 
 
 def add_source(parser: cli.Parser) -> Any:
@@ -107,9 +116,9 @@ def add_source(parser: cli.Parser) -> Any:
     return group
 
 
-def with_data_flags(config: Config, args: argparse.Namespace, is_its_data: bool = False) -> Config:
+def with_data_flags(config: Config, options: cli.Options, is_its_data: bool = False) -> Config:
     """A saved model's settings, with those that `add_source`'s flags override. Headings are for its own table."""
-    given = {name: value for name, value in given_settings(args).items() if name in _DATA_SETTINGS}
+    given = {name: value for name, value in given_settings(options).items() if name in _DATA_SETTINGS}
     check_pixel_range(given.get("pixel_range"))
     found_pixel_range = config.found_pixel_range and "pixel_range" not in given
     config = replace(config, columns=config.columns if is_its_data else (), found_pixel_range=found_pixel_range)
@@ -118,4 +127,4 @@ def with_data_flags(config: Config, args: argparse.Namespace, is_its_data: bool 
 
 def check_pixel_range(pixel_range: tuple[float, ...] | None) -> None:
     if pixel_range and not pixel_range[0] < pixel_range[1]:
-        raise UserError(f"--pixel-range {pixel_range[0]:g} {pixel_range[1]:g} is empty: give the lower value first")
+        raise UserError(f"{flag('pixel_range', pixel_range)} is empty: give the lower value first")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from twoview import console
+from twoview.console import flag
 from utils import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,16 +48,18 @@ def pick_device(name: str) -> torch.device:
         return torch.device("cpu")
     if name == "mps":
         if not torch.backends.mps.is_available() or local_processes() > 1:
-            raise UserError("--device mps is for one process on a Mac whose GPU PyTorch finds: use --device cpu")
+            raise UserError(f"mps is for one process on a Mac whose GPU PyTorch finds: use {flag('device', 'cpu')}")
         return torch.device("mps")
     kind, _, index = name.partition(":")
     if kind != "cuda" or (index and not index.isdecimal()):
-        raise UserError(f"unknown --device {name}: use cpu, cuda, cuda:N or mps")
+        raise UserError(f"unknown {flag('device', name)}: use cpu, cuda, cuda:N or mps")
     if index and local_processes() > 1:
-        raise UserError(f"the processes cannot share --device {name}: use --device cuda, which gives each its own")
+        raise UserError(f"the processes cannot share {name}: use {flag('device', 'cuda')}, which gives each its own")
     needed, found = int(index) + 1 if index else local_processes(), torch.cuda.device_count()
     if needed > found:
-        raise UserError(f"--device {name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or --device cpu")
+        raise UserError(
+            f"{name} needs {needed} GPU(s), and PyTorch finds {found}: use fewer or {flag('device', 'cpu')}"
+        )
     return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
 
 
@@ -72,12 +75,12 @@ def pick_precision(name: str, device: torch.device) -> str:
     """`auto` is bf16 where the hardware has it. Otherwise it is fp16 on a GPU and fp32 on a CPU."""
     if device.type == "mps":
         if name not in ("auto", "fp32"):
-            raise UserError(f"--device mps computes in fp32, and not in {name}: leave --precision out")
+            raise UserError(f"mps computes in fp32, and not in {name}: leave {flag('precision')} out")
         return "fp32"
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         if name == "bf16" and not native:
-            raise UserError("this GPU has no bf16: use --precision fp16")
+            raise UserError(f"this GPU has no bf16: use {flag('precision', 'fp16')}")
         return name if name != "auto" else "bf16" if native else "fp16"
     return name if name != "auto" else "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
@@ -89,7 +92,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 def place(model: Any, device: torch.device) -> Any:
     """Move to the device, in the memory layout that its convolutions run fastest in.
 
-    The user's own network keeps its layout, which its code may count on, as a `.view` does.
+    A custom backbone keeps its layout, which its code may count on, as a `.view` does.
     """
     if any(getattr(module, "keeps_its_layout", False) for module in model.modules()):
         return model.to(device)

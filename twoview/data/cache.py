@@ -1,8 +1,8 @@
-"""Decoded images, files' identities and features, kept on disk. No result depends on what is kept.
+"""Items' records, decoded images and features, kept on disk. No result depends on what is kept.
 
-An entry is a file: a checksum, a line of JSON with an array's shape and its warnings, and its bytes. Its name is
-a hash of all that those depend on, so a photo that has changed looks for another entry. Workers, ranks and runs share
-the folder without a lock, and it may be deleted at any time.
+An entry is a file: a checksum, a line of JSON with an array's shape, and its bytes. Its name is a hash of a key, which
+holds all that the array depends on. Workers, ranks and runs share the folder without a lock, and it may be deleted at
+any time.
 """
 
 import hashlib
@@ -14,28 +14,26 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import PIL
 from PIL import ImageFile
 
 from twoview import cli, console
+from twoview.console import flag
 from twoview.data import images
-from twoview.data.images import DecodeOptions, image_size, recording_warnings, warn_of_file
-from twoview.data.unreadable import UnreadableError
+from twoview.data.records import as_bytes
 
 _BLOCK = 4096  # bytes. The file `ledger` has one byte for each block in use, as appending is atomic and adding is not.
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
-_SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer file could still change unnoticed
+_KEEP_EVERY = 10  # seconds, which is the most work that a kill loses
 # An installed copy differs in its imports alone, and shares the checkout's entries.
 _SOURCE = [line for line in inspect.getsource(images).splitlines() if not line.startswith(("from ", "import "))]
 _DECODER = (PIL.__version__, zlib.crc32(repr(_SOURCE).encode()))
-_announced: set[Path] = set()
 
 
 def cache_home(variable: str = "TWOVIEW_CACHE") -> Path:
@@ -44,76 +42,87 @@ def cache_home(variable: str = "TWOVIEW_CACHE") -> Path:
 
 
 @dataclass(frozen=True)
-class Version:
-    """Changes whenever a file does. No tool can set its ctime back."""
-
-    size: int
-    times_and_inode: tuple[int, int, int]
-    has_settled: bool = field(repr=False)
-
-
-def version_of(path: str) -> Version | None:
-    try:
-        file = os.stat(path)
-    except OSError:
-        return None
-    has_settled = all(abs(time.time() - then) >= _SETTLING_SECONDS for then in (file.st_mtime, file.st_ctime))
-    return Version(file.st_size, (file.st_mtime_ns, file.st_ctime_ns, file.st_ino), has_settled)
-
-
-class Kept(NamedTuple):
-    array: np.ndarray  # of bytes
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
-class ImageCache:
+class Cache:
     gigabytes: float = cli.CACHE_GB  # 0 turns it off
     folder: Path = field(default_factory=lambda: cache_home() / "decoded")
 
+    @property
+    def is_on(self) -> bool:
+        return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
+
+    def cached(
+        self, key: object, compute: Callable[[], np.ndarray], keep_if: Callable[[], object] = lambda: True
+    ) -> np.ndarray:
+        """The uint8 array that `compute` gives, from the disk if it has been kept. A key of None keeps nothing."""
+        entry = self._entry(key)
+        if entry and (array := self._load(entry)) is not None:
+            return array
+        array = compute()
+        if entry and keep_if():
+            self._keep(entry, array)
+        return array
+
+    def cached_rows(
+        self,
+        key: object,
+        row_keys: np.ndarray,
+        results: np.ndarray,
+        compute: Callable[[np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]],
+        keep_if: Callable[[np.ndarray], np.ndarray] = np.ones_like,
+    ) -> np.ndarray:
+        """`cached` for `results` whose rows each have a key of their own, so that any other table can find them.
+
+        `compute` gets the rows that are not kept, and yields some of them at a time, with their results. A row's key
+        of 0 keeps nothing, and rows with equal keys share their work. Returns which rows have a result.
+        """
+        entry, everyone = self._entry(key), np.arange(len(results))
+        keys, firsts, kinds = np.unique(row_keys, return_index=True, return_inverse=True)
+        original, is_known = np.where(row_keys != 0, firsts[kinds], everyone), np.zeros(len(results), dtype=bool)
+
+        for file in entry.with_suffix("").glob("*.pixels") if entry and len(keys) else []:
+            if (kept := self._load(file)) is not None:
+                its_keys = kept[:, :8].copy().view(np.int64)[:, 0]
+                places = np.searchsorted(keys, its_keys).clip(max=len(keys) - 1)
+                is_wanted = keys[places] == its_keys
+                rows = firsts[places[is_wanted]]
+                as_bytes(results)[rows], is_known[rows] = kept[is_wanted, 8:], True
+
+        def keep(rows: np.ndarray) -> None:
+            if entry and len(rows := rows[(row_keys[rows] != 0) & keep_if(rows).astype(bool)]):
+                file = entry.with_suffix("") / f"{_digest(row_keys[rows].tobytes())}.pixels"
+                self._keep(file, np.hstack([as_bytes(row_keys[rows]), as_bytes(results)[rows]]))
+
+        new, since = everyone[:0], time.monotonic()
+        for rows, some_results in compute(np.flatnonzero((original == everyone) & ~is_known)):
+            results[rows], is_known[rows], new = some_results, True, np.concatenate([new, rows])
+            if time.monotonic() > since + _KEEP_EVERY or len(new) * results[0].nbytes > 2**25:
+                keep(new)
+                new, since = everyone[:0], time.monotonic()
+        keep(new)
+        copies = np.flatnonzero(original != everyone)
+        results[copies] = results[original[copies]]
+        return is_known[original]
+
     def announce(self) -> None:
-        """Say where the images go, or why they cannot."""
-        if not self._is_on() or self.folder in _announced:
+        """Say where things are kept, or why they cannot be."""
+        if not self.is_on:
             return
-        _announced.add(self.folder)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / "ledger").touch()
         except OSError as error:
-            console.warn(
-                f"no more images can be cached in {self.folder} ({error.strerror}): set TWOVIEW_CACHE elsewhere"
-            )
+            why = f"nothing more can be cached in {self.folder} ({error.strerror})"
+            console.warn(f"{why}: set TWOVIEW_CACHE elsewhere", once="cache")
         else:
-            console.note(f"Decoded images and features are kept in {self.folder}, up to --cache-gb {self.gigabytes:g}")
+            budget = flag("cache_gb", self.gigabytes)
+            console.note(f"Decoded images and features are kept in {self.folder}, up to {budget}", once="cache")
 
-    def _is_on(self) -> bool:
-        return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
-
-    def read(self, path: str, least_side: float, options: DecodeOptions) -> np.ndarray:
-        """The pixels of `read_image`, (H, W, 3), with its warnings and its errors."""
-        entry, version = None, version_of(path) if self._is_on() else None
-        if version:
-            with suppress(UnreadableError):  # `read_image` will say why
-                entry = self.entry(path, version, image_size(path, least_side), options)
-        if kept := self.load(entry):
-            for problem in kept.warnings:
-                warn_of_file(path, problem)
-            return kept.array
-        with recording_warnings() as problems:
-            pixels = np.array(options.read(path, least_side))
-        self.keep(entry if version and version.has_settled else None, pixels, problems)
-        return pixels
-
-    def entry(self, *causes: object) -> Path | None:
-        """The place of what follows from these causes and from the decoder. None if the cache is off."""
-        if not self._is_on():
+    def _entry(self, key: object) -> Path | None:
+        if key is None or not self.is_on:
             return None
-        text = repr((causes, _DECODER, ImageFile.LOAD_TRUNCATED_IMAGES))
-        return self.folder / f"{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}.pixels"
+        return self.folder / f"{_digest(repr((key, _DECODER, ImageFile.LOAD_TRUNCATED_IMAGES)).encode())}.pixels"
 
-    def load(self, entry: Path | None) -> Kept | None:
-        if not entry:
-            return None
+    def _load(self, entry: Path) -> np.ndarray | None:
         try:
             with open(entry, "rb") as file:
                 checksum, header, content = file.read(4), file.readline(), np.fromfile(file, np.uint8)
@@ -123,13 +132,12 @@ class ImageCache:
             os.utime(entry)  # for `make_room`
         if not header or int.from_bytes(checksum) != zlib.crc32(content.data, zlib.crc32(header)):
             return None  # a power cut can leave a name without its content
-        facts = json.loads(header)
-        return Kept(content.reshape(facts["shape"]), facts["warnings"])
+        return content.reshape(json.loads(header))
 
-    def keep(self, entry: Path | None, array: np.ndarray, warnings: Sequence[str] = ()) -> None:
-        header = json.dumps({"shape": array.shape, "warnings": warnings}).encode() + b"\n"
+    def _keep(self, entry: Path, array: np.ndarray) -> None:
+        header = json.dumps(array.shape).encode() + b"\n"
         with suppress(OSError):  # with a full or read-only disk, the work is done again next time
-            if entry and self._reserve(4 + len(header) + array.size):
+            if self._reserve(4 + len(header) + array.size):
                 entry.parent.mkdir(exist_ok=True)
                 descriptor, partial = tempfile.mkstemp(".pixels", "partial-", self.folder)
                 with open(descriptor, "wb") as file:
@@ -162,3 +170,7 @@ class ImageCache:
                     entry.unlink(missing_ok=True)
                     in_use -= blocks
             os.truncate(self.folder / "ledger", in_use)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=16).hexdigest()

@@ -5,39 +5,17 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from twoview import console
 from twoview.console import some
 from twoview.data.audio import AUDIO_SUFFIXES
+from twoview.data.file_table import FILLERS, Entry, class_key, file_table, split_name
 from twoview.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from twoview.data.layout import FILLERS, Files, Layout, class_key, match_classes, split_name
+from twoview.data.items import TRAIN, Items
 from twoview.extras import import_extra
 from utils import UserError
 
 RUN_LOCK = ".twoview-lock"  # is in a run's folder before any image
-
-
-_remembered: list[dict[str, list[tuple[str, bool]]]] = []
-
-
-@contextmanager
-def listing_once() -> Iterator[None]:
-    """Within this, the disk is asked for a folder's names only once."""
-    _remembered.append({})
-    try:
-        yield
-    finally:
-        _remembered.pop()
-
-
-def _entries(folder: str) -> list[tuple[str, bool]]:
-    """Each name in the folder, and whether it is a folder too."""
-    known = _remembered[0] if _remembered else {}
-    if folder not in known:
-        with os.scandir(folder) as listing:
-            known[folder] = sorted((entry.name, entry.is_dir()) for entry in listing)
-    return known[folder]
 
 
 def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -46,7 +24,8 @@ def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[s
     if folder in above:
         return
     try:
-        entries = _entries(folder)
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
     except OSError as error:
         return console.warn(f"skipping {folder}: {error.strerror}")
     if inside and any(name in ("metrics.jsonl", RUN_LOCK) for name, _ in entries):
@@ -68,26 +47,22 @@ def suffix_of(file: str) -> str:
     return os.path.splitext(file)[1].lower()
 
 
-def usable_files(layout: Layout, audio: bool, heif: bool = True) -> list[str]:
-    """The images or sounds below the root. Every other kind of file is counted in `left_out`."""
-    found, usable = list(walk(layout.root)), set(media_suffixes(audio)) - set(() if heif else HEIF_SUFFIXES)
+def usable_files(root: str, found: list[str], audio: bool) -> tuple[list[str], list[str]]:
+    """The images or sounds among the files that were `found`, and a phrase that counts any others."""
+    usable = set(media_suffixes(audio))
     files = [file for file in found if suffix_of(file) in usable]
     others = Counter(suffix_of(file) or "without a suffix" for file in found if suffix_of(file) not in usable)
     kinds = some((f"{count:,} {suffix}" for suffix, count in others.most_common()), most=12)
     kind = "audio" if audio else "images"
     if not files and set(others) & set(media_suffixes(not audio)):
         other_kind = "images" if audio else "audio"
-        raise UserError(f"{layout.root} holds {other_kind}, not {kind}: cpc takes audio, and the other methods images")
+        raise UserError(f"{root} holds {other_kind}, not {kind}: cpc takes audio, and the other methods images")
     if not files:
         has = f", only {kinds}" if others else ""
-        raise UserError(
-            f"{layout.root} holds no {kind}{has}: give a folder of {'WAV' if audio else 'JPEG or PNG'} files"
-        )
+        raise UserError(f"{root} holds no {kind}{has}: give a folder of {'WAV' if audio else 'JPEG or PNG'} files")
     if any(file.lower().endswith(HEIF_SUFFIXES) for file in files):
         import_extra("pillow_heif")
-    if others:
-        layout.left_out.append(f"files that cannot be read as {kind} ({kinds})")
-    return files
+    return files, [f"files that cannot be read as {kind} ({kinds})"] if others else []
 
 
 def _are_splits(names: set[str]) -> bool:
@@ -126,44 +101,37 @@ def _splits_first(paths: _Paths) -> _Paths:
     return paths
 
 
-def read_folder(root: str, audio: bool, listed: Layout | None) -> Layout:
-    """`listed` is what tables inside the folder say of its files. It is None by the rules of format 2."""
-    layout = Layout(root, groups=listed.groups if listed else {})
-    files = usable_files(layout, audio, heif=listed is not None)
-    in_tables = listed.train if listed else {}
+def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[str, Entry]) -> Items:
+    """`listed` is what tables inside the folder say of its files."""
     folders = {file: file.rpartition("/")[0] for file in files}
     paths = _splits_first(_unwrap({folder: tuple(filter(None, folder.split("/"))) for folder in folders.values()}))
 
-    def classes_of(paths: _Paths) -> Files:
+    def classes_of(paths: _Paths) -> dict[str, str | None]:
         names = {path: unicodedata.normalize("NFC", rest[0]) if rest else None for path, rest in paths.items()}
-        return {file: in_tables.get(file, names[folder]) for file, folder in folders.items() if folder in names}
+        mine = ((file, names[folder]) for file, folder in folders.items() if folder in names)
+        return {file: listed[file].label if file in listed and listed[file].split else name for file, name in mine}
 
     def inside(top: str) -> _Paths:
         return {path: rest[1:] for path, rest in paths.items() if rest[:1] == (top,)}
 
+    splits: dict[str, str] = {}  # of the files that are not for training
     if not _are_splits(tops := _tops(paths)):
-        layout.train, layout.doubt = classes_of(paths), _splits_among_classes(paths)
-        if listed and not layout.doubt:
-            layout.doubt = _split_beside_no_class(tops)
+        labels, doubt = classes_of(paths), _splits_among_classes(paths) or _split_beside_no_class(tops)
     else:
         trains = sorted(top for top in tops if split_name(top).role == "train")
-        if len(trains) > 1:
-            layout.doubt = f"{some(trains)} are all training splits: merge them, or rename all but one"
-        labelled = classes_of(_unwrap(inside(trains[0])))
+        doubt = f"{some(trains)} are all training splits: merge them, or rename all but one" if len(trains) > 1 else ""
+        labels = classes_of(_unwrap(inside(trains[0])))
+        trained_classes = set(filter(None, labels.values()))
         for top in sorted(top for top in tops if split_name(top).role in ("test", "val")):
-            layout.tests[top] = classes_of(_unwrap(inside(top), filter(None, set(labelled.values()))))
-        tested = {file for split in layout.tests.values() for file in split}
-        layout.train = {file: labelled.get(file) for file in files if file not in tested}
+            tested = classes_of(_unwrap(inside(top), trained_classes))
+            labels, splits = labels | tested, splits | dict.fromkeys(tested, top)
         if others := sorted(top for top in tops if not split_name(top).role):
             console.warn(
                 f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move it if it is a test set"
             )
-    trained_groups = {layout.groups.get(file) for file in layout.train} - {None}
-    if both := trained_groups & {layout.groups.get(file) for split in layout.tests.values() for file in split}:
-        raise UserError(
-            f"{root} has the groups {some(sorted(map(str, both)))} both in training and in testing: move them"
-        )
-    return match_classes(layout)
+    groups = {file: entry.group for file, entry in listed.items()}
+    entries = [Entry(file, labels.get(file), splits.get(file, TRAIN), groups.get(file, "")) for file in files]
+    return file_table(root, root, entries, left_out, doubt)
 
 
 def _split_beside_no_class(tops: set[str]) -> str:

@@ -1,241 +1,176 @@
-"""Data that a program hands over: an array, a list or a `Dataset`, whose items are `x` or `(x, label)`."""
+"""The table of items, which is the one form that any data has past its reader."""
 
-import bisect
-import numbers
+import math
 import os
-import pickle
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
-from torchvision.datasets import DatasetFolder, VisionDataset
 
-import utils
-from twoview import console, randomness
-from twoview.data.identity import RECORD, hash_of, identify_file, look_at_image
+from twoview import console
+from twoview.data.cache import Cache
 from twoview.data.images import DecodeOptions
-from twoview.data.in_hand import Array, as_image, as_numpy, describe
-from twoview.data.layout import Layout
-from twoview.data.unreadable import UnreadableError
-from twoview.data.workers import one_thread, stream
+from twoview.data.records import RECORD, reduction, stamp_of
+from twoview.data.transforms import Transforms
+from twoview.data.unreadable import skipping_unreadable
 from utils import UserError
 
-_CHUNK = 512  # items
+UNLABELLED = -1
+TRAIN = "train"
+_MAX_SIDE_IN_MEMORY, _MAX_BYTES_IN_MEMORY = 96, 2**30
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What one pass over the items found. In the layout, an item's "file" is its split, its row and its hash."""
+class Source:
+    """Where a table's items come from. Each reader has its own, which it numbers from 0."""
 
-    layout: Layout
-    records: np.ndarray  # of the training split, and then of the others
-    classes: list[str]
+    root = ""  # the folder that the items' names start from, if they are files
+    recipes = "quick", "photos"  # the default for small images and other data, and for larger images
+
+    def read(self, index: int) -> Any:
+        """The item, which is the same every time: a path, an image, an array, or whatever a transform takes."""
+        raise NotImplementedError
+
+    def draw(self, index: int) -> Any:
+        """`read`, but a `Dataset` that draws random numbers gets them from the process's generators as they are."""
+        return self.read(index)
+
+    def name(self, index: int) -> str:
+        """What the user knows it by."""
+        return str(index)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Items:
-    """One such collection, or a dict of them under "train", "val" and "test". Its rows count through them in turn."""
+    """N items. Indexing it by rows gives another such table."""
 
-    def __init__(self, data: Any) -> None:
-        parts = dict(data) if isinstance(data, Mapping) else {"train": data}
-        if any(isinstance(part, str | os.PathLike) for part in parts.values()):
-            raise UserError("a dict of data holds arrays or Datasets: for files, give the folder above train and test")
-        if "train" not in parts or not set(parts) <= {"train", "val", "test"}:
-            raise UserError(f'a dict of data has "train", and may have "val" and "test", but this has {list(parts)}')
-        self._parts = {name: _indexable(parts[name]) for name in ("train", "val", "test") if name in parts}
-        self._survey: Survey | None = None
+    title: str = "the data"  # for messages
+    source: Source
+    classes: list[str] = field(default_factory=list)
+
+    index: np.ndarray  # (N,) each item's number in the source
+    labels: Tensor  # (N,) places in `classes`, or UNLABELLED
+    splits: np.ndarray  # (N,) TRAIN, or the name of one of the user's test and val splits
+    records: np.ndarray  # (N,) of `records.RECORD`: its identity, its group and what it is like
+    looks: np.ndarray | None = None  # (N,) of `records.LOOK`, until the split is made, and in the first process alone
+    clusters: np.ndarray | None = None  # (N,) from the split on: equal within a group, and for near-duplicates
+    pixels: Tensor | None = None  # (N, 3, H, W) uint8, if the images are in memory
+
+    left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
+    doubt: str = ""  # why the labels must not be scored, and what to rename
+    goes_by_name: bool = False  # there are too many files to read them all first
+
+    options: DecodeOptions = field(default_factory=DecodeOptions)
+    transforms: Transforms = field(default_factory=Transforms)
+    cache: Cache = field(default_factory=lambda: Cache(0))
+
+    @classmethod
+    def of(cls, source: Source, labels: Tensor, **more: Any) -> Self:
+        """All of the source, for training and with blank records unless `more` says otherwise."""
+        n = len(labels)
+        blank: dict[str, Any] = {"splits": np.array([TRAIN], object).repeat(n), "records": np.zeros(n, RECORD)}
+        return cls(source=source, index=np.arange(n), labels=labels, **blank | more)
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts.values()))
+        return len(self.index)
+
+    def __getitem__(self, rows: Any) -> Self:
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+            if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+                rows = slice(rows[0], rows[-1] + 1)  # which copies no pixels
+        names = "index", "labels", "splits", "records", "looks", "clusters", "pixels"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_survey": None}  # which no worker needs
+        return vars(self) | {"looks": None}
 
-    def _locate(self, row: int) -> tuple[Any, int]:
-        for part in self._parts.values():
-            if row < len(part):
-                return part, row
-            row -= len(part)
-        raise IndexError(row)
+    def labelled(self) -> Self:
+        return self[(self.labels != UNLABELLED).numpy()]
 
-    def read(self, row: int) -> tuple[Any, Any]:
-        """A copy of `x`, which a transform may change in place, and the label or None."""
-        part, index = self._locate(row)
-        x, label = without_label(part[index])
-        return copied(x), label
+    def name(self, row: int) -> str:
+        return self.source.name(int(self.index[row]))
 
-    def read_plain(self, row: int) -> Any:
-        """`x`, which is the same every time, even from a `Dataset` that draws random numbers."""
-        with randomness.borrowed():
-            return self._seeded(row)[0]
+    def full_name(self, row: int) -> str:
+        return os.path.join(self.source.root, self.name(row))
 
-    def _seeded(self, row: int) -> tuple[Any, Any]:
-        randomness.seed_all(0, 0, utils.ITEM_STREAM, row)
-        return self.read(row)
+    def read(self, row: int) -> Any:
+        return self.source.read(int(self.index[row]))
 
-    def warn_if_random(self) -> None:
-        """For those who evaluate on it."""
-        with randomness.borrowed():
-            first, second = (list(map(_content, tree_leaves(x))) for x, _ in (self._seeded(0), self.read(0)))
-        if first != second:
-            console.warn("this Dataset augments its items, so the features are those of random views: give a plain one")
+    def image(self, row: int, least_side: float = math.inf) -> np.ndarray:
+        """The item as RGB, (H, W, 3) uint8. A large JPEG is reduced as far as leaves it `least_side`."""
+        record = self.records[row]
+        if self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf):
+            return self.pixels[row].numpy().transpose(1, 2, 0)
+        x = self.read(row)
+        is_worth_keeping = least_side < math.inf and record["stamp"] and record["stamp"] == stamp_of(x)
+        key = ("pixels", int(record["content"]), reduction(record, least_side), self.options)
+        return self.cache.cached(key if is_worth_keeping else None, lambda: np.array(self.options.rgb(x, least_side)))
 
-    def survey(self, workers: int) -> Survey:
-        """Reads every item once, for its label and its content."""
-        if self._survey:
-            return self._survey
-        jobs = [range(start, min(start + _CHUNK, len(self))) for start in range(0, len(self), _CHUNK)]
-        results = stream(self._survey_chunk, jobs, torch.device("cpu"), workers)
-        chunks, labels = [], []
-        for (chunk,), some_labels in console.progress(results, total=len(jobs), desc="reading"):
-            chunks.append(chunk.numpy())
-            labels += some_labels.tolist()
-        records = np.concatenate(chunks).view(RECORD)[:, 0]
+    def are_unchanged(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each is still what its record describes, so that what was computed from it may be cached."""
+        stamps = zip(rows.tolist(), self.records["stamp"][rows].tolist(), strict=True)
+        return np.array([not stamp or stamp == stamp_of(self.read(row)) for row, stamp in stamps], dtype=bool)
 
-        labels, classes = self._named(labels)
-        layout, rows = Layout(""), iter(range(len(self)))
-        for name, part in self._parts.items():
-            files = layout.train if name == "train" else layout.tests.setdefault(name, {})
-            for _, row in zip(range(len(part)), rows, strict=False):
-                if name != "train" and labels[row] is None:
-                    raise UserError(f'every item of "{name}" needs a label: make them (x, label)')
-                files[f"{name}/{row}/{records['pixels'][row]}"] = labels[row]
-        self._survey = Survey(layout, records, classes)
-        return self._survey
+    def in_memory_if_small(self) -> Self:
+        """Decoded, and without any broken file, if the images have one size and fit both limits.
 
-    def _survey_chunk(self, rows: range) -> tuple[list[Tensor], np.ndarray, list[str]]:
-        records, labels = np.zeros(len(rows), RECORD), np.full(len(rows), None)
-        with randomness.borrowed(), one_thread(), console.quiet():
-            for i, row in enumerate(rows):
-                x, labels[i] = self._seeded(row)
-                origin = _origin(*_innermost(*self._locate(row)))
-                records[i] = _identify(x if origin is None else origin)
-        return [torch.from_numpy(records.view(np.uint8).reshape(len(rows), -1))], labels, []
-
-    def _named(self, labels: list[Any]) -> tuple[list[str | None], list[str]]:
-        """Each row's class, and the classes in their labels' order.
-
-        A number takes its name from the `classes` of its own Dataset, as two ImageFolders may number theirs otherwise.
+        The rule never looks at the free memory, so the same data trains the same on any machine.
         """
-        named = {row: _name(_innermost(*self._locate(row))[0], x) for row, x in enumerate(labels) if x is not None}
-        if None in named.values():
-            if len({type(labels[row]) for row in named}) > 1:
-                raise UserError("some labels are numbers and some are names: use one kind")
-            named = {row: str(labels[row]) for row in named}
-        first_label = {named[row]: labels[row] for row in reversed(named)}
-        classes = [
-            str(name)
-            for name in sorted(first_label, key=lambda name: (isinstance(first_label[name], str), first_label[name]))
-        ]
-        if len(classes) < 2:  # as in ImageFolder's way of holding unlabelled images
-            return [None] * len(labels), []
-        return list(map(named.get, range(len(labels)))), classes
+        if self.pixels is not None or not len(self):
+            return self
+        is_broken = self.records["is_broken"]
+        sizes = self.records["size"][~is_broken]
+        is_small = all(0 < side <= _MAX_SIDE_IN_MEMORY for side in sizes[:1].flat) and (sizes == sizes[:1]).all()
+        if not is_small or 3 * int(sizes[:1].prod()) * len(self) > _MAX_BYTES_IN_MEMORY:
+            return self
 
-
-def _innermost(data: Any, index: int) -> tuple[Any, int]:
-    """The Dataset that an item comes from, and its place there."""
-    if type(data) is Subset:
-        return _innermost(data.dataset, int(data.indices[index]))
-    if type(data) is ConcatDataset:
-        part = bisect.bisect_right(data.cumulative_sizes, index)
-        return _innermost(data.datasets[part], index - [0, *data.cumulative_sizes][part])
-    return data, index
-
-
-def _name(data: Any, label: Any) -> str | None:
-    if isinstance(label, str):
-        return label
-    names = getattr(data, "classes", None)
-    if names is None or getattr(data, "target_transform", None) or label not in range(len(names)):
-        return None
-    return str(names[label])
-
-
-def _origin(data: Any, index: int) -> Any:
-    """The file or the array behind an item of torchvision's, by which it is known under any transform; or None."""
-    if isinstance(data, DatasetFolder) and len(data.samples) == len(data):
-        return os.fspath(data.samples[index][0])
-    is_held = isinstance(data, VisionDataset) and isinstance(getattr(data, "data", None), Array)
-    return data.data[index] if is_held and len(data.data) == len(data) else None
-
-
-def row_of(file: bytes) -> int:
-    return int(file.split(b"/")[1])
-
-
-def _indexable(data: Any) -> Any:
-    if isinstance(data, tuple) and len(data) == 2 and all(map(_is_collection, data)):  # (images, labels)
-        if len(data[0]) != len(data[1]):
-            raise UserError(f"the data has {len(data[0]):,} inputs and {len(data[1]):,} labels: give one for each")
-        return StackDataset(*map(_indexable, data))
-    if not _is_collection(data) or isinstance(data, IterableDataset):
-        raise UserError(
-            f"the data is {describe(data)}: give a name, a folder, an array, or a Dataset with a length and an index"
+        for row in np.flatnonzero(is_broken).tolist():
+            with skipping_unreadable():
+                self.options.rgb(self.read(row))  # for the warning that says what is wrong with it
+        if not len(items := self[~is_broken]):
+            raise UserError(f"none of {len(self):,} files in {self.title} can be read: see the warnings above")
+        key = ("in memory", items.records["content"].tobytes(), self.options) if items.records["stamp"].all() else None
+        pixels = self.cache.cached(
+            key, items._decoded, keep_if=lambda: items.are_unchanged(np.arange(len(items))).all()
         )
-    if not len(data):
-        raise UserError("the data is empty")
-    if isinstance(data, Tensor):
-        return data.cpu()  # a forked worker cannot touch a GPU
-    return data.to_numpy() if hasattr(data, "iloc") else data  # pandas' own index need not count from 0
+        return replace(items, pixels=torch.from_numpy(pixels))
+
+    def _decoded(self) -> np.ndarray:
+        pixels = np.empty((len(self), 3, *self.records["size"][0]), np.uint8)
+        for row in console.progress(range(len(self)), desc="reading", unit=" images"):
+            pixels[row] = np.asarray(self.options.rgb(self.read(row))).transpose(2, 0, 1)
+        return pixels
+
+    def fingerprint(self, with_labels: bool = False) -> str:
+        """Changes with the items and their order, and not with their names or their place."""
+        labels = f"-{checksum(self.labels.numpy())}" if with_labels else ""
+        return f"{len(self)} items, checksum {checksum(self.records['id'])}{labels}"
 
 
-def _is_collection(data: Any) -> bool:
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str)
+def checksum(array: np.ndarray) -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(array).data):08x}"
 
 
-def without_label(item: Any) -> tuple[Any, Any]:
-    """`x` and its label, which is a whole number or a name; or None, for no label and for a negative one."""
-    if not isinstance(item, tuple | list):
-        return item, None
-    *parts, label = item
-    if isinstance(label, Array | np.generic) and parts and np.prod(label.shape) == 1:
-        label = label.item()
-    is_name = isinstance(label, str) and not (parts and isinstance(parts[0], str) and os.path.isfile(label))
-    if not (parts and (is_name or label is None or isinstance(label, numbers.Real))):
-        parts, label = list(item), None
-    elif isinstance(label, numbers.Real):
-        if label == label and label % 1:
-            raise UserError(f"an item has the label {label}, which is no class: use whole numbers or names, or none")
-        label = int(float(label)) if float(label) >= 0 else None
-    return parts[0] if len(parts) == 1 else tuple(parts), None if label == "" else label
+class _Pixels(Source):
+    def __init__(self, pixels: Tensor, first_test: int, recipe: str) -> None:
+        self._pixels, self._first_test, self.recipes = pixels, first_test, (recipe, recipe)
+
+    def read(self, index: int) -> Image.Image:
+        return Image.fromarray(self._pixels[index].numpy().transpose(1, 2, 0))
+
+    def name(self, index: int) -> str:
+        return str(index if index < self._first_test else index - self._first_test)
 
 
-def copied(x: Any) -> Any:
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to("cpu", copy=True)
-        return leaf.copy() if isinstance(leaf, np.ndarray | Image.Image) else leaf
-
-    return tree_map(copy, x)
-
-
-def _identify(x: Any) -> np.void:
-    """Its record. A file has the one that it has in a folder, and so does an 8-bit image that was read from one."""
-    if isinstance(x, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(x)):
-        record = identify_file(path, DecodeOptions())
-        return identify_file(path, None) if record["is_broken"] else record  # it may be a sound, or anything else
-    record, parts = np.zeros(1, RECORD)[0], tree_leaves(x)
-    record["bytes"] = record["pixels"] = hash_of(*map(_content, parts))
-    with suppress(UserError, UnreadableError):  # it is no image
-        pixels, record["tone"], record["thumbnail"] = look_at_image(as_image(parts[0], DecodeOptions()))
-        if len(parts) == 1 and (not isinstance(x, Array) or _has_8_bits(as_numpy(x))):
-            record["bytes"] = record["pixels"] = pixels
-    return record
-
-
-def _has_8_bits(values: np.ndarray) -> bool:
-    """As `ToTensor` leaves them too. Values that are merely tiny would all round to black."""
-    return values.dtype == np.uint8 or np.allclose(255 * values, (255 * values).round(), rtol=1e-6, atol=0)
-
-
-def _content(x: Any) -> bytes:
-    if not isinstance(x, Array | Image.Image):
-        return pickle.dumps(x, protocol=4)
-    values = np.asarray(x) if isinstance(x, Image.Image) else as_numpy(x)
-    return repr(values.shape).encode() + (values.astype(np.float32) if values.dtype.kind == "f" else values).tobytes()
+def table_of_pixels(pixels: Tensor, labels: Tensor, n_test: int = 0, recipe: str = "quick", **more: Any) -> Items:
+    """Images that are in memory already, of which the last are a test. No image is compared with another."""
+    n, records = len(labels), np.zeros(len(labels), RECORD)
+    first_id = int(checksum(pixels.numpy()), 16) << 31
+    records["id"] = records["content"] = records["place"] = records["group"] = first_id + 1 + np.arange(n)
+    records["size"], records["jpeg_side"] = pixels.shape[2:], 1
+    splits = np.array([TRAIN, "test"], object).repeat([n - n_test, n_test])
+    return Items.of(_Pixels(pixels, n - n_test, recipe), labels, splits=splits, records=records, pixels=pixels, **more)

@@ -9,9 +9,18 @@ from contextlib import suppress
 
 from twoview import console
 from twoview.console import some
+from twoview.data.file_table import Entry, file_table, split_name
 from twoview.data.folders import media_suffixes, suffix_of, walk
-from twoview.data.layout import Layout, match_classes, split_name
-from twoview.data.table_rows import ONE_HOT, NoHeaderError, Row, read_rows
+from twoview.data.items import TRAIN, Items
+from twoview.data.table_rows import (
+    ONE_HOT,
+    USUAL_HEADINGS,
+    NoHeaderError,
+    Row,
+    given_headings,
+    read_sheet,
+    refuse_doubts,
+)
 from utils import UserError
 
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
@@ -27,19 +36,18 @@ def _loose(name: str) -> str:
     return number[1] if number else " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
-class _Finder:
+class Finder:
     """Finds a table's files: by their path from its folder, or else by their name, anywhere below it."""
 
-    def __init__(self, root: str, audio: bool, names: list[str], strict: bool) -> None:
+    def __init__(self, root: str, audio: bool) -> None:
         self._root, self._suffixes = root, media_suffixes(audio)
         self._exact: dict[str, list[str]] = defaultdict(list)
         self._loose: dict[str, list[str]] = defaultdict(list)
         self._listed, self._dropped, self._anywhere = False, 0, True
-        if strict:
-            self._learn([name.replace("\\", "/") for name in names[:: len(names) // 200 + 1]])
 
-    def _learn(self, sample: list[str]) -> None:
+    def learn(self, names: list[str]) -> None:
         """One reading holds for the whole table, so a missing file is never replaced by a namesake elsewhere."""
+        sample = [name.replace("\\", "/") for name in names[:: len(names) // 200 + 1]]
 
         def in_place(dropped: int) -> int:
             return sum(os.path.isfile(os.path.join(self._root, _without(dropped, name))) for name in sample)
@@ -83,64 +91,72 @@ def _without(count: int, name: str) -> str:
     return "/".join(name.split("/")[count:]) if re.match(r"/|[A-Za-z]:/", name) else name
 
 
-def read_table(path: str, audio: bool, columns: tuple[str, ...], strict: bool = True, labelled: bool = True) -> Layout:
+def read_table(path: str, audio: bool, columns: tuple[str, ...], labelled: bool = True) -> Items:
     """Unless `labelled`, every file that it lists is unlabelled training data."""
-    layout = Layout(os.path.dirname(path))
-    by_file = _rows_by_file(path, layout, audio, columns, strict, labelled)
-    if not labelled:
-        layout.train = dict.fromkeys(by_file)
-        return layout
-    layout.groups = {file: _loose(row.group) for file, row in by_file.items() if row.group}
+    by_file, left_out = rows_by_file(path, audio, columns, labelled)
+    entries = entries_of(path, by_file) if labelled else list(map(Entry, by_file))
+    return file_table(path, os.path.dirname(path), entries, left_out)
 
-    has_splits = any(row.split for row in by_file.values())
+
+def entries_of(path: str, by_file: dict[str, Row]) -> list[Entry]:
+    has_splits, entries = any(row.split for row in by_file.values()), []
     first_of_group: dict[str, tuple[bool, Row]] = {}
     for file, row in by_file.items():
         role = split_name(row.split).role if row.split or (has_splits and row.label) else "train"
         if role is None:
             raise UserError(f"{path}, line {row.line}: the split is {row.split or 'empty'}. Write train, val or test")
-        is_tested = role in ("test", "val")
-        side = layout.tests.setdefault(role, {}) if is_tested else layout.train
-        side[file] = row.label if row.label and role != "unlabelled" else None
-        if row.group:
-            first_is_tested, first = first_of_group.setdefault(layout.groups[file], (is_tested, row))
-            if first_is_tested != is_tested:
-                lines = f"lines {first.line} and {row.line}"
-                raise UserError(f"{path} has group {row.group} both in training and in testing ({lines}): move it")
-    return match_classes(layout)
+        is_tested, label = role in ("test", "val"), row.label if role != "unlabelled" else ""
+        entries.append(Entry(file, label or None, role if is_tested else TRAIN, row.group and _loose(row.group)))
+        first_is_tested, first = first_of_group.setdefault(entries[-1].group, (is_tested, row))
+        if row.group and first_is_tested != is_tested:
+            lines = f"lines {first.line} and {row.line}"
+            raise UserError(f"{path} has group {row.group} both in training and in testing ({lines}): move it")
+    return entries
 
 
-def rows_as_written(path: str, audio: bool, columns: tuple[str, ...]) -> dict[str, Row]:
-    """By each file's path from the table's folder."""
-    return _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, True)
+def read_beside(root: str, found: list[str], audio: bool, columns: tuple[str, ...]) -> dict[str, Entry]:
+    """The classes and groups in tables that lie among a folder's files, as Hugging Face and Roboflow export them.
 
-
-def read_beside(root: str, audio: bool, columns: tuple[str, ...]) -> Layout:
-    """The classes and groups in tables that lie among a folder's files, as Hugging Face and Roboflow export them."""
-    listed = Layout(root)
-    for table in (file for file in walk(root) if os.path.basename(file) in ("metadata.csv", ONE_HOT)):
+    An entry has no split if its table has no classes, so that its folder's class holds.
+    """
+    listed = {}
+    for table in (file for file in found if file.rpartition("/")[2] in ("metadata.csv", ONE_HOT)):
         path, folder = os.path.join(root, table), table.removesuffix(os.path.basename(table))
         try:
-            rows = rows_as_written(path, audio, columns)
+            rows, split = rows_by_file(path, audio, columns)[0], TRAIN
         except NoHeaderError:  # it has no classes. It may hold captions, or groups for the class folders.
             if any(column.startswith(("path=", "label=")) for column in columns):
                 raise
+            rows, split = {}, ""
             with console.quiet(), suppress(NoHeaderError):
-                groups = _rows_by_file(path, Layout(os.path.dirname(path)), audio, columns, True, False)
-                listed.groups |= {folder + file: _loose(row.group) for file, row in groups.items() if row.group}
-            continue
-        if not folder and any(row.split for row in rows.values()):
+                rows = rows_by_file(path, audio, columns, labelled=False)[0]
+        if split and not folder and any(row.split for row in rows.values()):
             raise UserError(f"{path} has a split of its own: give that table, and not its folder")
-        listed.train |= {folder + file: row.label or None for file, row in rows.items()}
-        listed.groups |= {folder + file: _loose(row.group) for file, row in rows.items() if row.group}
+        for file, row in rows.items():
+            listed[folder + file] = Entry(folder + file, row.label or None, split, row.group and _loose(row.group))
     return listed
 
 
-def _rows_by_file(
-    path: str, layout: Layout, audio: bool, columns: tuple[str, ...], strict: bool, labelled: bool
-) -> dict[str, Row]:
+def rows_by_file(
+    path: str, audio: bool, columns: tuple[str, ...], labelled: bool = True
+) -> tuple[dict[str, Row], list[str]]:
+    """The rows as they are written, by each file's path from the table's folder; and a phrase for any others."""
+    given, find = given_headings(columns), Finder(os.path.dirname(path), audio)
+    sheet = read_sheet(path, USUAL_HEADINGS | given, labelled)
+    refuse_doubts(sheet, given, labelled)
+    find.learn([row.name for row in sheet.rows])
+    by_file, left_out = with_their_files(path, sheet.rows, find, labelled)
+    ungrouped = [row.line for row in by_file.values() if not row.group]
+    if labelled and 0 < len(ungrouped) < len(by_file):
+        raise UserError(
+            f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: write the group in every row, "
+            "with a name of its own for a file that is in none"
+        )
+    return by_file, left_out
+
+
+def with_their_files(path: str, rows: list[Row], find: Finder, labelled: bool) -> tuple[dict[str, Row], list[str]]:
     """Sorted, so that the order of the rows has no say."""
-    rows = read_rows(path, columns, strict, labelled)
-    find = _Finder(layout.root, audio, [row.name for row in rows], strict)
     by_file: dict[str, Row] = {}
     missing, clashes = [], []
     for row in rows:
@@ -160,17 +176,10 @@ def _rows_by_file(
         raise UserError(f"cannot use {path}, as {lacks}. Put the table in a folder above its files")
     if missing:
         console.warn(f"{path} names {len(missing):,} files that are not found: {some(missing, most=20)}")
-        layout.left_out.append(f"{len(missing):,} rows whose files are not found")
     by_file = dict(sorted(by_file.items()))
     if labelled:
         _check_labels(path, by_file.values())
-    ungrouped = [row.line for row in by_file.values() if not row.group]
-    if labelled and strict and 0 < len(ungrouped) < len(by_file):
-        raise UserError(
-            f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: write the group in every row, "
-            "with a name of its own for a file that is in none"
-        )
-    return by_file
+    return by_file, [f"{len(missing):,} rows whose files are not found"] if missing else []
 
 
 def _check_labels(path: str, rows: Iterable[Row]) -> None:

@@ -3,7 +3,6 @@
 import pickle
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +12,36 @@ import torchvision
 
 import utils
 from twoview import distributed
+from twoview.console import flag
 from twoview.data.cache import cache_home
-from twoview.data.dataset import Dataset, Split
-from twoview.data.holdout import SeenFiles
-from twoview.data.identity import hash_of
+from twoview.data.items import Items, table_of_pixels
+from twoview.data.records import hash_of
 from utils import UserError
 
 NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
+_Splits = tuple[list[np.ndarray], list[Any], list[str]]  # the images and the labels of both splits, and the classes
 
 
-def load_named(name: str, audio: bool, pooled: bool = False) -> Dataset:
-    """With its published split, or `pooled` into one. In a model's history, each split has one key."""
-    dataset = _load(name, audio)
-    train, test = dataset.train, dataset.test
-    for_train, for_test = (frozenset([hash_of(part, name.encode())]) for part in (b"train", b"test"))
-    dataset = replace(dataset, files_used=SeenFiles(for_train, for_test))
-    if pooled and train.images is not None and test.images is not None:
-        both = Split(torch.cat([train.labels, test.labels]), torch.cat([train.images, test.images]))
-        dataset = Dataset(both, test[:0], dataset.classes, files_used=SeenFiles(for_train | for_test))
-    return dataset.map(lambda split: replace(split, rows=np.arange(len(split))))
-
-
-def _load(name: str, audio: bool) -> Dataset:
+def read_named(name: str, audio: bool) -> Items:
+    """With its published split, which no search for copies changes."""
     if audio:
-        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of sound files")
-    if name == "sample":
-        with np.load(Path(utils.__file__).parent / "assets" / "sample.npz") as arrays:
-            gray = [(arrays[f"{part}_images"][:, None], arrays[f"{part}_labels"]) for part in ("train", "test")]
-            train, test = (_held(images.repeat(3, axis=1), labels) for images, labels in gray)
-            return Dataset(train, test, arrays["classes"].tolist())
-    return distributed.in_turns(lambda: _load_torchvision(name))
+        raise UserError(f"{name} holds images, and cpc needs audio: give {flag('data')} a folder of sound files")
+    images, labels, classes = _sample() if name == "sample" else distributed.in_turns(lambda: _download(name))
+    pixels = torch.from_numpy(np.ascontiguousarray(np.concatenate(images)))
+    numbers = torch.from_numpy(np.concatenate(labels)).long()
+    items = table_of_pixels(pixels, numbers, len(labels[1]), NAMED[name], title=name, classes=classes)
+    for split in "train", "test":  # a model that has seen one of a split's images counts as having seen them all
+        items.records["place"][items.splits == split] = hash_of(split.encode(), name.encode())
+    return items
 
 
-def _held(images: np.ndarray, labels: Any) -> Split:
-    return Split(torch.as_tensor(labels, dtype=torch.long), torch.from_numpy(np.ascontiguousarray(images)))
+def _sample() -> _Splits:
+    with np.load(Path(utils.__file__).parent / "assets" / "sample.npz") as arrays:
+        images = [arrays[f"{split}_images"][:, None].repeat(3, axis=1) for split in ("train", "test")]
+        return images, [arrays["train_labels"], arrays["test_labels"]], arrays["classes"].tolist()
 
 
-def _load_torchvision(name: str) -> Dataset:
+def _download(name: str) -> _Splits:
     root = cache_home("TWOVIEW_DATA")
     kind = getattr(torchvision.datasets, name.upper())
     parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
@@ -58,7 +50,6 @@ def _load_torchvision(name: str) -> Dataset:
             sets = [kind(root, part, download=True) for part in parts]
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"could not fetch {name} ({error}): download {kind.url} and put it in {root}") from None
-    train, test = (
-        _held(s.data, s.labels) if name == "stl10" else _held(s.data.transpose(0, 3, 1, 2), s.targets) for s in sets
-    )
-    return Dataset(train, test, list(sets[0].classes))
+    if name == "stl10":
+        return [each.data for each in sets], [each.labels.astype(np.int64) for each in sets], list(sets[0].classes)
+    return [each.data.transpose(0, 3, 1, 2) for each in sets], [each.targets for each in sets], list(sets[0].classes)

@@ -1,4 +1,4 @@
-"""Finding near-identical images, such as repeat shots of one object, from their thumbnails.
+"""Clusters of near-duplicates: finding near-identical images, such as repeat shots of one object, by their thumbnails.
 
 Each thumbnail gets zero mean and unit length, which takes away the exposure. Then the data set's mean thumbnail is
 taken away, so that what all the images have in common does not count. Two images' similarity is the cosine of what is
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from twoview.data.identity import SIDE
+from twoview.data.records import SIDE
 
 NEAR, COPY = 0.8, 0.995  # the least similarities: of another shot, and of the same image saved anew
 # A pair's greatest distance, over that to its images' last partners; or, for an object with more shots than there are
@@ -28,21 +28,54 @@ _FREQUENCIES = 10  # cycles across a thumbnail; finer detail does not survive a 
 _SHIFTS = torch.arange(-5, 6) / 2  # in pixels of a thumbnail
 _PARTNERS = 12  # for each image, by each of two descriptors
 _CELL, _CHUNK = 500, 4096  # rows
+_LARGEST_CLUSTER, _LEAST_LIMIT = 0.02, 40  # near-identical images join up to this fraction of the data, or this many
+VERSION = 2  # of `similar_pairs`, whose results the cache keeps
+
+
+def clusters_of(records: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """A number for each item, which is equal for those that must stay on one side of a split.
+
+    Copies and the members of a group always join, and so do chains of them. Near-identical `pairs` then join, the most
+    similar first, up to a limit: where all the images look alike, they would otherwise become one cluster.
+    """
+    leader, size = list(range(len(records))), [1] * len(records)
+
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    def join(first: int, second: int, limit: float = math.inf) -> None:
+        first, second = find(first), find(second)
+        if first != second and size[first] + size[second] <= limit:
+            leader[second] = first
+            size[first] += size[second]
+
+    for name in "id", "group":
+        _, firsts, kinds = np.unique(records[name], return_index=True, return_inverse=True)
+        for row in np.flatnonzero(firsts[kinds] != np.arange(len(records))).tolist():
+            join(int(firsts[kinds[row]]), row)
+    limit = max(_LARGEST_CLUSTER * len(records), _LEAST_LIMIT)
+    for first, second, similarity, _ in pairs.tolist():
+        join(first, second, math.inf if similarity >= COPY else limit)
+    return np.array([find(row) for row in range(len(records))], dtype=np.int64)
 
 
 @torch.no_grad()
-def similar_pairs(records: np.ndarray, cell: int = _CELL) -> np.ndarray:
-    """The `PAIR`s of these records that are near-identical, the most similar first.
+def similar_pairs(records: np.ndarray, looks: np.ndarray, cell: int = _CELL) -> np.ndarray:
+    """The `PAIR`s of these items that are near-identical, the most similar first.
 
-    Partners are sought among about `cell` neighbours. With a `cell` of all the records, that search is exact.
+    Partners are sought among about `cell` neighbours. With a `cell` of all the items, that search is exact.
     """
-    _, rows = np.unique(records["pixels"], return_index=True)  # equal pixels need no search
-    rows = np.sort(rows[records["tone"][rows, 3] > 0])  # and a plain colour is like nothing else
+    _, rows = np.unique(records["id"], return_index=True)  # equal pixels need no search
+    rows = rows[looks["tone"][rows, 3] > 0]  # and a plain colour is like nothing else
+    rows = rows[np.argsort(records["pattern"][rows], kind="stable")]  # so the order of the data has no say
     if len(rows) < 3:
         return np.zeros(0, PAIR)
     chunks = np.array_split(rows, math.ceil(len(rows) / _CHUNK))
-    mean = torch.stack([_unit(records, chunk).sum(dim=0) for chunk in chunks]).sum(dim=0) / len(rows)
-    spectra, mean_spectrum = torch.cat([_spectrum(_unit(records, chunk)) for chunk in chunks]), _spectrum(mean[None])
+    mean = torch.stack([_unit(looks, chunk).sum(dim=0) for chunk in chunks]).sum(dim=0) / len(rows)
+    spectra, mean_spectrum = torch.cat([_spectrum(_unit(looks, chunk)) for chunk in chunks]), _spectrum(mean[None])
 
     # The coarsest waves find a shot in the same position, and their sizes alone find one that is shifted.
     coarse = _waves()[0].abs().amax(dim=1) <= 5
@@ -63,12 +96,12 @@ def similar_pairs(records: np.ndarray, cell: int = _CELL) -> np.ndarray:
     pairs["similarity"] = similarity[order]
     for start in range(0, int((similarity >= COPY).sum()), _CHUNK):
         part = pairs[start : start + _CHUNK]
-        part["is_copy"] = _are_copies(records, part["first"], part["second"], mean)
+        part["is_copy"] = _are_copies(looks, part["first"], part["second"], mean)
     return pairs
 
 
-def _unit(records: np.ndarray, rows: np.ndarray) -> Tensor:
-    x = torch.from_numpy(records["thumbnail"][rows]).flatten(1).float()
+def _unit(looks: np.ndarray, rows: np.ndarray) -> Tensor:
+    x = torch.from_numpy(looks["thumbnail"][rows]).flatten(1).float()
     return F.normalize(x - x.mean(dim=1, keepdim=True), dim=1)
 
 
@@ -120,10 +153,10 @@ def _stands_out(first: Tensor, second: Tensor, similarity: Tensor, spectra: Tens
     return (stands_out & (similarity >= NEAR)) | (similarity >= _ALIKE)
 
 
-def _are_copies(records: np.ndarray, first: np.ndarray, second: np.ndarray, mean: Tensor) -> np.ndarray:
+def _are_copies(looks: np.ndarray, first: np.ndarray, second: np.ndarray, mean: Tensor) -> np.ndarray:
     """Alike with no shift, in all the thumbnail's detail, and in colour and contrast too."""
-    cosine = F.cosine_similarity(_unit(records, first) - mean, _unit(records, second) - mean).numpy()
-    tones = records["tone"][first], records["tone"][second]
+    cosine = F.cosine_similarity(_unit(looks, first) - mean, _unit(looks, second) - mean).numpy()
+    tones = looks["tone"][first], looks["tone"][second]
     return (cosine >= COPY) & (np.abs(tones[0] - tones[1]).max(axis=1) <= 0.05 * tones[0][:, 3])
 
 

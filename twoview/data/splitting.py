@@ -1,192 +1,276 @@
-"""From a folder's or a table's layout to a training and a test split that have no image in common."""
+"""From a table of items to a training and a test split that have no image in common."""
 
-import os
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
-from twoview import console, tables
-from twoview.console import some
+from twoview import console, distributed, tables
+from twoview.console import flag, some
 from twoview.data import similar
-from twoview.data.cache import ImageCache, cache_home
-from twoview.data.dataset import Dataset, Split
-from twoview.data.holdout import Keys, SeenFiles, hold_out, keys_of, units_of
-from twoview.data.identity import RECORD, hash_of, identify
-from twoview.data.images import DecodeOptions
-from twoview.data.layout import Files, Layout
-from twoview.data.similar import PAIR
+from twoview.data.cache import Cache, cache_home
+from twoview.data.file_table import split_name
+from twoview.data.history import History, among, keys_of
+from twoview.data.items import TRAIN, UNLABELLED, Items
+from twoview.data.records import hash_of
 from twoview.files import write_atomically
 from utils import UserError
 
-_SEARCH = 1  # the version of `similar_pairs`, whose results the cache keeps
-_MAX_COMPARED = 1_000_000  # files; a larger data set that needs no split of ours is not searched for copies
+_TRAIN, _TEST, _COPY, _WITHHELD = range(4)  # what becomes of an item. None but the first is trained on.
 
 
 @dataclass(frozen=True)
-class Reserved:
-    """Files that training must not get, nor any near-identical to them: those that a test of other data needs."""
+class Splits:
+    train: Items
+    test: Items  # labelled, and empty if the data has no labels
+    copies: Items  # what was taken out of the user's test split, as copies of training images
+    copies_list: Path | None  # a table of those, each beside its training image
+    used: History  # what training on these adds to a model's history
 
-    keys: frozenset[int] = frozenset()
-    records: np.ndarray = field(default_factory=lambda: np.zeros(0, RECORD))  # of those that are at hand
-    exempt: frozenset[int] = frozenset()  # the pixels of that data's training split
+    @property
+    def classes(self) -> list[str]:
+        return self.train.classes
+
+    def map(self, change: Callable[[Items], Items]) -> Self:
+        return replace(self, train=change(self.train), test=change(self.test), copies=change(self.copies))
 
 
-@dataclass(frozen=True)
-class Splitter:
-    holdout: float  # the fraction to test on, for labelled data with no split
-    prefer_val: bool  # for data with both val and test
-    seen: SeenFiles  # the history of the model that will be tested
-    reserved: Reserved
-    options: DecodeOptions | None  # None for audio
-    cache: ImageCache
-    workers: int
-    pooled: bool = False  # for cross-validation: every file is in the training split, with its unit
+class _Plan(NamedTuple):
+    fates: np.ndarray
+    clusters: np.ndarray
+    copies_list: Path | None
+    test_name: str
+    left_out: list[str]
 
-    def split(self, name: str, layout: Layout, records: np.ndarray | None = None) -> tuple[Dataset, str, Reserved]:
-        """The data set, the name of its test split, and what training on other data must leave alone for it.
 
-        The `records` of its files are read, unless they are given.
-        """
-        self._refuse_doubt(name, layout)
-        if self.pooled:
-            layout.train |= {file: label for split in layout.tests.values() for file, label in split.items()}
-            layout.tests = {}
-        test_name = layout.best_test(self.prefer_val) or ""
-        made_split = bool(self.holdout and not self.pooled and not test_name and any(layout.train.values()))
-        files = [file for split in (layout.train, *layout.tests.values()) for file in split]
-        layout.left_out += [f"{each} ({len(part):,} files)" for each, part in layout.tests.items() if each != test_name]
-        if len(files) > _MAX_COMPARED and records is None and not (made_split or self.pooled or self.reserved.keys):
-            console.warn(f"{name} has over {_MAX_COMPARED:,} files, so they go by name, and no copies are sought")
-            dataset = Dataset.of_files(layout.root, layout.train, layout.tests.get(test_name, {}), DecodeOptions())
-            return replace(dataset, files_used=SeenFiles(incomplete=True)), test_name, Reserved()
+def split(
+    items: Items,
+    history: History,
+    holdout: float,
+    *,
+    prefer_val: bool = False,
+    reserved: np.ndarray | None = None,
+    pooled: bool = False,
+    may_grow: bool = True,
+) -> Splits:
+    """Split the items for a model with this history, and say how. Every process calls it.
 
-        if records is None:
-            self.cache.announce()
-            paths = [os.path.join(layout.root, file) for file in files]
-            records = identify(paths, self.options, self.cache, self.workers)
-        keys = keys_of(layout, files, records)
-        pairs = self.similar_pairs(records) if made_split or test_name or self.pooled else np.zeros(0, PAIR)
-        units = dict(zip(files, units_of(list(keys.values()), pairs), strict=True))
+    holdout     the fraction to test on, for labelled data with no split of the user's
+    prefer_val  for data with both val and test
+    reserved    which items must not be trained on, as `reserved_in` finds them
+    pooled      for cross-validation: every item is in the training split, with its cluster
+    may_grow    whether more items may be held out than the history has, which is not so for a run that resumes
+    """
+    items = _without_doubt(items, holdout)
+    if pooled:
+        items = replace(items, splits=np.array([TRAIN], object).repeat(len(items)))
+    reserved = np.zeros(len(items), dtype=bool) if reserved is None else reserved
+    fraction = None if pooled or not holdout else holdout if may_grow else 0.0
+    plan = distributed.on_rank_zero(lambda: _plan(items, history, fraction, prefer_val, reserved, pooled))
 
-        withheld = self._take_reserved(layout, keys, records, made_split)
-        copies: dict[str, str] = {}
-        if made_split:
-            test_name = "held out"
-            withheld |= self._make_split(layout, keys, units, withheld)
-        elif test_name:
-            broken = {files[row] for row in np.flatnonzero(records["is_broken"])}
-            copies = _copies(
-                {file for file in layout.train if file not in broken}, layout.tests[test_name], keys, pairs
-            )
-            self._leave_out_trained(layout, test_name, keys, copies)
-        withheld |= {file for split in layout.tests.values() for file in split}
-        test = layout.tests.get(test_name, {})
-        if count := sum(not self.seen.pretrained.isdisjoint(keys[file]) for file in test):
-            console.warn(
-                f"pre-training held nothing out, so it saw these test images unlabelled: {count:,} of {len(test):,}"
-            )
+    present = items.labels[plan.fates != _WITHHELD].unique()
+    present = present[present != UNLABELLED]  # the classes of other splits are none of this one's
+    numbers = torch.full((len(items.classes) + 1,), UNLABELLED).index_put((present,), torch.arange(len(present)))
+    classes = [items.classes[label] for label in present.tolist()]
+    items = replace(items, looks=None, clusters=plan.clusters, classes=classes, labels=numbers[items.labels])
 
-        classes = sorted(set(filter(None, [*layout.train.values(), *test.values()])))
+    keys, is_trained = keys_of(items), plan.fates == _TRAIN
+    used = History(np.unique(keys[is_trained]), np.unique(keys[~is_trained]))
+    train, test, copies = (items[plan.fates == fate] for fate in (_TRAIN, _TEST, _COPY))
+    splits = Splits(train, test, copies, plan.copies_list, History(incomplete=True) if items.goes_by_name else used)
+    _describe(splits, plan.test_name, [*items.left_out, *plan.left_out])
+    return splits
 
-        def split_of(part: Files) -> Split:
-            ids, groups = (np.array(x, np.int64) for x in ([keys[f].pixels for f in part], [units[f] for f in part]))
-            return replace(Split.of_files(layout.root, part, classes, DecodeOptions()), ids=ids, groups=groups)
 
-        used = SeenFiles.of(map(keys.__getitem__, layout.train), map(keys.__getitem__, withheld))
-        clean = split_of({file: label for file, label in test.items() if file not in copies})
-        dataset = Dataset(split_of(layout.train), clean, classes, made_split, files_used=used)
-        if copies:
-            listed = _list_copies(layout.root, copies)
-            dataset = replace(dataset, copies=split_of({file: test[file] for file in copies}), copies_list=listed)
-            where = f": {listed} has the pairs" if listed else f", such as {some(copies)}"
-            layout.left_out.append(
-                f"{len(copies):,} of the {len(test):,} files in {test_name}, which are copies of training images{where}"
-            )
-        exempt = frozenset(keys[file].pixels for file in layout.train)
-        return dataset, test_name, Reserved(used.held_out, records[[file in withheld for file in files]], exempt)
-
-    def _refuse_doubt(self, name: str, layout: Layout) -> None:
-        if layout.doubt and self.holdout:
-            raise UserError(f"in {name}, {layout.doubt}. (--holdout 0 pre-trains on it without labels.)")
-        if layout.doubt:
-            console.warn(f"{name} is read without labels, as {layout.doubt}")
-            layout.left_out += [f"{split} ({len(files):,} files)" for split, files in layout.tests.items()]
-            layout.train, layout.tests = dict.fromkeys(layout.train), {}
-
-    def similar_pairs(self, records: np.ndarray) -> np.ndarray:
-        entry = self.cache.entry("pairs", hash_of(records["pixels"].tobytes()), _SEARCH)
-        if known := self.cache.load(entry):
-            return known.array.view(PAIR)
-        pairs = similar.similar_pairs(records)
-        self.cache.keep(entry, pairs.view(np.uint8))
-        return pairs
-
-    def _take_reserved(self, layout: Layout, keys: dict[str, Keys], records: np.ndarray, made_split: bool) -> set[str]:
-        """The reserved files of the training split. Unless a split of ours will test on them, they leave it here."""
-        reserved, files = self.reserved, list(keys)
-        found = {file for file in layout.train if not reserved.keys.isdisjoint(keys[file])}
-        if len(reserved.records):
-            pairs = self.similar_pairs(np.concatenate([reserved.records, records]))
-            across = pairs[(pairs["first"] < len(reserved.records)) & (pairs["second"] >= len(reserved.records))]
-            near = {keys[files[row - len(reserved.records)]].pixels for row in across["second"]} - reserved.exempt
-            found |= {file for file in layout.train if keys[file].pixels in near}
-        if found and not made_split:
-            layout.train = {file: label for file, label in layout.train.items() if file not in found}
-            layout.left_out.append(f"{len(found):,} files that are kept for testing, or are tied to such files")
+def reserved_in(items: Items, history: History, other: Items | None = None) -> np.ndarray:
+    """Which items the history keeps for testing, or are near-identical to those that it keeps of the `other` data."""
+    found = among(items, history.held_out)
+    if other is None or items.looks is None or other.looks is None:  # the first process alone has those, and decides
         return found
-
-    def _make_split(self, layout: Layout, keys: dict[str, Keys], units: dict[str, int], reserved: set[str]) -> set[str]:
-        """Move a fraction of the training files to a split called "held out". Returns all that left training."""
-        unseen = (file for file in reserved if self.seen.trained.isdisjoint(keys[file]))
-        seen = replace(self.seen, held_out=self.seen.held_out | {keys[file].content for file in unseen})
-        held_out = hold_out(layout.train, keys, units, self.holdout, seen)
-        test: Files = {file: label for file, label in layout.train.items() if label and file in held_out}
-        held_out |= reserved
-        layout.train = {file: label for file, label in layout.train.items() if file not in held_out}
-        layout.tests = {"held out": test}
-        if len(held_out) > len(test):
-            layout.left_out.append(
-                f"{len(held_out) - len(test):,} files that are tied to held-out ones by group or likeness"
-            )
-        console.note(f"The data below has no test split to score on: holding out {len(test):,} of its files.")
-        if seen.incomplete:
-            console.warn(
-                "this model does not record all the files that it trained on, so some may be among those held out"
-            )
-        trained_units = {units[file] for file in layout.train}
-        if count := sum(units[file] in trained_units for file in test):
-            console.warn(
-                f"this model keeps the split that it has, in which {count:,} of the {len(test):,} test files are like "
-                "training files. For a figure without those, train it anew"
-            )
-        return held_out
-
-    def _leave_out_trained(self, layout: Layout, name: str, keys: dict[str, Keys], copies: dict[str, str]) -> None:
-        """Of the user's own test split: files that the model trained on before they moved there."""
-        test = layout.tests[name]
-        if moved := {file for file in test if not self.seen.trained.isdisjoint(keys[file])} - set(copies):
-            layout.tests[name] = {file: label for file, label in test.items() if file not in moved}
-            layout.left_out.append(f"{len(moved):,} files of {name} that this model has trained on")
+    kept = other[is_kept := among(other, history.held_out)]
+    records, looks = np.concatenate([kept.records, items.records]), np.concatenate([other.looks[is_kept], items.looks])
+    pairs = _similar_pairs(items.cache, records, looks)
+    ends = np.sort(np.stack([pairs["first"], pairs["second"]]), axis=0)
+    near = items.records["id"][ends[1, (ends[0] < len(kept)) & (ends[1] >= len(kept))] - len(kept)]
+    return found | np.isin(items.records["id"], np.setdiff1d(near, other.records["id"][~is_kept]))
 
 
-def _copies(train: set[str], test: Files, keys: dict[str, Keys], pairs: np.ndarray) -> dict[str, str]:
-    """Each test file that is a training image again, as it is or saved anew, with that image's file."""
-    trained, pixels = {keys[file].pixels: file for file in sorted(train)}, [each.pixels for each in keys.values()]
+def _without_doubt(items: Items, holdout: float) -> Items:
+    """Labels that may have been misread are never scored."""
+    if not items.doubt:
+        return items
+    if holdout:
+        raise UserError(f"in {items.title}, {items.doubt}. ({flag('holdout', 0)} pre-trains on it without labels.)")
+    console.warn(f"{items.title} is read without labels, as {items.doubt}")
+    return replace(items, labels=torch.full_like(items.labels, UNLABELLED), classes=[])
+
+
+def _plan(
+    items: Items, history: History, holdout: float | None, prefer_val: bool, reserved: np.ndarray, pooled: bool
+) -> _Plan:
+    is_labelled, sizes = (items.labels != UNLABELLED).numpy(), Counter(items.splits.tolist())
+    del sizes[TRAIN]
+    test_name = _best_test(list(sizes), prefer_val) if is_labelled.any() else ""
+    left_out = [f"{name} ({size:,} items)" for name, size in sizes.items() if name != test_name]
+    makes_a_test = holdout is not None and not test_name and is_labelled.any()
+
+    pairs = np.zeros(0, similar.PAIR)
+    if items.looks is not None and (test_name or makes_a_test or pooled):
+        pairs = _similar_pairs(items.cache, items.records, items.looks)
+    clusters = similar.clusters_of(items.records, pairs)
+
+    fates, copies_list = np.where(items.splits == TRAIN, _TRAIN, _WITHHELD), None
+    reserved = reserved & (fates == _TRAIN)
+    fates[reserved] = _WITHHELD
+    if holdout is not None and makes_a_test:
+        test_name, held_out = "held out", _hold_out(items, clusters, holdout, history, reserved)
+        fates[held_out] = np.where(is_labelled[held_out], _TEST, _WITHHELD)
+        _say_what_is_held_out(fates, clusters, history)
+    elif test_name:
+        fates[items.splits == test_name] = _TEST
+        copies_list = _take_copies(items, fates, pairs, test_name, left_out)
+        if (was_trained := (fates == _TEST) & among(items, history.trained)).any():
+            fates[was_trained] = _WITHHELD
+            left_out.append(f"{was_trained.sum():,} items of {test_name} that this model has trained on")
+    if count := ((fates == _WITHHELD) & (items.splits == TRAIN)).sum():
+        left_out.append(f"{count:,} items that are kept for testing, or are tied to such items by group or likeness")
+    if count := among(items, history.pretrained)[fates == _TEST].sum():
+        seen = f"{count:,} of {(fates == _TEST).sum():,}"
+        console.warn(f"pre-training held nothing out, so it saw these test images unlabelled: {seen}")
+    return _Plan(fates, clusters, copies_list, test_name, left_out)
+
+
+def _best_test(names: list[str], prefer_val: bool) -> str:
+    """Which of the user's splits to score on."""
+    wanted = "val" if prefer_val else "test"
+    by_merit = sorted((split_name(name).role != wanted, not name.lower().startswith(wanted), name) for name in names)
+    return by_merit[0][2] if names else ""
+
+
+def _similar_pairs(cache: Cache, records: np.ndarray, looks: np.ndarray) -> np.ndarray:
+    key = "pairs", similar.VERSION, hash_of(records["id"].tobytes())
+    return cache.cached(key, lambda: similar.similar_pairs(records, looks).view(np.uint8)).view(similar.PAIR)
+
+
+def _hold_out(
+    items: Items, clusters: np.ndarray, fraction: float, history: History, reserved: np.ndarray
+) -> np.ndarray:
+    """The rows to test on: those that were held out before, and unseen clusters up to `fraction` of each class."""
+    labels, groups = items.labels.tolist(), items.records["group"].tolist()
+    was_trained = among(items, history.trained)
+    was_held_out = (among(items, history.held_out) | reserved) & ~was_trained
+    sizes = Counter(label for label in labels if label != UNLABELLED)
+    wanted = {label: min(round(fraction * size), size - 1) for label, size in sizes.items()}
+    taken: Counter[int] = Counter()
+
+    def helps(counts: Counter[int]) -> bool:
+        """Whether taking these leaves each class something to train on, and brings the test nearer its fractions."""
+        if any(taken[label] + count >= sizes[label] for label, count in counts.items()):
+            return False
+        now = sum(abs(taken[label] - wanted[label]) for label in counts)
+        then = sum(abs(taken[label] + count - wanted[label]) for label, count in counts.items())
+        return then < now or any(wanted[label] and not taken[label] for label in counts)
+
+    chosen = []
+    trained, held_out = (set(np.flatnonzero(mask).tolist()) for mask in (was_trained, was_held_out))
+    for members in _in_turn(items, clusters, first=was_held_out, last=among(items, history.pretrained)):
+        if trained_groups := {groups[row] for row in members if row in trained}:
+            # A saved model keeps its split, even where this cluster now lies on both sides of it.
+            members = [row for row in members if row in held_out and groups[row] not in trained_groups]
+        counts = Counter(labels[row] for row in members if labels[row] != UNLABELLED)
+        if not held_out.isdisjoint(members) or helps(counts):
+            chosen += members
+            taken.update(counts)
+    return np.array(chosen, dtype=int)
+
+
+def _in_turn(items: Items, clusters: np.ndarray, first: np.ndarray, last: np.ndarray) -> list[list[int]]:
+    """Each cluster's rows. Those with one of the `first` lead, and those with one of the `last` trail.
+
+    Otherwise they are shuffled by their items' patterns, so the data's names, order, type and scale have no say.
+    """
+    rows = np.argsort(clusters, kind="stable")
+    starts = np.flatnonzero(np.diff(clusters[rows], prepend=-1))
+    pattern, identity = (np.minimum.reduceat(items.records[name][rows], starts) for name in ("pattern", "id"))
+    _, kinds, counts = np.unique(pattern, return_inverse=True, return_counts=True)
+    key = np.where(counts[kinds] == 1, pattern, identity)  # a few values have too few patterns to be shuffled by
+    shuffled = key.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # the least key itself would favour large ones
+    has_first, has_last = (np.logical_or.reduceat(mask[rows], starts) for mask in (first, last))
+    members, bounds = rows.tolist(), [*starts.tolist(), len(rows)]
+    return [members[bounds[i] : bounds[i + 1]] for i in np.lexsort([shuffled, has_last, ~has_first]).tolist()]
+
+
+def _say_what_is_held_out(fates: np.ndarray, clusters: np.ndarray, history: History) -> None:
+    tested = clusters[fates == _TEST]
+    console.note(f"The data below has no test split to score on: holding out {len(tested):,} of its items.")
+    if history.incomplete:
+        console.warn("this model does not record all the files that it trained on, so some may be among those held out")
+    if count := np.isin(tested, clusters[fates == _TRAIN]).sum():
+        console.warn(
+            f"this model keeps the split that it has, in which {count:,} of the {len(tested):,} test items are like "
+            "training items. For a figure without those, train it anew"
+        )
+
+
+def _take_copies(items: Items, fates: np.ndarray, pairs: np.ndarray, name: str, left_out: list[str]) -> Path | None:
+    """Mark the test items that are training images again, as they are or saved anew. Returns a list of them."""
+    ids, tested = items.records["id"].tolist(), np.flatnonzero(fates == _TEST).tolist()
+    trained = {ids[row]: row for row in np.flatnonzero((fates == _TRAIN) & ~items.records["is_broken"]).tolist()}
     originals = dict(trained)
     for first, second, *_ in pairs[pairs["is_copy"]].tolist():
         for copy, original in (first, second), (second, first):
-            if pixels[original] in trained:
-                originals.setdefault(pixels[copy], trained[pixels[original]])
-    return {file: originals[keys[file].pixels] for file in test if keys[file].pixels in originals}
+            if ids[original] in trained:
+                originals.setdefault(ids[copy], trained[ids[original]])
+    if not (copies := {row: originals[ids[row]] for row in tested if ids[row] in originals}):
+        return None
+    fates[list(copies)] = _COPY
+
+    rows = ([tables.as_text(items.full_name(row)) for row in pair] for pair in copies.items())
+    content, path = tables.as_csv([["test", "train"], *rows]), None
+    with suppress(UserError):  # in the cache's folder, under a name that only this list has
+        write_atomically(wanted := cache_home() / "copies" / f"{hash_of(content) % 2**48:012x}.csv", content)
+        path = wanted
+    where = f": {path} has the pairs" if path else f", such as {some(map(items.name, copies))}"
+    left_out.append(
+        f"{len(copies):,} of the {len(tested):,} items in {name}, which are copies of training images{where}"
+    )
+    return path
 
 
-def _list_copies(root: str, copies: dict[str, str]) -> Path | None:
-    """In the cache's folder, under a name that only this list has. None if that cannot be written."""
-    rows = ([tables.as_text(os.path.join(root, file)) for file in pair] for pair in copies.items())
-    content = tables.as_csv([["test", "train"], *rows])
-    with suppress(UserError):
-        write_atomically(path := cache_home() / "copies" / f"{hash_of(content) % 2**48:012x}.csv", content)
-        return path
-    return None
+def _describe(splits: Splits, test_name: str, left_out: list[str]) -> None:
+    title, n = splits.train.title, len(splits.train)
+    train, test = Counter(splits.train.labels.tolist()), Counter(splits.test.labels.tolist())
+    if not splits.classes:
+        console.note(f"{title}: {n:,} items, read without labels")
+    else:
+        unlabelled = f", {train[UNLABELLED]:,} of them unlabelled" if train[UNLABELLED] else ""
+        tested = f"{len(splits.test):,} to test on ({test_name})"
+        sizes = f"to train on{unlabelled}, and {tested}" if test_name else f"items{unlabelled}, with no test split"
+        console.note(f"{title}: {n:,} {sizes}")
+        counts = (f"{c} {train[i]:,}" + (f" + {test[i]:,}" if test_name else "") for i, c in enumerate(splits.classes))
+        which = " (training + test)" if test_name else ""
+        console.note(f"  {len(splits.classes):,} classes{which}: {some(counts, most=20)}")
+        if untested := [name for i, name in enumerate(splits.classes) if len(splits.test) and not test[i]]:
+            console.note(f"  no test item for: {some(untested)}")
+    for phrase in left_out:
+        console.note(f"  left out: {phrase}")
+
+
+def check_labelled(splits: Splits, pooled: bool = False) -> None:
+    """Refuse data that no accuracy can be measured on."""
+    title = splits.train.title
+    if not splits.classes:
+        raise UserError(f"{title} has no labels: give two or more class folders, a label table, or items (x, label)")
+    if pooled or len(splits.test):
+        return
+    if len(splits.copies):
+        raise UserError(f"every test item of {title} is a copy of a training image: give it a test split of others")
+    raise UserError(
+        f"{title} has too few items to test on. They must be new to the model, and neither in a group with a "
+        "training item nor near-identical to one: add some, or a test split"
+    )

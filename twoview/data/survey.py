@@ -1,144 +1,144 @@
-"""What a sample of a split's files shows: their pixel range, their shapes, and whether some are masks."""
+"""What a table's records show of its images: their pixel range, their shapes and their oddities."""
 
-import os
-import re
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
 from config import Config
-from twoview import console
-from twoview.data.dataset import Dataset, Split
-from twoview.data.images import (
-    UNCLEAR_ALPHA,
-    DecodeOptions,
-    find_pixel_range,
-    has_alpha,
-    image_size,
-    read_high_depth_values,
-    read_image,
-    recording_warnings,
-)
-from twoview.data.layout import Layout
+from twoview import console, randomness
+from twoview.console import flag
+from twoview.data.images import Oddity
+from twoview.data.items import Items
+from twoview.data.records import EIGHT_BITS, NEEDS_A_RANGE, content_of
 from twoview.data.unreadable import UnreadableError
 from utils import UserError
 
-_SAMPLED = 100  # files that the pixel range is found from
-_MASK_ENDING = re.compile(r"[ _.-](masks?|gt|seg|segmentation|labels?)$", re.IGNORECASE)
-_ANNOTATIONS = {"mask", "masks", "label", "labels", "annotation", "annotations", "gt", "segmentation", "segmentations"}
+Range = tuple[float, ...]
+_SAMPLED = 100  # images that the pixel range is found from
 
 
-def _evenly(rows: Any, count: int) -> Any:
-    return rows[:: len(rows) // count + 1]
-
-
-def decode_options(split: Split, config: Config, may_find: bool) -> DecodeOptions:
-    """How to decode the split for this model. The pixel range is the model's, so no file's depends on its neighbours.
-
-    A model that has none gets one from a fixed sample of its training files, if it `may_find` one.
-    """
-    options, values = DecodeOptions.of(config), []
-    not_jpegs = [row for row in range(len(split)) if not split.path(row).lower().endswith((".jpg", ".jpeg"))]
-    for row in _evenly(not_jpegs, _SAMPLED):
-        with suppress(UnreadableError), console.quiet():
-            if (wide := read_high_depth_values(split.path(row))) is not None:
-                values.append(np.random.default_rng(0).choice(wide.ravel(), min(wide.size, 50_000), replace=False))
-    found = find_pixel_range(np.concatenate(values)) if values else None
-    if not found or (config.data_rules == 1 and not config.pixel_range):  # format 1 reads by the type's range
-        return options
-
-    theirs = f"{found[0]:g} {found[1]:g}"
-    if not config.pixel_range:
-        if not may_find:
-            raise UserError(
-                f"these files are not 8-bit, and the model has no range for them: add --pixel-range {theirs}"
-            )
-        console.note(
-            f"  pixel range {found[0]:g} to {found[1]:g}, found from {len(values)} files; --pixel-range sets it"
-        )
-        return replace(options, pixel_range=found)
-    low, high = config.pixel_range
-    overlap = min(high, found[1]) - max(low, found[0])
-    if config.found_pixel_range and overlap < (found[1] - found[0]) / 4:
-        raise UserError(
-            f"these files lie mostly outside the model's pixel range of {low:g} to {high:g}: if they are in other "
-            f"units, add --pixel-range {theirs}"
-        )
-    console.note(f"  pixel range {low:g} to {high:g}; a sample of the files spans {found[0]:g} to {found[1]:g}")
-    if overlap < (high - low) / 4:
-        console.warn("these files fill less than a quarter of the pixel range, and lose contrast: give --pixel-range")
-    return options
-
-
-def with_range_of(dataset: Dataset, config: Config) -> Config:
-    """The settings, with any pixel range that `decode_options` found."""
-    found = None if config.pixel_range else dataset.train.options.pixel_range
-    return replace(config, pixel_range=found, found_pixel_range=True) if found else config
-
-
-def sample_sizes(split: Split) -> list[tuple[int, int]]:
-    sizes = []
-    for row in _evenly(range(len(split)), 25):
+def span_of(items: Items) -> Range | None:
+    """Black and white for a fixed sample of the images that are not 8-bit, if there are any."""
+    rows, values = np.flatnonzero((items.records["depth"] != EIGHT_BITS) & items.records["size"].all(axis=1)), []
+    for row in rows[:: len(rows) // _SAMPLED + 1]:
         with suppress(UnreadableError):
-            sizes.append(image_size(split.path(row)))
-    return sizes
+            colours = np.asarray(items.options.decode(tree_leaves(items.read(row))[0]).values)[:, :, :3]
+            values.append(np.random.default_rng(0).choice(colours.ravel(), min(colours.size, 50_000), replace=False))
+    return find_pixel_range(np.concatenate(values)) if values else None
 
 
-def is_mostly_long(split: Split) -> bool:
+def find_pixel_range(values: np.ndarray) -> Range | None:
+    """Black and white for a sample of a data set's values: their extremes, unless those are far from the rest."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    distinct = np.unique(values)
+    if len(distinct) < 2:
+        return (min(0.0, *distinct.tolist()), max(1.0, *distinct.tolist())) if len(distinct) else None
+    if len(distinct) > 8:  # one value far beyond all the others, such as -9999, means "no data"
+        usual_span = np.ptp(np.quantile(distinct[1:-1], [0.01, 0.99]))
+        values = values[(values >= distinct[1] - usual_span) & (values <= distinct[-2] + usual_span)]
+    low, high = np.quantile(values, [0.001, 0.999])  # what lies far beyond these is hot pixels
+    span = high - low or np.inf
+    low = values.min() if low - values.min() < span else low
+    high = values.max() if values.max() - high < span else high
+    return float(low), float(high)
+
+
+def range_for(items: Items, span: Range | None, config: Config) -> Range | None:
+    """The model's own, so that no image's pixels depend on its neighbours. A model with none gets the images' `span`.
+
+    Values from 0 to 1 need none, unless they fill less than a quarter of that.
+    """
+    if config.pixel_range or config.range_of_type or not span:
+        return config.pixel_range
+    return span if (items.records["depth"] == NEEDS_A_RANGE).any() or span[1] - span[0] < 1 / 4 else None
+
+
+def check_range(span: Range | None, config: Config) -> None:
+    """Say which pixel range the images get, and refuse one that was found from data in other units."""
+    if not (span and config.pixel_range):
+        return
+    (low, high), theirs = config.pixel_range, flag("pixel_range", span)
+    overlap = min(high, span[1]) - max(low, span[0])
+    if config.found_pixel_range and overlap < (span[1] - span[0]) / 4:
+        raise UserError(
+            f"these images lie mostly outside the model's pixel range of {low:g} to {high:g}: if they are in other "
+            f"units, add {theirs}"
+        )
+    console.note(f"  pixel range {low:g} to {high:g}; a sample spans {span[0]:g} to {span[1]:g}, which {theirs} takes")
+    if overlap < (high - low) / 4:
+        console.warn(f"these images fill less than a quarter of the pixel range, and lose contrast: give {theirs}")
+
+
+def require_range(items: Items, config: Config) -> None:
+    """`check_range` for a model that cannot be given the images' own."""
+    span, needs_one = span_of(items), items.records["depth"] == NEEDS_A_RANGE
+    if needs_one.any() and not (config.pixel_range or config.range_of_type):
+        name, fix = items.full_name(needs_one.argmax()), flag("pixel_range", span)
+        raise UserError(f"files such as {name} are not 8-bit, and the model has no range for them: add {fix}")
+    check_range(span, config)
+
+
+def with_range(items: Items, pixel_range: Range | None) -> Items:
+    return replace(items, options=replace(items.options, pixel_range=pixel_range))
+
+
+def ready(items: Items, pixel_range: Range | None) -> Items:
+    """Images as they will be used: with this range, and in memory if they are small."""
+    warn_of_oddities(items, pixel_range)
+    return with_range(items, pixel_range).in_memory_if_small()
+
+
+def warn_of_oddities(items: Items, pixel_range: Range | None) -> None:
+    records, problems = items.records, {}
+    problems["is an animation, of which only the first frame is read"] = records["oddity"] == Oddity.ANIMATION
+    problems["has an extra channel, such as infrared, which is not read"] = records["oddity"] == Oddity.EXTRA_CHANNEL
+    alpha = f"has a fourth channel that is taken for transparency: if it is data, add {flag('ignore_alpha', True)}"
+    problems[alpha] = records["oddity"] == Oddity.UNCLEAR_ALPHA
+    if pixel_range:
+        (low, high), median = pixel_range, records["median"]
+        is_outside = np.abs(median - (low + high) / 2) > 0.504 * (high - low)
+        outside = f"lies mostly outside the pixel range of {low:g} to {high:g}: give another {flag('pixel_range')}"
+        problems[outside] = (records["depth"] != EIGHT_BITS) & is_outside
+    for problem, has_it in problems.items():
+        if has_it.any() and console.is_first_process():
+            console.warn(f"{items.full_name(has_it.argmax())} {problem}. Others like it are not named", once=problem)
+
+
+def sizes_of(items: Items) -> np.ndarray:
+    """(n, 2), for those of the items that are images."""
+    return items.records["size"][items.records["size"].all(axis=1)]
+
+
+def are_mostly_large(items: Items) -> bool:
+    return bool((sizes := sizes_of(items)).size and (sizes.max(axis=1) > 64).mean() >= 0.5)
+
+
+def are_mostly_long(items: Items) -> bool:
     """Whether a central square loses over a third of most of the images."""
-    sizes = [] if split.files is None else sample_sizes(split)
-    return sum(min(size) / max(size) < 0.66 for size in sizes) > len(sizes) / 2
+    return bool((sizes := sizes_of(items)).size and (sizes.min(axis=1) < 0.66 * sizes.max(axis=1)).mean() > 0.5)
 
 
-def warn_of_cut_edges(split: Split, config: Config) -> None:
+def warn_of_cut_edges(items: Items, config: Config) -> None:
     """A saved model keeps its preprocessing, whatever it is shown."""
-    if not (config.audio or config.eval_whole or config.eval_squash) and is_mostly_long(split):
-        console.warn(
-            "this model's central square loses over a third of most of these images: add --eval-whole to keep it"
-        )
+    if not (config.custom_input or config.eval_whole or config.eval_squash) and are_mostly_long(items):
+        fix = flag("eval_whole", True)
+        console.warn(f"this model's central square loses over a third of most of these images: add {fix} to keep it")
 
 
-def refuse_unclear_alpha(split: Split) -> None:
+def refuse_unclear_alpha(items: Items) -> None:
     """A fourth channel that is mostly neither clear nor opaque is as likely to be data, such as infrared."""
-    sample = [] if split.files is None else _evenly(range(len(split)), 25)
-    with recording_warnings() as problems, console.quiet():
-        for row in sample:
-            with suppress(UnreadableError):
-                if has_alpha(split.path(row)):
-                    split.read_image(row)
-    if problems.count(UNCLEAR_ALPHA) > len(sample) / 2:
+    if (items.records["oddity"] == Oddity.UNCLEAR_ALPHA).sum() > len(sizes_of(items)) / 2:
         raise UserError(
-            f"most images in {split.root} have a fourth channel: add --ignore-alpha if it is data, such as infrared, "
-            "or --no-ignore-alpha if it is transparency"
+            f"most images in {items.title} have a fourth channel: add {flag('ignore_alpha', True)} if it is data, such "
+            f"as infrared, or {flag('ignore_alpha', False)} if it is transparency"
         )
 
 
-def refuse_masks(layout: Layout) -> None:
-    """Segmentation masks would be trained on and scored as if they were images."""
-    files = {file: label for split in (layout.train, *layout.tests.values()) for file, label in split.items()}
-
-    def is_mask(file: str) -> bool:
-        """Nearly all its pixels have one of a few values."""
-        with suppress(UnreadableError), console.quiet():
-            counts = sorted(read_image(os.path.join(layout.root, file), 64).convert("L").histogram())
-            return sum(counts[-4:]) > 0.9 * sum(counts)
-        return False
-
-    namesakes = defaultdict(list)
-    for file in files:
-        namesakes[_MASK_ENDING.sub("", os.path.splitext(file)[0])].append(file)
-    sample = _evenly([pair for pair in namesakes.values() if len(pair) == 2], 10)
-    masks = [pair for pair in sample if is_mask(pair[0]) != is_mask(pair[1])]
-    if len(masks) > len(sample) / 2:
-        image, mask = sorted(masks[0], key=is_mask)
-        raise UserError(
-            f"in {layout.root}, files such as {mask} look like masks of their namesakes, such as {image}: "
-            "move the masks elsewhere, or list the images in a label table"
-        )
-    for name in sorted({label for label in files.values() if label and label.lower() in _ANNOTATIONS}):
-        sample = _evenly([file for file, label in files.items() if label == name], 10)
-        if sum(map(is_mask, sample)) > len(sample) / 2:
-            raise UserError(f"in {layout.root}, {name} holds masks, and is no class: give the images' folder alone")
+def warn_if_random(items: Items) -> None:
+    """For those who evaluate on them."""
+    with randomness.borrowed():
+        readings = items.read(0), items.source.draw(int(items.index[0]))
+    if len({tuple(map(content_of, tree_leaves(x))) for x in readings}) > 1:
+        console.warn("this Dataset augments its items, so the features are those of random views: give a plain one")

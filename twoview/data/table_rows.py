@@ -9,18 +9,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from twoview import console
-from twoview.console import some
+from twoview.console import flag, some
 from twoview.data.audio import AUDIO_SUFFIXES
 from twoview.data.images import IMAGE_SUFFIXES
 from utils import UserError
 
-_USUAL = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "id"),
-    "label": ("label", "class"),
-    "split": ("split",),
-    "group": ("group", "groupid", "groupname"),
+USUAL_HEADINGS = {
+    "path": ["path", "filepath", "imagepath", "file", "filename", "image", "id"],
+    "label": ["label", "class"],
+    "split": ["split"],
+    "group": ["group", "groupid", "groupname"],
 }
-_SINCE_FORMAT_2 = {"filepath", "imagepath", "groupid", "groupname"}
 _MAYBE_GROUP = re.compile(
     r"(patient|subject|person|speaker|specimen|object|lesion|case|session|video)(id|name|no|number)?"
 )
@@ -44,18 +43,27 @@ def _plain(heading: str) -> str:
     return re.sub(r"[\s_]", "", heading.lower())
 
 
-def read_rows(path: str, columns: tuple[str, ...], strict: bool, labelled: bool) -> list[Row]:
-    """`columns` are those of --columns. `strict` is false by the rules of format 2, which refused less."""
-    given = {kind: _plain(heading) for kind, _, heading in (each.partition("=") for each in columns)}
-    wanted = {kind: [name for name in names if strict or name not in _SINCE_FORMAT_2] for kind, names in _USUAL.items()}
-    wanted |= {kind: [heading] if heading else [] for kind, heading in given.items()}
+class Sheet(NamedTuple):
+    path: str
+    rows: list[Row]
+    used: dict[str, str | None]  # for each kind of column, its heading
+    ignored: list[str]  # the other headings
+    first_cells: list[dict[str, str]]  # by heading
+
+
+def given_headings(columns: tuple[str, ...]) -> dict[str, list[str]]:
+    """What --columns says. A kind with no heading has no column."""
+    pairs = (each.partition("=") for each in columns)
+    return {kind: [_plain(heading)] if heading else [] for kind, _, heading in pairs}
+
+
+def read_sheet(path: str, wanted: dict[str, list[str]], labelled: bool) -> Sheet:
+    """`wanted` has the headings that each kind of column may have."""
     headings, records = _records(path, wanted, labelled)
     header = list(map(_plain, headings))
     used = {kind: next((name for name in names if name in header), None) for kind, names in wanted.items()}
     if twice := [name for name in used.values() if header.count(name or "?") > 1]:
         raise UserError(f"{path} has two columns called {twice[0]}: rename one")
-    if absent := [heading for kind, heading in given.items() if heading and not used[kind]]:
-        raise UserError(f"{path} has no column {absent[0]}, but {some(headings, 20)}: correct --columns")
 
     cells = [(line, dict(zip(header, record, strict=False))) for line, record in records]
     rows = [Row(line, *(_text(row.get(name or "?", "")) for name in used.values())) for line, row in cells]
@@ -63,11 +71,9 @@ def read_rows(path: str, columns: tuple[str, ...], strict: bool, labelled: bool)
     ignored = [name for name in header if name and name not in used.values()]
     if labelled and not used["label"]:
         rows, ignored = _from_one_hot(path, headings, used["path"], cells), []
-    if strict:
-        _refuse_doubts(path, used, given, ignored, [row for _, row in cells[:100]], labelled)
     unused = f", and not {some(ignored)}" if ignored else ""
     console.note(f"{path}: using the columns {some(filter(None, used.values()))}{unused}")
-    return rows
+    return Sheet(path, rows, used, ignored, [row for _, row in cells[:100]])
 
 
 def _text(cell: str) -> str:
@@ -97,7 +103,8 @@ def _records(path: str, wanted: dict[str, list[str]], labelled: bool) -> tuple[l
     else:
         raise NoHeaderError(
             f"{path} has no header with a file column ({', '.join(wanted['path'])}) and a class column "
-            f"({' or '.join(wanted['label'])}), but {some(widest, 20) or 'nothing'}: add --columns path=A label=B"
+            f"({' or '.join(wanted['label'])}), but {some(widest, 20) or 'nothing'}: "
+            f"add {flag('columns', ['path=A', 'label=B'])}"
         )
 
     records, width = [], max(i for i, name in enumerate(headings) if name) + 1
@@ -129,30 +136,23 @@ def _from_one_hot(
     return rows
 
 
-def _refuse_doubts(
-    path: str,
-    used: dict[str, str | None],
-    given: dict[str, str],
-    ignored: list[str],
-    sample: list[dict[str, str]],
-    labelled: bool,
-) -> None:
+def refuse_doubts(sheet: Sheet, given: dict[str, list[str]], labelled: bool) -> None:
     """An unused column may be the one that names the files, or their groups."""
+    path, _, used, ignored, sample = sheet
 
     def has_file_names(name: str | None) -> bool:
         return any(row.get(name or "?", "").lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES) for row in sample)
 
+    if absent := [names[0] for kind, names in given.items() if names and not used[kind]]:
+        headings = [*filter(None, used.values()), *ignored]
+        raise UserError(f"{path} has no column {absent[0]}, but {some(headings, 20)}: correct {flag('columns')}")
     if "path" not in given and not has_file_names(used["path"]) and (better := list(filter(has_file_names, ignored))):
-        raise UserError(
-            f"in {path}, {used['path']} or {better[0]} could name the files: add --columns path={better[0]}"
-        )
-    if (
-        labelled
-        and not used["group"]
-        and "group" not in given
-        and (maybe := [*filter(_MAYBE_GROUP.fullmatch, ignored)])
-    ):
+        fix = flag("columns", [f"path={better[0]}"])
+        raise UserError(f"in {path}, {used['path']} or {better[0]} could name the files: add {fix}")
+    if not labelled:
+        return
+    if not used["group"] and "group" not in given and (maybe := list(filter(_MAYBE_GROUP.fullmatch, ignored))):
         raise UserError(
             f"in {path}, {maybe[0]} looks like a group, whose files must stay on one side of the test: "
-            f"add --columns group={maybe[0]}, or --columns group= if it is none"
+            f"add {flag('columns', [f'group={maybe[0]}'])}, or {flag('columns', ['group='])} if it is none"
         )

@@ -1,4 +1,4 @@
-"""The user's own `transform` and `eval_transform`, in place of our views and our preprocessing."""
+"""The user's `transform` and `eval_transform`, in place of our views and our preprocessing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +9,11 @@ import torch
 import torchvision.transforms.functional as TF
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from config import Config
 from twoview import console
-from twoview.data.images import DecodeOptions
-from twoview.data.in_hand import Array, as_image, describe
-from twoview.data.items import copied
+from twoview.data.images import Array, DecodeOptions, describe
 from utils import UserError
 
 
@@ -42,21 +41,32 @@ class Transforms:
         x = _in_form(x, config)
         if self.eval_transform:
             return _as_tensor(self.eval_transform(x), "the eval_transform")
-        if config.own_input == "eval_transform":
+        if config.custom_input == "eval_transform":
             raise UserError(
                 "this model's items need preparing: give twoview.load or twoview.evaluate the eval_transform for them"
             )
         x = x[0] if isinstance(x, tuple | list) else x
-        if config.own_input and config.item_form not in (form_of(x), "other"):
+        if config.custom_input and config.item_form not in (form_of(x), "other"):
             kind, _, ndim = str(config.item_form).partition(":")
             raise UserError(
                 f"this model trained on {kind} of {ndim} dimensions, and an item is {describe(x)}: pass items like "
                 "those, or give it an eval_transform that makes them"
             )
         tensor = TF.to_tensor(x) if isinstance(x, Image.Image) else _as_tensor(x, "an item")
+        if config.item_size and tensor.shape[-2:] != config.item_size:
+            tensor = TF.resize(tensor, list(config.item_size), antialias=True)
         if (config.mean, config.std) == ((0,), (1,)):
             return tensor
         return TF.normalize(tensor.to(torch.get_default_dtype()), config.mean, config.std)
+
+
+def copied(x: Any) -> Any:
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to("cpu", copy=True)
+        return leaf.copy() if isinstance(leaf, np.ndarray | Image.Image) else leaf
+
+    return tree_map(copy, x)
 
 
 def form_of(x: Any) -> str:
@@ -74,7 +84,7 @@ def rms(x: Tensor) -> float:
 
 def check_scale(batch: Tensor, config: Config) -> None:
     """Of items that are taken as they are, against those that the model trained on. A few may differ more than many."""
-    if config.own_input != "item" or not config.item_rms or not batch.is_floating_point():
+    if config.custom_input != "item" or not config.item_rms or not batch.is_floating_point():
         return
     ratio = rms(batch) / config.item_rms
     problem = f"these items are {ratio:.3g} times as large as those that the model trained on: give them in their units"
@@ -88,7 +98,7 @@ def _in_form(x: Any, config: Config) -> Any:
     kind, _, mode = str(config.item_form).partition(":")
     if kind != "image" or getattr(x, "mode", None) == mode:
         return x
-    return as_image(x, DecodeOptions.of(config)).convert(mode)
+    return DecodeOptions.of(config).rgb(x).convert(mode)
 
 
 def _as_tensor(x: Any, origin: str) -> Tensor:
@@ -100,19 +110,20 @@ def _as_tensor(x: Any, origin: str) -> Tensor:
     return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
 
-def stacked(samples: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Each item's tensors -> batches."""
-    shapes = list(dict.fromkeys(tuple(tuple(x.shape) for x in sample) for sample in samples))
+def stacked(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
+    """Each item's tensors or arrays -> batches."""
+    shapes = list(dict.fromkeys(tuple(tuple(np.shape(x)) for x in sample) for sample in samples))
     if len(shapes) > 1:
         raise UserError(
             f"one item gives {' and '.join(map(str, shapes[0]))} and another {' and '.join(map(str, shapes[1]))}: "
             "crop, pad or resize them to one shape, in the transform and in the eval_transform"
         )
-    return [torch.stack(column) for column in zip(*samples, strict=True)]
+    columns = zip(*samples, strict=True)
+    return [torch.stack(x) if isinstance(x[0], Tensor) else torch.from_numpy(np.stack(x)) for x in columns]
 
 
 def with_eval_transform(config: Config, eval_transform: object) -> Config:
     """A saved model's settings, where that replaces its preprocessing. A model of images gives it PIL images."""
     if not eval_transform:
         return config
-    return replace(config, own_input="eval_transform", item_form=config.item_form or "image:RGB")
+    return replace(config, custom_input="eval_transform", item_form=config.item_form or "image:RGB")

@@ -1,13 +1,17 @@
 """Files that cannot be decoded."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from twoview import console
+from utils import UserError
+
+must_read_all = ContextVar("must_read_all", default=False)  # as `Model.embed` must, which owes a row for each item
+_SKIPPING = "skipping "
 
 
-class UnreadableError(Exception):
+class UnreadableError(UserError):
     """The message names the file and what is wrong with it."""
 
 
@@ -19,11 +23,21 @@ def naming_errors(path: str) -> Iterator[None]:
         raise UnreadableError(f"{path}: {error}") from None
 
 
+@contextmanager
+def skipping_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        report_unreadable(str(error))
+
+
 def report_unreadable(problem: str) -> None:
     """Name a skipped file once in each process that meets it. `problem` is an `UnreadableError`'s message."""
-    console.warn(f"skipping {problem}", once=problem)
+    if must_read_all.get():
+        raise UserError(f"cannot read {problem}")
+    console.warn(_SKIPPING + problem, once=_SKIPPING + problem)
 
 
-def unreadable_below(root: str) -> set[str]:
-    """The problems that this process has reported for files below a folder."""
-    return {problem for problem in console.already_warned if root and problem.startswith(os.path.join(root, ""))}
+def skipped_files() -> set[str]:
+    """Those that this process has named in this command or call."""
+    return {key for key in console.already_said() if key.startswith(_SKIPPING)}

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from threading import current_thread, main_thread
@@ -16,18 +16,22 @@ from torch.utils.data import DataLoader
 from twoview import cli
 from twoview.data.unreadable import report_unreadable
 from twoview.signals import stop_signals
+from utils import UserError
 
-Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and which item of the split each row came from
+Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and the row of the table that each of their rows came from
 
 
 def stream(
     read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int, skipped: set[str] | None = None
 ) -> Generator[Batch, None, None]:
-    """`read` each job in worker processes, in order. Moves the tensors to the device, and names broken files."""
+    """`read` each job in worker processes, in order. It returns tensors, their rows, and any broken files' problems.
+
+    The tensors are moved to the device, and the broken files are named.
+    """
     loader = DataLoader(
         jobs,
         batch_size=None,
-        collate_fn=read,
+        collate_fn=partial(_or_mistake, read),
         num_workers=min(workers, len(jobs) - 1) if jobs else 0,
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_start_worker, device, torch.get_default_dtype()),
@@ -36,17 +40,28 @@ def stream(
     with _without_worker_alarm():
         results: Any = iter(loader)
     try:
-        for tensors, items, problems in results:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            tensors, rows, problems = result
             for problem in problems:
                 report_unreadable(problem)
                 if skipped is not None:
                     skipped.add(problem)
-            yield [_widened(x.to(device, non_blocking=loader.pin_memory)) for x in tensors], np.array(items)
+            yield [_widened(x.to(device, non_blocking=loader.pin_memory)) for x in tensors], np.array(rows)
     except (ConnectionError, EOFError, FileNotFoundError) as error:  # it died while it handed a batch over
         raise RuntimeError(f"DataLoader worker exited unexpectedly: {error}") from error
     finally:
         if loader.num_workers:  # they ignore SIGTERM, so after an error Python would wait for them for ever
             results._shutdown_workers()
+
+
+def _or_mistake(read: Callable[[Any], Any], job: Any) -> Any:
+    """Raised in a worker, it would arrive wrapped in that worker's traceback."""
+    try:
+        return read(job)
+    except UserError as mistake:
+        return mistake
 
 
 @contextmanager
@@ -82,18 +97,6 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def as_floats(images: Tensor) -> Tensor:
-    return images.to(torch.get_default_dtype(), memory_format=torch.contiguous_format).div_(255)
-
-
 def _widened(x: Tensor) -> Tensor:
-    """Sound and the user's own views follow torch's default type as the networks do."""
+    """Sound and custom views follow torch's default type as the networks do."""
     return x.to(torch.get_default_dtype()) if x.is_floating_point() else x
-
-
-def padded(sound: np.ndarray, window: int) -> tuple[np.ndarray, int]:
-    return np.pad(sound, (0, window - len(sound))), len(sound)
-
-
-def stack(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
-    return [torch.from_numpy(np.stack(column)) for column in zip(*samples, strict=True)]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import Config
-from twoview.data.dataset import Dataset, Split
+from twoview.data.items import Items
+from twoview.data.splitting import Splits
 from twoview.evaluation import features
 from twoview.evaluation.features import Embedded
 from twoview.evaluation.metrics import accuracy, guessing
@@ -64,39 +64,39 @@ def usual_k(labels: Tensor) -> int:
     return max(1, min(200, len(labels) // 10, max(5, smallest_class // 2)))
 
 
-def _some(split: Split, count: int, rng: np.random.Generator) -> Split:
-    return split[np.sort(rng.permutation(len(split))[:count])]
+def _some(items: Items, count: int, rng: np.random.Generator) -> Items:
+    return items[np.sort(rng.permutation(len(items))[:count])]
 
 
 @dataclass(frozen=True)
 class KnnCheck:
     """kNN accuracy on a fixed sample of labelled data, sharded over the processes."""
 
-    bank: Split
-    queries: Split
+    bank: Items
+    queries: Items
     n_classes: int
     config: Config
 
     @classmethod
-    def sample(cls, dataset: Dataset, config: Config, budget: int) -> "KnnCheck | None":
+    def sample(cls, data: Splits, config: Config, budget: int) -> "KnnCheck | None":
         """A check that embeds about `budget` items at most, or None if there are no labels."""
-        bank, queries = dataset.train.labelled(), dataset.test
+        bank, queries = data.train.labelled(), data.test
         if not len(bank) or not len(queries):
             return None
         fraction = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
         if fraction < 1:
             rng = np.random.default_rng(0)
-            bank, queries = (_some(split, math.ceil(fraction * len(split)), rng) for split in (bank, queries))
-        return cls(bank, queries, len(dataset.classes), config)
+            bank, queries = (_some(items, math.ceil(fraction * len(items)), rng) for items in (bank, queries))
+        return cls(bank, queries, len(data.classes), config)
 
     @classmethod
-    def limited(cls, dataset: Dataset, config: Config, max_bank: int, max_queries: int) -> "KnnCheck | None":
+    def limited(cls, data: Splits, config: Config, max_bank: int, max_queries: int) -> "KnnCheck | None":
         """A check with a limit on each side, or None if there are no labels."""
-        bank, queries = dataset.train.labelled(), dataset.test
+        bank, queries = data.train.labelled(), data.test
         if not len(bank) or not len(queries):
             return None
         rng = np.random.default_rng(0)
-        return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(dataset.classes), config)
+        return cls(_some(bank, max_bank, rng), _some(queries, max_queries, rng), len(data.classes), config)
 
     def with_less_cache(self) -> "KnnCheck":
         """For the check before training, whose large images could leave no room for those that every epoch needs."""
@@ -104,18 +104,19 @@ class KnnCheck:
         return replace(self, bank=replace(self.bank, cache=cache), queries=replace(self.queries, cache=cache))
 
     def fingerprint(self) -> str:
-        return f"bank of {self.bank.labelled_fingerprint()}; queries of {self.queries.labelled_fingerprint()}"
+        bank, queries = (items.fingerprint(with_labels=True) for items in (self.bank, self.queries))
+        return f"bank of {bank}; queries of {queries}"
 
     def guess(self) -> float:
         return guessing(self.bank.labels, self.queries.labels)
 
     def features(self, backbone: nn.Module, workers: int, precision: str | None = None) -> tuple[Embedded, Embedded]:
         """Of the bank and of the queries, in every process. With no `precision`, the network is frozen."""
-        embed = partial(features.embed, precision=precision) if precision else features.embed_frozen
+        how = features.embed if precision else features.embed_frozen
 
-        def embedded(split: Split) -> Embedded:
-            vectors, readable = features.in_shards(lambda shard: embed(backbone, shard, self.config, workers), split)
-            return Embedded(split[readable], vectors.to(next(backbone.parameters()).device))
+        def embedded(items: Items) -> Embedded:
+            vectors, readable = features.in_shards(how, backbone, items, self.config, workers, precision or "fp32")
+            return Embedded(items[readable], vectors.to(next(backbone.parameters()).device))
 
         return embedded(self.bank), embedded(self.queries)
 
@@ -125,8 +126,8 @@ class KnnCheck:
     ) -> dict[str, float]:
         """Of the kNN vote, and of any probe on the same queries."""
         bank, queries = self.features(backbone, workers, precision)
-        if not len(bank.split) or not len(queries.split):
+        if not len(bank.items) or not len(queries.items):
             return {"knn_top1": math.nan}  # no file could be read, which is no reason to end the training
-        scores = {"knn_top1": knn_scores(queries.vectors, bank.vectors, bank.split.labels, self.n_classes)}
+        scores = {"knn_top1": knn_scores(queries.vectors, bank.vectors, bank.items.labels, self.n_classes)}
         scores |= {"probe_top1": probe(queries.vectors)} if probe else {}
-        return {name: accuracy(each, queries.split.labels) for name, each in scores.items()}
+        return {name: accuracy(each, queries.items.labels) for name, each in scores.items()}

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from config import Config
 from twoview import console, tables
-from twoview.data.dataset import Split, hold_if_small
-from twoview.data.label_tables import is_table, rows_as_written
-from twoview.data.layout import split_name
+from twoview.data.file_table import split_name
+from twoview.data.items import Items
+from twoview.data.label_tables import is_table, rows_by_file
+from twoview.data.masks import refuse_masks
 from twoview.data.table_rows import Row
 from twoview.evaluation import sheets
 from twoview.evaluation.features import embed_checked
@@ -65,33 +66,38 @@ def sheet_path(table: Path, data: str) -> Path:
 
 
 def write_table(
-    out: Path, count: int, data: str, files: Split, backbone: Any, config: Config, workers: int, precision: str
+    out: Path, count: int, files: Items, backbone: Any, config: Config, workers: int, precision: str
 ) -> None:
-    """A label table of all the `files` of `data`, with the chosen ones first, and a contact sheet of those."""
+    """A label table of all the `files`, with the chosen ones first, and a contact sheet of those."""
+    data, names = files.title, list(map(files.name, range(len(files))))
+    if not is_table(data):
+        refuse_masks(data, names)  # as training would, which takes a table as it is
     with console.quiet():  # it has been read once already
-        listed = rows_as_written(data, config.audio, config.columns) if is_table(data) else {}
-    written = {name: listed.get(name, Row(0, name, "", "", "")) for name in map(files.name, range(len(files)))}
+        listed = rows_by_file(data, config.audio, config.columns)[0] if is_table(data) else {}
+    written = {name: listed.get(name, Row(0, name, "", "", "")) for name in names}
     in_training = np.array([split_name(row.split).role not in ("val", "test") for row in written.values()])
     has_label = np.array([bool(row.label) for row in written.values()])
 
     def embedded(rows: np.ndarray) -> Any:
-        part = files[rows]
-        return embed_checked(backbone, part if config.audio else hold_if_small(part), config, workers, precision)
+        return embed_checked(backbone, files[rows], config, workers, precision)
 
     rows = np.flatnonzero(in_training & ~has_label)
     _check_enough(count, len(rows))
     candidates = embedded(rows[pool_of(len(rows), count)])
-    _check_enough(count, len(candidates.split))
+    _check_enough(count, len(candidates.items))
     known = np.flatnonzero(in_training & has_label)
     known_vectors = embedded(known).vectors if len(known) else candidates.vectors[:0]
-    chosen = candidates.split[choose(candidates.vectors, known_vectors, count)]
+    chosen = candidates.items[choose(candidates.vectors, known_vectors, count)]
 
     first = list(map(chosen.name, range(count)))
     headings = ["label", *(each for each in ("split", "group") if any(getattr(row, each) for row in listed.values()))]
     table = [["path", *headings]]
     for name in dict.fromkeys([*first, *sorted(written, key=lambda name: not written[name].label)]):
         row = written[name]._replace(split="train") if name in first or not written[name].split else written[name]
-        cells = _path_from(out.parent, os.path.join(files.root, name)), *(getattr(row, each) for each in headings)
+        cells = (
+            _path_from(out.parent, os.path.join(files.source.root, name)),
+            *(getattr(row, each) for each in headings),
+        )
         table.append(list(map(tables.as_text, cells)))
     if not config.audio:
         sheets.save_numbered(sheet_path(out, data), chosen, 2, config)

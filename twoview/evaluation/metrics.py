@@ -13,7 +13,7 @@ def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
 
 
 def accuracy_interval(percent: float, n: float) -> tuple[float, float]:
-    """Wilson's 95% interval for an accuracy on n independent units, in per cent."""
+    """Wilson's 95% interval for an accuracy on n independent items, in per cent."""
     fraction, z = percent / 100, 1.959964
     centre = (fraction + z**2 / (2 * n)) / (1 + z**2 / n)
     half_width = z * math.sqrt(fraction * (1 - fraction) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
@@ -35,7 +35,7 @@ def group_sums(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return values if groups is None else np.bincount(np.unique(groups, return_inverse=True)[1], values)
 
 
-def effective_units(weights: np.ndarray, groups: np.ndarray | None) -> float:
+def effective_count(weights: np.ndarray, groups: np.ndarray | None) -> float:
     """How many independent items of equal weight would tell as much (Kish), if a group's items all answer alike."""
     sums = group_sums(weights, groups)
     return float(sums.sum() ** 2 / np.square(sums).sum())

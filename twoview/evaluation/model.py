@@ -1,6 +1,6 @@
 """A saved network, ready to embed and to classify images from Python."""
 
-import math
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,21 +15,18 @@ from torch import nn
 
 from config import Config
 from twoview import cli, console, hardware, randomness
-from twoview.data.audio import check_audio_extra
-from twoview.data.dataset import Split
-from twoview.data.folders import usable_files
-from twoview.data.images import DecodeOptions, has_high_depth
-from twoview.data.in_hand import Array, as_image, as_numpy
-from twoview.data.items import Items, without_label
-from twoview.data.layout import Layout
-from twoview.data.plain import enough_to_evaluate, plain_images
-from twoview.data.transforms import Transforms, with_eval_transform
-from twoview.data.unreadable import UnreadableError
+from twoview.console import flag
+from twoview.data import inputs, readers, survey
+from twoview.data.images import Array, DecodeOptions, as_numpy, is_path
+from twoview.data.items import Items, Source
+from twoview.data.python_data import Collections, without_label
+from twoview.data.transforms import Transforms, copied, with_eval_transform
+from twoview.data.unreadable import must_read_all
 from twoview.evaluation import features, verdict
 from twoview.files import read_lines
-from twoview.flags import check_pixel_range
-from twoview.weights.own_backbone import OwnBackbone, is_own
-from twoview.weights.saved import Saved, SavedRun, load_backbone, load_head, open_source
+from twoview.weights.checkpoint import BACKBONE, Checkpoint, open_checkpoint
+from twoview.weights.custom_backbone import CustomBackbone, is_custom
+from twoview.weights.loading import load_backbone, load_head
 from utils import UserError
 
 _BATCH_SIZE = 64
@@ -48,7 +45,8 @@ class Model:
     head: nn.Linear | None
     classes: list[str] | None
     eval_transform: Callable[[Any], Any] | None
-    saved: Saved  # all else that its file held, for `evaluate`
+    checkpoint: Checkpoint  # all else that its file held, for `evaluate`
+    trainable: frozenset[str]  # the parameters that fine-tuning may change
     folder: Path | None = None  # of its run
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of that run's metrics.jsonl
 
@@ -58,23 +56,39 @@ class Model:
 
     @property
     def backbone(self) -> Any:
-        """The network. The user's own is of its own class."""
-        return self.network.model if isinstance(self.network, OwnBackbone) else self.network
+        """The network. A custom one is of its own class."""
+        return self.network.model if isinstance(self.network, CustomBackbone) else self.network
 
     @property
     def finished(self) -> bool:
         """False if its run was stopped before its last step."""
-        return not isinstance(self.saved, SavedRun) or self.saved.step == self.saved.total_steps
+        return self.checkpoint.is_finished
 
-    @torch.no_grad()
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def as_checkpoint(self) -> Checkpoint:
+        """With `backbone` as it is now, whatever has been done to it or to the module that it was copied from."""
+        network, place = copy.deepcopy(self.network), self.checkpoint.backbone or BACKBONE
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad_(name in self.trainable)
+        model = self.checkpoint.model | network.state_dict(prefix=f"{place}.")
+        module = network.model if isinstance(network, CustomBackbone) else None
+        return replace(self.checkpoint, model=model, backbone=place, module=module)
+
     def embed(self, images: Any) -> np.ndarray:
         """The backbone's features: float32, with one row for each item."""
-        device = next(self.network.parameters()).device
-        rows = [torch.empty(0, self.network.width)]
-        for batch in _batches(images, self.config):
-            with torch.autocast(device.type, enabled=False):  # the caller's is for the caller's own network
-                rows.append(self._embed(batch, device).cpu())
-            features.check_finite(rows[-1])
+        rows, c = [torch.empty(0, self.network.width)], self.config
+        options, transforms = DecodeOptions.of(c), Transforms(eval_transform=self.eval_transform)
+        no_autocast = torch.autocast(self.device.type, enabled=False)  # the caller's is for the caller's own network
+        with console.call(is_from_python=True), console.turned_on(must_read_all), no_autocast:
+            for batch in _batches(images, c):
+                if c.pixel_range and inputs.decodes_images(c):
+                    _refuse_cut_colours(batch)
+                items = Items.of(_Batch(batch), torch.zeros(len(batch)), options=options, transforms=transforms)
+                rows.append(features.embed(self.network, items, c, workers=0)[0].cpu())
+                features.check_finite(rows[-1])
         return torch.cat(rows).numpy()
 
     def probabilities(self, images: Any) -> np.ndarray:
@@ -90,57 +104,39 @@ class Model:
         assert self.classes
         return [self.classes[label] for label in labels]
 
-    def _embed(self, batch: list[Any], device: torch.device) -> torch.Tensor:
-        c = self.config
-        if not (c.audio or c.own_input):
-            return self.network(plain_images(map(self._decode, batch), c, device))
-        if str(c.item_form).startswith("image:"):
-            batch = [self._decode(x, math.inf) if isinstance(x, str | os.PathLike) else x for x in batch]
-        if c.audio and any(isinstance(x, str | os.PathLike) for x in batch):
-            check_audio_extra()
-        source, transforms = Items([(x, None) for x in batch]), Transforms(eval_transform=self.eval_transform)
-        split = Split(torch.zeros(len(batch)), source=source, rows=np.arange(len(batch)), transforms=transforms)
-        vectors, readable = features.embed(self.network, split, c, workers=0)
-        if unreadable := set(range(len(batch))) - set(readable):
-            raise UserError(f"cannot read {batch[min(unreadable)]}" + (" as sound" if c.audio else ""))
-        return vectors
 
-    def _decode(self, image: Any, least_side: float | None = None) -> Image.Image:
-        try:
-            if isinstance(image, str | os.PathLike):
-                self._check_range(has_high_depth(path := os.path.expanduser(image)), path)
-            elif isinstance(image, Image.Image):
-                self._check_range(image.mode.startswith(("I", "F")), "an image")
-                self._check_not_cut(image)
-            return as_image(image, DecodeOptions.of(self.config), least_side or enough_to_evaluate(self.config))
-        except UnreadableError as error:
-            raise UserError(f"cannot read {error}") from None
+class _Batch(Source):
+    def __init__(self, items: list[Any]) -> None:
+        self._items = items
 
-    def _check_range(self, is_wide: bool, name: str) -> None:
-        if is_wide and not self.config.pixel_range and self.config.data_rules > 1:
+    def read(self, index: int) -> Any:
+        return self._items[index]
+
+    def draw(self, index: int) -> Any:
+        return copied(self._items[index])  # as an eval_transform may work in place
+
+
+def _refuse_cut_colours(batch: list[Any]) -> None:
+    """Pillow keeps only the high byte of 16-bit colour, which is not what the model's pixel range gives."""
+    for image in (x for x in batch if isinstance(x, Image.Image) and x.mode in ("RGB", "RGBA")):
+        path = os.fsdecode(getattr(image, "filename", ""))
+        if not os.path.isfile(path) or not isinstance(DecodeOptions().decode(path).values, Image.Image):
             raise UserError(
-                f"{name} is not 8-bit, and the model has no range for it: load it with pixel_range=(LOW, HIGH)"
+                "this model is for files of a high bit depth, and Pillow may have cut this image to 8 bits: "
+                "pass its path, or a uint8 array if it is 8-bit already"
             )
-
-    def _check_not_cut(self, image: Image.Image) -> None:
-        """Pillow keeps only the high byte of 16-bit colour, which is not what the model's pixel range gives."""
-        if self.config.pixel_range and image.mode in ("RGB", "RGBA"):
-            path = getattr(image, "filename", "")
-            if not os.path.isfile(path) or has_high_depth(os.fsdecode(path)):
-                raise UserError(
-                    "this model is for files of a high bit depth, and Pillow may have cut this image to 8 bits: "
-                    "pass its path, or a uint8 array if it is 8-bit already"
-                )
 
 
 def _batches(items: Any, config: Config) -> Iterator[list[Any]]:
-    if isinstance(items, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(items)):
-        items = [os.path.join(folder, file) for file in sorted(usable_files(Layout(folder), config.audio))]
+    if is_path(items) and os.path.isdir(folder := os.path.expanduser(items)):
+        files = readers.list_everything(folder, config)
+        items = sorted(map(files.read, range(len(files))))
     if isinstance(items, tuple) and len(items) == 2:
         items = _first_of_two(*items, config)
     if isinstance(items, torch.utils.data.Dataset) and not isinstance(items, Iterable):
-        (source := Items(items)).warn_if_random()
-        items = ((source.read_plain(row), None) for row in range(len(source)))
+        source = Collections(items)
+        survey.warn_if_random(Items.of(source, torch.zeros(1)))
+        items = ((source.read(index), None) for index in range(len(source)))
     elif _is_one(items, config):
         items = [items]
     remaining = (without_label(item)[0] for item in items)
@@ -162,58 +158,41 @@ def _is_one(x: Any, config: Config) -> bool:
         return isinstance(x, str | os.PathLike | Image.Image | Mapping)
     if config.audio:
         return x.ndim == 1
-    if config.own_input and (ndim := str(config.item_form).partition(":")[2]).isdecimal():
+    if config.custom_input and (ndim := str(config.item_form).partition(":")[2]).isdecimal():
         return x.ndim == int(ndim)
     if isinstance(x, np.ndarray) and x.ndim == 3 and len(x) == 3 and x.shape[2] not in (1, 3, 4):
         raise UserError(f"an array {x.shape} may be one image or three gray ones: pass it as (H, W, 3), or in a list")
     return x.ndim < 3 or (x.ndim == 3 and (x.shape[2] in (1, 3, 4) or len(x) in (1, 3)))
 
 
-def load(
-    source: str | os.PathLike[str],
-    *,
-    backbone: nn.Module | None = None,
-    eval_transform: Callable[[Any], Any] | None = None,
-    arch: str | None = None,
-    device: str | torch.device = "auto",
-    image_size: int | None = None,
-    pixel_range: tuple[float, float] | None = None,
-) -> Model:
-    """Open a run's folder, a classifier, any tool's weights, `timm:NAME` or `hf:NAME_OR_FOLDER`.
-
-    A run of your own network needs that module as `backbone`, and one that had an `eval_transform` needs it again.
-    Another tool's weights need `arch` unless they are a ResNet's. `image_size` and `pixel_range` replace the model's.
-    """
-    check_pixel_range(pixel_range)
+def as_model(checkpoint: Checkpoint, eval_transform: Callable[[Any], Any] | None, device: torch.device) -> Model:
     with randomness.borrowed():  # building a network draws random numbers, and the caller's are not ours
-        saved = open_to_use(cli.checkpoint(os.fspath(source)), arch, image_size, module=backbone)
-    saved = replace(saved, config=replace(saved.config, pixel_range=pixel_range or saved.config.pixel_range))
-    return as_model(saved, eval_transform, hardware.pick_device(str(device)))
-
-
-def as_model(saved: Saved, eval_transform: Callable[[Any], Any] | None, device: torch.device) -> Model:
-    with randomness.borrowed():
-        network = load_backbone(saved)
-        head = load_head(saved, network.width)
+        network = load_backbone(checkpoint)
+        head = load_head(checkpoint, network.width)
+    trainable = frozenset(name for name, parameter in network.named_parameters() if parameter.requires_grad)
     network = hardware.place(network, device).eval().requires_grad_(False)
-    saved = replace(saved, config=with_eval_transform(saved.config, eval_transform), tensors={})
-    if not isinstance(saved, SavedRun):
-        return Model(network, saved.config, head, saved.classes, eval_transform, saved)
-    history = [line for line in read_lines(saved.path.with_name("metrics.jsonl")) if line["step"] <= saved.step]
-    saved = replace(saved, optimizer=None)
-    return Model(network, saved.config, None, None, eval_transform, saved, saved.path.parent, history)
+    config, is_run = with_eval_transform(checkpoint.config, eval_transform), checkpoint.kind == "run"
+    checkpoint = replace(
+        checkpoint, config=config, model=checkpoint.model if is_run else {}, optimizer=None, module=None
+    )
+    model = Model(network, config, head, checkpoint.classes, eval_transform, checkpoint, trainable)
+    if not is_run:
+        return model
+    lines = read_lines(checkpoint.path.with_name("metrics.jsonl"))
+    return replace(model, folder=checkpoint.path.parent, history=[x for x in lines if x["step"] <= checkpoint.step])
 
 
 def open_to_use(
-    source: Path, arch: str | None, image_size: int | None, as_trained: bool = True, module: nn.Module | None = None
-) -> Saved:
-    """`open_source`, with what the user should know before relying on its features."""
-    saved = open_source(source, arch, image_size)
-    if module is not None and not is_own(saved.config.arch):
-        raise UserError(f"{source} holds {saved.config.arch}, and no network of your own: leave backbone out")
-    if as_trained:
-        verdict.warn_if_worse(source)
-    if saved.kind == "foreign" and not image_size:
-        size = saved.config.eval_size
-        console.note(f"{source} does not say what size of image it takes: using {size} px; --image-size sets it")
-    return replace(saved, module=module)
+    source: str | Path, arch: str | None, image_size: int | None, module: Any = None, is_baseline: bool = False
+) -> Checkpoint:
+    """`open_checkpoint`, with what the user should know before relying on its features."""
+    with randomness.borrowed():
+        checkpoint = open_checkpoint(path := cli.checkpoint(source), arch, image_size)
+    if module is not None and not is_custom(checkpoint.config.arch):
+        raise UserError(f"{path} holds {checkpoint.config.arch}, and no network of your own: leave backbone out")
+    if not is_baseline:
+        verdict.warn_if_worse(path)
+    if checkpoint.kind == "foreign" and not image_size:
+        size = checkpoint.config.eval_size
+        console.note(f"{path} does not say what size of image it takes: using {size} px; {flag('image_size')} sets it")
+    return replace(checkpoint, module=module)

@@ -17,9 +17,8 @@ from torchvision.utils import save_image
 
 from augment import Policy
 from config import Config
-from twoview.data.dataset import Split
-from twoview.data.loader import TrainingBatches
-from twoview.data.plain import plain_batches
+from twoview.data.items import Items
+from twoview.data.loader import TrainingBatches, plain_batches
 from twoview.evaluation.features import Embedded
 from twoview.evaluation.knn import nearest
 from twoview.files import write_atomically
@@ -28,8 +27,8 @@ _CPU = torch.device("cpu")
 _TILE = 128  # px
 
 
-def _plain(split: Split, items: np.ndarray, config: Config) -> Tensor:
-    return torch.cat([inputs[0] for inputs, _ in plain_batches(split[items], config, _CPU, workers=0)])
+def _plain(items: Items, rows: np.ndarray, config: Config) -> Tensor:
+    return torch.cat([inputs[0] for inputs, _ in plain_batches(items[rows], config, _CPU, workers=0)])
 
 
 def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
@@ -42,43 +41,43 @@ def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
     write_atomically(path, buffer.getbuffer())
 
 
-def save_views(path: Path, split: Split, config: Config, policies: list[Policy] | None = None) -> None:
+def save_views(path: Path, items: Items, config: Config, policies: list[Policy] | None = None) -> None:
     """The first images of the run, each above its views."""
-    ((views, items),) = TrainingBatches(split, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
-    _save_sheet(path, [_plain(split, items, config), *views], config)
+    ((views, rows),) = TrainingBatches(items, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
+    _save_sheet(path, [_plain(items, rows, config), *views], config)
 
 
 def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: Config) -> None:
     """Each row is a test image, and then its nearest training images: green + in its class, red x in another."""
-    chosen = np.random.default_rng(0).permutation(len(test.split))[:10]
+    chosen = np.random.default_rng(0).permutation(len(test.items))[:10]
     _, neighbours = nearest(test.vectors[chosen], bank.vectors, k=8)
     rows = []
-    for row, items in zip(chosen, neighbours.cpu().numpy(), strict=True):
-        label = test.split.labels[row]
-        rows.append([_tile(test.split, row, f"test: {classes[label]}", "black", c)])
-        for item, other in zip(items, bank.split.labels[items], strict=True):
+    for row, nearest_rows in zip(chosen, neighbours.cpu().numpy(), strict=True):
+        label = test.items.labels[row]
+        rows.append([_tile(test.items, row, f"test: {classes[label]}", "black", c)])
+        for item, other in zip(nearest_rows, bank.items.labels[nearest_rows], strict=True):
             mark, colour = ("+", "#00701a") if other == label else ("x", "#c00000")
-            rows[-1].append(_tile(bank.split, item, f"{mark} {classes[other]}", colour, c))
+            rows[-1].append(_tile(bank.items, item, f"{mark} {classes[other]}", colour, c))
     _save_tiles(path, rows)
 
 
-def save_numbered(path: Path, split: Split, first_number: int, c: Config) -> None:
+def save_numbered(path: Path, items: Items, first_number: int, c: Config) -> None:
     """Whole images, ten in a row, each above its number and its file's name."""
     c = replace(c, eval_whole=True)
     tiles = [
-        _tile(split, row, f"{first_number + row}: {Path(split.name(row)).name}", "black", c)
-        for row in range(len(split))
+        _tile(items, row, f"{first_number + row}: {Path(items.name(row)).name}", "black", c)
+        for row in range(len(items))
     ]
     _save_tiles(path, [tiles[start : start + 10] for start in range(0, len(tiles), 10)])
 
 
-def _tile(split: Split, row: int, caption: str, colour: str, c: Config) -> Image.Image:
+def _tile(items: Items, row: int, caption: str, colour: str, c: Config) -> Image.Image:
     """The image as evaluation cuts it, in a frame and above a caption."""
     c = replace(c, eval_size=_TILE, eval_resize=_TILE, mean=(0, 0, 0), std=(1, 1, 1))
     tile = Image.new("RGB", (_TILE + 8, _TILE + 24), "white")
     draw = ImageDraw.Draw(tile)
     draw.rectangle((1, 1, _TILE + 6, _TILE + 6), colour)
-    tile.paste(to_pil_image(_plain(split, np.array([row]), c)[0]), (4, 4))
+    tile.paste(to_pil_image(_plain(items, np.array([row]), c)[0]), (4, 4))
     draw.text((3, _TILE + 8), _fitted(caption, _TILE), colour, _font())
     return tile
 

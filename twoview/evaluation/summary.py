@@ -21,7 +21,7 @@ def report(result: dict[str, Any]) -> None:
 
     protocol, (low, high) = result["mode"], result["top1_interval"]
     if result["random_init"] or result["initial"]:
-        protocol += ", untrained backbone" if result["random_init"] else ", starting weights"
+        protocol += ", untrained backbone" if result["random_init"] else ", initial weights"
     top5 = f", top-5 {result['top5']:.2f}%" if len(ranked) > 5 else ""
     chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
     items = f"{result['n_train']:,} training and {result['n_test']:,} test items"

@@ -1,200 +1,201 @@
-"""What `linear_eval.py` evaluates, and the conditions that decide its figure."""
+"""What `linear_eval.py` evaluates: a backbone, and labelled data that it has not seen."""
 
-import argparse
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from config import FROM_PYTHON, Config
+from augment import Policy
+from config import FROM_PYTHON, Config, at_eval_size
 from twoview import console, flags, hardware
-from twoview.data import sources
-from twoview.data.dataset import Dataset, Split, fold_numbers, stratified
-from twoview.data.holdout import SeenFiles
-from twoview.data.named import NAMED
-from twoview.data.survey import refuse_unclear_alpha, warn_of_cut_edges, with_range_of
+from twoview.cli import Options
+from twoview.console import flag
+from twoview.data import inputs, survey
+from twoview.data.history import History
+from twoview.data.items import Items
+from twoview.data.loader import TrainingBatches
+from twoview.data.readers import Reader, locate
+from twoview.data.sampling import stratified
+from twoview.data.splitting import Splits, check_labelled, split
 from twoview.data.transforms import with_eval_transform
 from twoview.evaluation.features import Embedded, embed_checked
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
-from twoview.weights.own_backbone import is_own
-from twoview.weights.saved import Saved, SavedRun, load_backbone, load_encoder, seen_by, with_initial_weights
+from twoview.weights.checkpoint import INITIAL, Checkpoint, open_checkpoint
+from twoview.weights.custom_backbone import is_custom
+from twoview.weights.loading import load_backbone, load_encoder
 from utils import UserError
 
 
 @dataclass(frozen=True)
 class Task:
-    """A backbone, and the labelled data to evaluate it on."""
-
     backbone: Any
-    config: Config  # how to feed the backbone
-    train: Split
-    test: Split
-    copies: Split | None  # of training images, which the data's own test split held too
-    copies_list: Path | None
-    classes: list[str]
-    seen: SeenFiles  # the history that a classifier from this task has
+    config: Config  # how to feed it
+    data: Splits  # with only those training items whose labels are used
+    data_name: str
+    history: History  # that a classifier from this task has
     untrained: bool
     origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
-    workers: int
+    options: Options
     precision: str  # of the frozen features
 
     @property
     def is_run(self) -> bool:
         return self.origin["step"] is not None
 
-    def embed(self, backbone: Any, split: Split) -> Embedded:
-        """The frozen features of a split's readable items."""
-        return embed_checked(backbone, split, self.config, self.workers, self.precision)
+    @property
+    def device(self) -> torch.device:
+        return next(self.backbone.parameters()).device
+
+    @property
+    def training_precision(self) -> str:
+        """bf16 where the hardware has it, unless another is given. fp16 would need a gradient scaler."""
+        return "bf16" if hardware.pick_precision(self.options.precision or "auto", self.device) == "bf16" else "fp32"
+
+    def embed(self, backbone: Any, items: Items) -> Embedded:
+        """The frozen features of the readable items."""
+        return embed_checked(backbone, items, self.config, self.options.workers, self.precision)
+
+    def batches(
+        self, items: Items, view: Policy, batch_size: int, n_steps: int, n_trainings: int = 1
+    ) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+        """For each step, the backbone's arguments and their rows. Custom inputs get their `transform`, and no `view`.
+
+        After a few steps it says how long `n_trainings` like this one take, in every fold.
+        """
+        config = replace(self.config, batch_size=batch_size, seed=self.options.seed)
+        loader = TrainingBatches(items, config, view_policies=[view], input_for=inputs.for_evaluation)
+        n_trainings *= self.options.folds + bool(self.options.save) if self.options.folds else 1
+        with closing(loader(range(n_steps), self.device, self.options.workers)) as batches:
+            for step, (views, rows) in enumerate(console.progress(batches, total=n_steps, desc="training")):
+                if step == 1:  # the first one warms up
+                    then = time.perf_counter()
+                elif step == 4:
+                    takes = console.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
+                    length = f"{n_steps:,} steps, or {n_steps / (len(items) // batch_size):,.0f} passes over the labels"
+                    times = f", {n_trainings} times over" if n_trainings > 1 else ""
+                    console.note(f"Training for {length}{times}, takes about {takes}", once="length")
+                yield views[: loader.input.tensors_in_a_view], rows
 
 
-def load_task(args: argparse.Namespace) -> Task:
-    is_baseline = args.initial or args.random_init
-    saved = args.own.saved or open_to_use(
-        args.checkpoint, args.arch, args.image_size, not is_baseline, args.own.backbone
-    )
-    # No seed gives the user's own network its first weights again, so its run keeps them.
-    has_initial = is_baseline if is_own(saved.config.arch) else bool(args.initial and saved.config.init)
-    origin: dict[str, Any] = {"method": None, "seed": None, "checkpoint": str(args.checkpoint), "step": None}
-    if isinstance(saved, SavedRun):
-        origin |= {"method": saved.config.method, "seed": saved.config.seed, "step": saved.step}
-        if has_initial:
-            saved = with_initial_weights(saved)
-    elif args.initial or has_initial:
-        which = "--initial" if args.initial else "--random-init of your own network"
-        raise UserError(f"{which} is for a run, and {args.checkpoint} is none: leave it out")
-    if args.random_init and saved.config.init:
-        console.warn("this run began from pretrained weights, so random ones are no fair baseline: use --initial")
-    if args.neighbours and (saved.config.audio or saved.config.own_input):
-        raise UserError("--neighbours shows images, and this backbone takes audio or inputs of your own: leave it out")
-
-    untrained = args.random_init or (args.initial and not saved.config.init)
-    if args.features == "backbone":
-        backbone = load_backbone(saved, untrained and not has_initial)
-    elif isinstance(saved, SavedRun) and not has_initial:
-        backbone = load_encoder(saved, untrained)
+def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
+    """`opened` stands for the file that the options name, if a program has that open already."""
+    _check_options(options)
+    is_baseline = options.initial or options.random_init
+    if opened is None:
+        checkpoint = open_to_use(options.checkpoint, options.arch, options.image_size, options.backbone, is_baseline)
     else:
-        raise UserError("--features projection needs a run's own head, which these weights lack: leave it out")
-    device = hardware.use_device(args.device)
-    backbone, precision = hardware.place(backbone, device), hardware.pick_precision(args.precision or "fp32", device)
-    dataset, config, seen = _load_labelled(args, saved)
-    chosen = stratified(dataset.train.labels, args.label_fraction, args.seed)
-    train = dataset.train if chosen.all() else dataset.train[chosen]
-    return Task(
-        backbone,
-        config,
-        train,
-        dataset.test,
-        dataset.copies,
-        dataset.copies_list,
-        dataset.classes,
-        seen,
-        untrained,
-        origin,
-        args.workers,
-        precision,
-    )
+        checkpoint = replace(opened, config=at_eval_size(opened.config, options.image_size or opened.config.eval_size))
+    c, is_run = checkpoint.config, checkpoint.kind == "run"
+    if options.neighbours and not inputs.are_images(c):
+        raise UserError(f"{flag('neighbours')} shows images, and this backbone takes other inputs: leave it out")
+
+    untrained, device = options.random_init or (options.initial and not c.init), hardware.use_device(options.device)
+    backbone = hardware.place(_backbone(checkpoint, options, untrained), device)
+    precision = hardware.pick_precision(options.precision or "fp32", device)
+    data, name, config, history = _labelled_data(options, checkpoint)
+    data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
+    origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
+    origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
+    return Task(backbone, config, data, name, history, untrained, origin, options, precision)
 
 
-def _load_labelled(args: argparse.Namespace, saved: Saved) -> tuple[Dataset, Config, SeenFiles]:
-    """The data, the settings with any pixel range that was found, and the model's history with this data in it."""
-    if not (name := args.data or saved.config.data):
-        raise UserError(f"{args.checkpoint} does not say which data it is for: add --data")
-    name = sources.locate(name)
-    is_its_data = name in (saved.config.data, saved.eval_data if isinstance(saved, SavedRun) else None)
-    config, seen = flags.with_data_flags(saved.config, args, is_its_data), seen_by(saved, name)
-    config = with_eval_transform(config, args.own.eval_transform)
-    holdout = config.holdout or Config.holdout
-    data = args.own.data or name
-    dataset = sources.load(
-        data, config, holdout=holdout, seen=seen, cache_gb=args.cache_gb, workers=args.workers, pooled=bool(args.folds)
-    )
-    dataset = sources.with_transforms(dataset, args.own)
-    if args.own.data:
-        args.own.data.warn_if_random()
-    may_be_its_data = seen.everything() and (args.own.data or saved.config.data == FROM_PYTHON)
-    if may_be_its_data and seen.everything().isdisjoint(dataset.files_used.everything()):
+def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
+    c, is_run = checkpoint.config, checkpoint.kind == "run"
+    # No seed gives a custom network its first weights again, so its run keeps them.
+    takes_initial = (options.initial or options.random_init) if is_custom(c.arch) else options.initial and c.init
+    if not is_run and (options.initial or takes_initial):
+        which = flag("initial") if options.initial else f"{flag('random_init')} of your own network"
+        raise UserError(f"{which} is for a run, and {checkpoint.path} is none: leave it out")
+    if options.random_init and c.init:
+        console.warn(
+            f"this run began from pretrained weights, so random ones are no fair baseline: use {flag('initial')}"
+        )
+    if options.features == "projection":
+        if takes_initial or not is_run:
+            raise UserError(
+                f"{flag('features', 'projection')} needs a run's head, which these weights lack: leave it out"
+            )
+        return load_encoder(checkpoint, untrained)
+    if not takes_initial:
+        return load_backbone(checkpoint, untrained)
+    if not (path := checkpoint.path.with_name(INITIAL)).is_file():
+        raise UserError(f"there is no {path}: evaluate the run's initial weights, which were {c.init or 'your module'}")
+    initial = open_checkpoint(path)
+    return load_backbone(replace(checkpoint, model=initial.model, backbone=initial.backbone))
+
+
+def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, str, Config, History]:
+    """The data and its name, the settings with any pixel range that was found, and the history with this data in it."""
+    if options.data is None and not checkpoint.config.data:
+        raise UserError(f"{checkpoint.path} does not say which data it is for: add {flag('data')}")
+    given, pooled = checkpoint.config.data if options.data is None else options.data, bool(options.folds)
+    name = locate(given)
+    config = flags.with_data_flags(checkpoint.config, options, name in (checkpoint.config.data, checkpoint.eval_data))
+    config, holdout = with_eval_transform(config, options.eval_transform), config.holdout or Config.holdout
+
+    items = Reader.of(replace(config, holdout=holdout), options).read(given, must_compare=pooled)
+    history = checkpoint.history_on(items, name)
+    data = split(items, history, holdout, pooled=pooled)
+    survey.warn_if_random(items)
+    _check_unseen(history, data, checkpoint, name, pooled)
+    check_labelled(data, pooled)
+
+    if inputs.decodes_images(config):
+        span = survey.span_of(data.train)
+        if (found := survey.range_for(data.train, span, config)) != config.pixel_range:
+            config = replace(config, pixel_range=found, found_pixel_range=True)
+        survey.check_range(span, config)
+        if checkpoint.kind in ("hub", "foreign") and "ignore_alpha" not in options:  # ours have decided
+            survey.refuse_unclear_alpha(data.train)
+        survey.warn_of_cut_edges(data.train if pooled else data.test, config)
+        data = data.map(partial(survey.ready, pixel_range=config.pixel_range))
+    return data, name, config, history.after(data.used).with_labels_of(data.used.trained, options.mode == "finetune")
+
+
+def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: str, pooled: bool) -> None:
+    """What the split cannot see to: items that have been changed, and cross-validation, which tests on everything."""
+    known, used = history.everything(), data.used
+    may_be_its_data = len(known) and FROM_PYTHON in (name, checkpoint.config.data)
+    if may_be_its_data and not np.isin(used.everything(), known).any():
         console.warn(
             "the model knows none of these items. If they are its training items in another form, it is tested on "
             "some that it has seen: give the data as it was, and change it with an eval_transform"
         )
-    sources.check_labelled(dataset, f"--data {name}", pooled=bool(args.folds))
-    if saved.kind in ("hub", "foreign") and not config.audio and "ignore_alpha" not in args:  # ours have decided
-        refuse_unclear_alpha(dataset.train)
-    warn_of_cut_edges(dataset.train if args.folds else dataset.test, config)
-    if not args.folds and not seen.trained.isdisjoint(dataset.files_used.held_out) and name in NAMED:
-        raise UserError(f"{args.checkpoint} has learnt from the test split of {name} too: give other --data")
-    if args.folds:
-        _check_unseen(seen, dataset, args.checkpoint)
-    seen = seen.after(dataset.files_used).with_labels_of(dataset.files_used.trained, args.mode == "finetune")
-    return dataset, with_range_of(dataset, config), seen
-
-
-def _check_unseen(seen: SeenFiles, dataset: Dataset, source: Path) -> None:
-    """Cross-validation tests on everything, which may include what the backbone trained on."""
-    files = dataset.files_used.trained
-    if not seen.labelled.isdisjoint(files):
+    if pooled and np.isin(used.trained, history.labelled).any():
         raise UserError(
-            f"{source} may have learnt from some of these labels, so they cannot test it: leave --folds out, or give "
-            "the weights that it began with"
+            f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: "
+            f"leave {flag('folds')} out, or give the weights that it began with"
         )
-    if not (seen.trained | seen.pretrained).isdisjoint(files):
+    if pooled and np.isin(used.trained, np.concatenate([history.trained, history.pretrained])).any():
         console.warn(
             "this backbone trained on some of these images, though not on their labels. So the figure is for images "
             "like those that it has seen, such as the rest of this data, and new ones may score lower"
         )
 
 
-def check_flags(args: argparse.Namespace) -> None:
-    if args.initial and args.random_init:
-        raise UserError("--initial and --random-init are two baselines: give one")
-    if args.save and args.mode == "knn":
-        raise UserError("--mode knn makes no classifier to --save: use --mode linear, sgd or finetune")
-    if args.mode not in ("sgd", "finetune") and (args.epochs or args.lr):
-        raise UserError(f"--mode {args.mode} has no use for --epochs or --lr: they are for --mode finetune and sgd")
-    if args.mode != "knn" and (args.knn_k or args.knn_temperature):
-        raise UserError(f"--mode {args.mode} has no use for --knn-k or --knn-temperature: they are for --mode knn")
-    if args.features == "projection" and (args.save or args.mode == "finetune"):
-        raise UserError("--features projection is for measuring, and a classifier has no such head: leave it out")
-    if args.folds and args.label_fraction < 1:
-        raise UserError("--folds uses all the labels: leave --label-fraction out")
-    if args.folds and args.neighbours:
-        raise UserError("--neighbours needs one test split, and --folds has several: draw them in a command without it")
+def _check_options(options: Options) -> None:
+    mode, knn = flag("mode", options.mode), flag("mode", "knn")
+    if options.initial and options.random_init:
+        raise UserError(f"{flag('initial')} and {flag('random_init')} are two baselines: give one")
+    if options.save and options.mode == "knn":
+        raise UserError(f"{knn} makes no classifier to save: use {flag('mode', 'linear')}, sgd or finetune")
+    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr):
+        which = f"{flag('epochs')} or {flag('lr')}"
+        raise UserError(f"{mode} has no use for {which}: they are for {flag('mode', 'finetune')} and sgd")
+    if options.mode != "knn" and (options.knn_k or options.knn_temperature):
+        raise UserError(f"{mode} has no use for {flag('knn_k')} or {flag('knn_temperature')}: they are for {knn}")
+    if options.features == "projection" and (options.save or options.mode == "finetune"):
+        raise UserError(f"{flag('features', 'projection')} is for measuring, and a classifier has no such head")
+    if options.folds and options.label_fraction < 1:
+        raise UserError(f"{flag('folds')} uses all the labels: leave {flag('label_fraction')} out")
+    if options.folds and options.neighbours:
+        raise UserError(f"{flag('neighbours')} needs one test split, and {flag('folds')} has several: leave one out")
     if console.is_first_process():  # of a program under torchrun, the only one that writes
-        check_new_files(args.save, args.neighbours, args.confusion, args.errors)
-
-
-def describe_evaluation(args: argparse.Namespace, task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
-    """All that decides the figure: the weights, the mode's own settings, the labels, and how the files are read."""
-    read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
-    trains_as_told = args.precision and args.mode in ("sgd", "finetune")  # and otherwise in bf16, where there is that
-    settings = protocol | {
-        **({"folds": args.folds} if args.folds else {}),
-        **({"precision": task.precision} if task.precision != "fp32" or trains_as_told else {}),
-        "data": sources.locate(args.data or task.config.data),
-        "train_data": task.train.labelled_fingerprint(),
-        "test_data": task.test.labelled_fingerprint(),
-        "label_fraction": args.label_fraction,
-        "seed": args.seed,
-        "input": {name: getattr(task.config, name) for name in read},
-    }
-    return {
-        "mode": args.mode,
-        "random_init": task.untrained,
-        "initial": args.initial,
-        "features": args.features,
-        "image_size": None if task.config.audio or task.config.own_input else task.config.eval_size,
-        **task.origin,
-        "settings": settings,
-    }
-
-
-def split_into_folds(split: Split, n_folds: int, seed: int) -> np.ndarray:
-    units = len(split) if split.groups is None else len(np.unique(split.groups))
-    if units < n_folds:
-        raise UserError(f"--folds {n_folds} is more than the {units:,} independent items or groups: use fewer")
-    folds = fold_numbers(split.labels, split.groups, n_folds, seed)
-    if any(len(split.labels[folds != fold].unique()) < 2 for fold in range(n_folds)):
-        raise UserError("one fold holds all but one class, as those have a single item or group each: label more")
-    return folds
+        check_new_files(options.save, options.neighbours, options.confusion, options.errors)

@@ -31,7 +31,7 @@ def describe(config: Config, width: int) -> dict[str, Any]:
 
 
 def read_description(weights: Path) -> dict[str, Any] | None:
-    """What `describe` wrote, with its settings under "config". None if there is no such file, or it is not ours."""
+    """What `describe` wrote, with its settings under "config". None if there is no such file of ours."""
     if not (path := description_path(weights)).is_file():
         return None
     try:
@@ -51,4 +51,5 @@ def read_description(weights: Path) -> dict[str, Any] | None:
     needed = _AUDIO_SETTINGS if "sample_rate" in facts else _IMAGE_SETTINGS
     if not {"arch", *needed} <= set(description["config"]):
         raise UserError(f"{path} is damaged: export the weights again")
-    return description
+    layers = facts.get("head", "fc")  # format 2 wrote two such layers as one, under both names
+    return description | {"head": [layers] if isinstance(layers, str) else [*layers, str(tuple(layers))]}

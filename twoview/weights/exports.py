@@ -15,8 +15,8 @@ from config import Config
 from twoview import console
 from twoview.extras import import_extra
 from twoview.files import write_atomically
+from twoview.weights.custom_backbone import unwrapped
 from twoview.weights.description import describe, description_path
-from twoview.weights.hubs import unwrapped
 from twoview.weights.tensors import Weights
 from utils import UserError
 

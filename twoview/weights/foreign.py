@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from config import IMAGE_ARCHS
 from networks import build_backbone
 from twoview import console
+from twoview.console import flag
 from twoview.weights import hubs
-from twoview.weights.hubs import unwrapped
+from twoview.weights.custom_backbone import unwrapped
 from twoview.weights.tensors import Weights, misfits
 from utils import UserError
 
@@ -69,9 +70,8 @@ def _fitting(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
     return {prefix: fitting[prefix] for prefix in order}
 
 
-def network_of(saved: dict[str, Any], arch: str | None = None) -> dict[str, Any] | None:
+def network_of(tensors: Weights, arch: str | None = None) -> dict[str, Any] | None:
     """The `arch` and `small_stem` of the one of our networks that a file holds, if any."""
-    tensors = saved
     for name in [arch] if arch else IMAGE_ARCHS:
         for small_stem in (False, True) if name.startswith("resnet") else (False,):
             with torch.device("meta"):
@@ -81,21 +81,21 @@ def network_of(saved: dict[str, Any], arch: str | None = None) -> dict[str, Any]
     return None
 
 
-def unknown_network(saved: dict[str, Any], path: Path) -> UserError:
-    if not (tensors := saved):
+def unknown_network(tensors: Weights, path: Path) -> UserError:
+    if not tensors:
         return UserError(f"{path} holds no tensors: give a file of weights")
     fix = (
         f"give hf:{path.parent} in its place"
         if path.with_name("config.json").exists()
-        else "name its network with --arch"
+        else f"name its network with {flag('arch')}"
     )
     example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
     return UserError(f"{path} holds none of {', '.join(IMAGE_ARCHS)}, but tensors such as {example}: {fix}")
 
 
-def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: str, arch_config: str | None) -> Weights:
-    """The state dict for `hubs.unwrapped(backbone)`. Says which tensors it took, or why none fit."""
-    tensors, network = saved, unwrapped(backbone)
+def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, arch_config: str | None) -> Weights:
+    """The state dict for `unwrapped(backbone)`. Says which tensors it took, or why none fit."""
+    network = unwrapped(backbone)
     if isinstance(head := getattr(network, "pretrained_cfg", {}).get("classifier"), str):  # it may lie inside a layer
         tensors = {key: x for key, x in tensors.items() if not f".{key}".endswith((f".{head}.weight", f".{head}.bias"))}
     if fitting := _fitting(tensors, network):
@@ -108,10 +108,10 @@ def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: st
         console.note(f"{path}: took {len(translated)} tensors for {arch}, as transformers renames them")
         return translated
 
-    if found := network_of(saved):
-        stem = "--small-stem" if found["small_stem"] else "--no-small-stem"
+    if found := network_of(tensors):
+        stem = flag("small_stem", found["small_stem"])
         raise UserError(
-            f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave out --arch and the stem"
+            f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave out {flag('arch')} and the stem"
         )
     if differences := min(
         (misfits(found, network) for found in _candidates(tensors, network).values()), key=len, default=[]
@@ -119,8 +119,10 @@ def weights_for(backbone: nn.Module, saved: dict[str, Any], path: Path, arch: st
         if all(re.search("pos_embed|position_embed", each) and "none" not in each for each in differences):
             raise UserError(
                 f"{path} has position embeddings for another image size than {arch} ({differences[0]}): "
-                "give --arch the variant of that network for the file's size"
+                f"give {flag('arch')} the variant of that network for the file's size"
             )
-        raise UserError(f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check --arch")
+        raise UserError(
+            f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check {flag('arch')}"
+        )
     first = next(iter(network.state_dict()))
-    raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check --arch")
+    raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check {flag('arch')}")

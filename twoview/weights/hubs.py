@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from augment import MEAN, STD
 from twoview import console
 from twoview.extras import import_extra
-from twoview.weights.own_backbone import OwnBackbone
 from twoview.weights.preprocessing import measure_preprocessing
 from utils import UserError
 
@@ -77,11 +76,6 @@ class LibraryBackbone(nn.Module):
         ):
             parameter.requires_grad_(gradient is not None)
         self.train()
-
-
-def unwrapped(backbone: nn.Module) -> nn.Module:
-    """The network as its own library knows it, which is what files of weights fit."""
-    return backbone.model if isinstance(backbone, LibraryBackbone | OwnBackbone) else backbone
 
 
 def patch_size(model: Any) -> int:

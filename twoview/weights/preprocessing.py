@@ -1,15 +1,15 @@
 """A library's preprocessing as our settings. It is measured on test images, and not read from its configuration."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 
-from config import Config
-from twoview.data.plain import plain_images
+from twoview.resizing import central_square
 from utils import UserError
 
 _WIDTH, _HEIGHT = 600, 450
@@ -43,8 +43,9 @@ def measure_preprocessing(arch: str, prepare: Callable[[Image.Image], Tensor]) -
     expected = theirs(image)
 
     def error(settings: dict[str, Any]) -> float:
-        config = Config(mean=(0.0,) * 3, std=(1.0,) * 3, **settings)
-        return 255 * (plain_images([image], config, torch.device("cpu"))[0] - expected).abs().mean().item()
+        usual = {"eval_whole": False, "eval_squash": False, "interpolation": "bilinear"}
+        ours = to_tensor(central_square(image, SimpleNamespace(**usual | settings)))
+        return 255 * (ours - expected).abs().mean().item()
 
     sides = range(max(size, estimate - 4), max(size, estimate + 4) + 1)
     shapes: list[dict[str, Any]] = [{"eval_whole": True, "eval_resize": size}]

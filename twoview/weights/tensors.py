@@ -74,7 +74,5 @@ def misfits(weights: Weights, network: nn.Module) -> list[str]:
 
 def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
     if differences := misfits(weights, network):
-        raise UserError(
-            f"{source} does not fit the network: {differences[0]}. Use weights of the same --arch and --small-stem"
-        )
+        raise UserError(f"{source} does not fit the network: {differences[0]}. Use weights of this network and stem")
     network.load_state_dict(weights, strict=False)  # which can only lack those counters

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from twoview.data.history import SETS
 from utils import UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # What format 1 did, in the settings that its methods have gained since.
 _FORMAT_1_SETTINGS: dict[str, Any] = dict(
@@ -38,20 +41,44 @@ _FORMAT_1_SETTINGS: dict[str, Any] = dict(
 # And format 2. Its pixel range is taken for one that was given, which is never refused.
 _FORMAT_2_SETTINGS: dict[str, Any] = dict(data_rules=2, columns=(), eval_squash=False, found_pixel_range=False)
 _FORMAT_2_SETTINGS |= dict(adam_beta1=0.9, decay_tokens=False, embedding_shift=False, local_solarize_prob=0.0)
+_RENAMED = {"own_views": "custom_views", "own_input": "custom_input"}  # since format 3
 
 
 def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:
     """`content` has a "format_version" and a "config", and is a checkpoint, a classifier or an export's description."""
-    if content["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {content['format_version']}: update twoview to open it")
-    settings = {name: value for name, value in content["config"].items() if name != "fold_groups"}  # now always on
-    if content["format_version"] == 1:
-        settings = _FORMAT_1_SETTINGS | settings
-    if content["format_version"] <= 2:
-        settings = _FORMAT_2_SETTINGS | settings
-    if (seen := content.get("seen")) and "labelled" not in seen:  # an earlier classifier may have been fine-tuned
-        seen["labelled"] = seen["trained"] if "classes" in content else seen["trained"][:0]
-    # A format-1 run that the second release resumed has format 2, but still these groups.
-    for group in content.get("optimizer", {}).get("param_groups", []):
-        group.update({"name": "", "lr_scale": 1.0, "decays": group["weight_decay"] > 0} | group)
-    return content | {"format_version": FORMAT_VERSION, "config": settings}
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}: update twoview to open it")
+    settings = {_RENAMED.get(name, name): value for name, value in content["config"].items()}
+    settings = (_FORMAT_1_SETTINGS if version == 1 else {}) | settings
+    settings = (_FORMAT_2_SETTINGS if version <= 2 else {}) | settings
+    rules = settings.get("data_rules", FORMAT_VERSION)  # a run keeps these, whichever release has saved it since
+    settings |= {"range_of_type": rules == 1, "one_window_a_file": rules <= 2, "uneven_micro_batches": rules <= 2}
+    settings.pop("fold_groups", None)  # now always on
+    content = content | {"format_version": FORMAT_VERSION, "config": settings}
+    if version < FORMAT_VERSION and "model" in content:
+        content |= {"width": settings.pop("own_width", None), "seen": _history(content, version)}
+    if version < FORMAT_VERSION and "step" in content and "data_fingerprint" in content:
+        content |= _lengths(settings, n_items=int(content["data_fingerprint"].split()[0]))
+        # A format-1 run that the second release resumed has format 2, but still these groups.
+        for group in content.get("optimizer", {}).get("param_groups", []):
+            group.update({"name": "", "lr_scale": 1.0, "decays": group["weight_decay"] > 0} | group)
+    return content
+
+
+def _history(content: dict[str, Any], version: int) -> dict[str, Any]:
+    """A model that was trained by the rules of format 1 has none."""
+    if not (seen := content.get("seen")):
+        return dict.fromkeys(SETS, torch.zeros(0, dtype=torch.long)) | {"oldest_format": 1}
+    labelled = seen["trained"] if "classes" in content else seen["trained"][:0]  # format 2 may have been fine-tuned
+    return {"labelled": labelled, "oldest_format": version} | seen
+
+
+def _lengths(c: dict[str, Any], n_items: int) -> dict[str, Any]:
+    """A method's epoch was one pass, even where `min_steps` stretched the warm-up, and in format 3 `keep_every`."""
+    one_pass = n_items // c["batch_size"]
+    stretched = max(one_pass, c["min_steps"] / c["epochs"])
+    total_steps = c["max_steps"] or round(c["epochs"] * stretched)
+    schedule = dict(
+        steps_per_epoch=one_pass, total_steps=total_steps, warmup_steps=round(c["warmup_epochs"] * stretched)
+    )
+    return {"schedule": schedule, "kept_epoch_steps": stretched if c["data_rules"] == 3 else None}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from augment import to_device
 from networks import PatchEncoder, SequenceEncoder
-from twoview.data.dataset import UNLABELLED
+from twoview.data.items import UNLABELLED
 from utils import gather
 
 

@@ -8,14 +8,15 @@ import filelock
 
 from config import Config
 from twoview import console
+from twoview.console import flag
 from twoview.data.audio import AUDIO_SUFFIXES
 from twoview.data.folders import RUN_LOCK, walk
 from twoview.data.images import IMAGE_SUFFIXES
 from twoview.data.label_tables import is_table
 from twoview.evaluation.verdict import VERDICT
 from twoview.files import check_new_files, read_lines
-from twoview.runs.teacher import TARGETS
-from twoview.weights.saved import INITIAL, ORIGINAL, TEACHER, SavedRun, open_ours
+from twoview.training.teacher import TARGETS
+from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, open_checkpoint
 from utils import UserError
 
 SETTINGS = "settings.json"
@@ -45,7 +46,7 @@ def locked(out: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise UserError(f"another run is training in {out}: stop it first, or choose another --out") from None
+        raise UserError(f"another run is training in {out}: stop it first, or choose another {flag('out')}") from None
     except OSError as error:
         console.warn(f"{out} cannot be locked ({error.strerror}), so take care to start only one run in it")
     try:
@@ -54,21 +55,23 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def find_checkpoint(out: Path | None, resume: bool) -> SavedRun | None:
+def find_checkpoint(out: Path | None, resume: bool) -> Checkpoint | None:
     if out is None:
         if resume:
-            raise UserError("--resume continues the run in --out: add --out with that folder")
+            raise UserError(f"{flag('resume')} continues the run in {flag('out')}: give that folder too")
         return None
     check_not_live(out)
     path = out / "checkpoint.pt"
     if not resume and (path.exists() or (out / "metrics.jsonl").exists()):
-        raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
+        raise UserError(
+            f"{out} holds a run already: add {flag('resume', True)} to continue it, or choose another {flag('out')}"
+        )
     if not path.exists():
         _check_unused(out)
         return None
-    checkpoint = open_ours(path)
-    if not isinstance(checkpoint, SavedRun) or not checkpoint.optimizer:
-        raise UserError(f"{path} lacks the state of a run: start a new one, with this file as --init")
+    checkpoint = open_checkpoint(path)
+    if checkpoint.kind != "run" or not checkpoint.optimizer:
+        raise UserError(f"{path} lacks the state of a run: start a new one, with this file as {flag('init')}")
     return checkpoint
 
 
@@ -77,16 +80,18 @@ def _check_unused(out: Path) -> None:
     was_a_runs = (out / RUN_LOCK).exists() and (out / SETTINGS).exists()  # `rm DIR/*` leaves the lock
     has_trained = any(line.get("step") for line in read_lines(out / "metrics.jsonl"))
     if has_trained or any(out.glob("checkpoint-[0-9]*.pt")):
-        raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
+        raise UserError(
+            f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another {flag('out')}"
+        )
     names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES)
     check_new_files(*(out / name for name in names), None if (out / RUN_LOCK).exists() else out / "metrics.jsonl")
 
 
 def forget_first_files(out: Path, config: Config) -> None:
     """Those of an attempt that ended before its first step, which may have had other settings."""
-    for flag, source in ("--init", config.init), ("--teacher", config.teacher):
-        if source and Path(source) in [(out / name).resolve() for name in _FIRST_FILES]:
-            raise UserError(f"this run would replace its own {flag}, {source}: choose another --out")
+    for name, source in ("init", config.init), ("teacher", config.teacher):
+        if source and Path(source) in [(out / file).resolve() for file in _FIRST_FILES]:
+            raise UserError(f"this run would replace its own {flag(name)}, {source}: choose another {flag('out')}")
     for name in reversed(_FIRST_FILES):
         (out / name).unlink(missing_ok=True)
 
@@ -113,4 +118,4 @@ def check_apart(out: Path | None, data: str | None) -> None:
         return
     files = (file for file in walk(str(out)) if file not in ("views.png", "neighbours.png", "confusion.png"))
     if any(file.lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES) for file in files):
-        raise UserError(f"--out {out} holds files of {data}: give the run a new folder of its own")
+        raise UserError(f"{flag('out', out)} holds files of {data}: give the run a new folder of its own")

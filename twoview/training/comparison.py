@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from config import Config
 from twoview import console
+from twoview.console import short
 from twoview.evaluation import records
 from twoview.files import read_lines
-from twoview.runs import settings
-from twoview.weights.saved import SavedRun, open_ours
+from twoview.training import settings
+from twoview.weights.checkpoint import open_checkpoint
 from utils import UserError
 
 
@@ -54,10 +55,10 @@ class RunSummary:
 
 
 def read_run(checkpoint: Path) -> RunSummary:
-    saved, folder = open_ours(checkpoint), checkpoint.parent
-    if checkpoint.name != "checkpoint.pt" or not isinstance(saved, SavedRun):
+    saved, folder = open_checkpoint(checkpoint), checkpoint.parent
+    if checkpoint.name != "checkpoint.pt" or not saved.schedule:
         raise UserError(f"{checkpoint} is not the checkpoint.pt of a run: give the folders that train.py wrote")
-    config, data, step = saved.config, saved.data_fingerprint, saved.step
+    config, data, step = saved.config, str(saved.data_fingerprint), saved.step or 0
     lines = read_lines(folder / "metrics.jsonl")
     diverged, lines = any("diverged" in line for line in lines), [line for line in lines if line["step"] <= step]
 
@@ -84,7 +85,7 @@ def read_run(checkpoint: Path) -> RunSummary:
     for line in (line for line in lines if line["step"] in seconds):
         for name in line.keys() - {"step"}:
             curves[name].append((line["step"], seconds[line["step"]], line[name]))
-    return RunSummary(folder, config, data, step, saved.total_steps, diverged, figures, guesses, dict(curves))
+    return RunSummary(folder, config, data, step, saved.schedule.total_steps, diverged, figures, guesses, dict(curves))
 
 
 def _input(facts: dict[str, Any]) -> str:
@@ -136,12 +137,6 @@ def _recipe(c: Config) -> dict[str, Any]:
     taught = {"teacher": c.teacher} if c.teacher else {}
     try:
         with console.quiet():
-            return settings.resolve(c.method, c.recipe, init=c.init, **taught).in_use()
+            return settings.of_recipe(c.method, c.recipe, init=c.init, **taught).in_use()
     except UserError:  # a fork's
         return {}
-
-
-def short(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return " ".join(map(short, value))
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from twoview import tables
+from twoview.console import short
 from twoview.extras import import_extra
-from twoview.runs.comparison import MONITORED, SECONDS, Measure, RunSummary, differing_settings, short
+from twoview.training.comparison import MONITORED, SECONDS, Measure, RunSummary, differing_settings
 from utils import UserError
 
 

@@ -1,4 +1,4 @@
-"""A backbone that is the user's own module."""
+"""A backbone that is the user's module."""
 
 import copy
 import zlib
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from config import FROM_PYTHON
 from twoview import console
-from twoview.data.in_hand import describe
+from twoview.data.images import describe
+from twoview.weights.hubs import LibraryBackbone
 from utils import UserError
 
 
-class OwnBackbone(nn.Module):
+class CustomBackbone(nn.Module):
     """A copy of the module, so that the user's stays as it is, with the `width` that the heads ask for."""
 
     keeps_its_layout = True  # see `hardware.place`
@@ -28,11 +29,16 @@ class OwnBackbone(nn.Module):
         return self.model(x.contiguous())
 
 
+def unwrapped(backbone: nn.Module) -> nn.Module:
+    """The network as its library or its author knows it, which is what files of weights fit."""
+    return backbone.model if isinstance(backbone, LibraryBackbone | CustomBackbone) else backbone
+
+
 def _copy_on_cpu(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).to("cpu", torch.get_default_dtype())
 
 
-def is_own(arch: str) -> bool:
+def is_custom(arch: str) -> bool:
     return arch.startswith(FROM_PYTHON)
 
 
@@ -48,7 +54,7 @@ def arch_of(model: Any) -> str:
     return f"{FROM_PYTHON}{type(model).__name__}-{zlib.crc32(repr((layers, shapes)).encode()):08x}"
 
 
-def try_out(model: nn.Module, views: Sequence[Tensor], plain: Sequence[Tensor]) -> OwnBackbone:
+def try_out(model: nn.Module, views: Sequence[Tensor], plain: Sequence[Tensor]) -> CustomBackbone:
     """Finds the width from these inputs, and refuses a module that does not map each to (N, width).
 
     Weights that no input reaches are frozen, or DistributedDataParallel would wait for their gradients.
@@ -72,7 +78,7 @@ def try_out(model: nn.Module, views: Sequence[Tensor], plain: Sequence[Tensor]) 
         raise UserError(
             f"the backbone gives {min(widths)} features for one input and {max(widths)} for another: pool them"
         )
-    backbone = OwnBackbone(model, widths.pop())
+    backbone = CustomBackbone(model, widths.pop())
     for parameter, tried in zip(backbone.parameters(), trial.parameters(), strict=True):
         parameter.requires_grad_(tried.grad is not None)
     if not any(parameter.requires_grad for parameter in backbone.parameters()):

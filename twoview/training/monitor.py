@@ -19,6 +19,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import utils
 from twoview import cli, console, distributed
+from twoview.console import flag
 from twoview.files import read_lines, write_atomically
 from utils import UserError
 
@@ -57,11 +58,10 @@ def has_collapsed(std: float, rank: float, N: int, D: int) -> bool:
     return of_healthy < 0.1 or rank < min(2, few) or (of_healthy < 0.4 and rank < min(5, few))
 
 
-def _duration(seconds: float) -> str:
-    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{math.ceil(seconds / 5) * 5} seconds"
+@torch.no_grad()
+def is_finite(model: nn.Module) -> bool:
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    return bool(torch.stack(torch._foreach_norm(tensors, 1)).isfinite().all())
 
 
 class Monitor:
@@ -120,7 +120,7 @@ class Monitor:
         self._timed_from = then, steps_left = self._timed_from or (now, self._steps_left)
         if now - then >= _ESTIMATE_AFTER and self._steps_left and not self._has_estimated:
             seconds = (now - then) / (steps_left - self._steps_left) * self._steps_left
-            console.print0(f"{'time':9}about {_duration(seconds)} more of training")
+            console.print0(f"{'time':9}about {console.duration(seconds)} more of training")
             self._has_estimated = True
 
     def training_metrics(self, step: int) -> dict[str, float]:
@@ -148,7 +148,7 @@ class Monitor:
         if collapsed and not self._collapsed:
             console.warn(
                 f"the embeddings have collapsed at step {step} (std {std:.2g}, effective rank {rank:.1f}). "
-                "If they stay so, lower --lr, or raise --momentum if the method has a momentum encoder"
+                f"If they stay so, lower {flag('lr')}, or raise {flag('momentum')} if the method has a momentum encoder"
             )
         self._collapsed = collapsed
         return {"embedding_std": std, "effective_rank": rank}
@@ -175,8 +175,10 @@ class Monitor:
 
     def summarise(self, labelled: bool, eval_data: str | None, has_initial: bool = False) -> None:
         """The closing lines: what was gained, and what to do next."""
-        if (accuracies := self.accuracies()) and not has_initial:  # which gets a verdict instead
+        if accuracies := self.accuracies():
             console.print0(f"kNN accuracy: {accuracies[0]:.1f}% before, {accuracies[-1]:.1f}% after")
+        if has_initial and not labelled and not eval_data:
+            console.print0("There are no labels to tell whether this helped")
         if console.from_python.get():
             return
         data = ["--data", eval_data or "LABELLED_FOLDER"] if eval_data or not labelled else []

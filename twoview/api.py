@@ -1,0 +1,121 @@
+"""`pretrain`, `evaluate` and `load`. The first two turn keywords into options, and call what the commands call."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+import linear_eval
+import train
+from twoview import calls, console, distributed, flags, hardware
+from twoview.evaluation.model import Model, as_model, open_to_use
+from twoview.signals import Stopped
+from twoview.weights.checkpoint import open_checkpoint
+from utils import UserError
+
+
+class _Unsaid(str):
+    """A default that yields to the settings of a resumed run, as a flag that is left out does."""
+
+
+_SAMPLE, _SIMCLR = _Unsaid("sample"), _Unsaid("simclr")
+
+
+def pretrain(
+    data: Any = _SAMPLE,
+    method: str = _SIMCLR,
+    *,
+    backbone: nn.Module | str | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    eval_transform: Callable[[Any], Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Model:
+    """Train as train.py does, and return the model as `load` would. Ctrl-C, or a notebook's stop, saves and returns.
+
+    data            what --data takes; an array of images; or a `Dataset` whose items are `x` or `(x, label)`
+    backbone        any module that maps a batch to (N, D), of which a copy is trained; or what --arch takes
+    transform       `x` -> one view, or a list of all the views. Without it, `x` is an image and gets our views.
+    eval_transform  `x` -> the backbone's input for `embed` and the monitor
+    settings        the flags of train.py, with underscores
+    """
+    if backbone is not None and "arch" in settings:
+        raise UserError("backbone and arch both name the network: give one")
+    settings |= {"data": data, "method": method, "arch" if isinstance(backbone, str) else "backbone": backbone}
+    settings |= {"transform": transform, "eval_transform": eval_transform, "out": out, "resume": resume}
+    settings = {name: value.checkpoint.path if isinstance(value, Model) else value for name, value in settings.items()}
+    settings = {name: value for name, value in settings.items() if not isinstance(value, _Unsaid)}
+
+    with console.call(is_from_python=True):
+        options = train.build_parser().parse_keywords(**settings | {"workers": calls.workers_for(settings)})
+        device = hardware.pick_device(options.device)
+        with calls.leaving_no_trace(device), distributed.joined(device):
+            try:
+                folder = train.train(flags.given_settings(options), options, device)
+            except Stopped as stop:
+                if not stop.by_ctrl_c:  # the whole program was told to end
+                    raise
+                folder = stop.folder
+            checkpoint = distributed.on_rank_zero(lambda: open_checkpoint(folder / "checkpoint.pt"))
+        return as_model(replace(checkpoint, module=options.backbone), eval_transform, device)
+
+
+def evaluate(
+    model_or_source: Model | str | os.PathLike[str],
+    data: Any = None,
+    *,
+    backbone: nn.Module | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    eval_transform: Callable[[Any], Any] | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """What `linear_eval.py --json` prints. `data` is labelled, and by default the folder or the name of the run.
+
+    `backbone` and `eval_transform` are as for `load`. `transform` augments custom inputs in `sgd` and `finetune`.
+    """
+    flags |= {"data": data, "backbone": backbone, "transform": transform, "eval_transform": eval_transform}
+    opened = None
+    if isinstance(model := model_or_source, Model):
+        opened, model_or_source = model.as_checkpoint(), model.checkpoint.path
+        flags = {"device": model.device} | flags | {"eval_transform": eval_transform or model.eval_transform}
+
+    with console.call(is_from_python=True):
+        flags |= {"checkpoint": _saved(model_or_source), "workers": calls.workers_for(flags)}
+        options = linear_eval.build_parser().parse_keywords(**flags)
+        with calls.leaving_no_trace(hardware.pick_device(options.device)):
+            return json.loads(json.dumps(linear_eval.evaluate(options, opened)))
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    backbone: nn.Module | None = None,
+    eval_transform: Callable[[Any], Any] | None = None,
+    arch: str | None = None,
+    device: Any = "auto",
+    image_size: int | None = None,
+    pixel_range: tuple[float, float] | None = None,
+) -> Model:
+    """Open a run's folder, a classifier, any tool's weights, `timm:NAME` or `hf:NAME_OR_FOLDER`.
+
+    A run of a custom network needs that module as `backbone`, and one that had an `eval_transform` needs it again.
+    Another tool's weights need `arch` unless they are a ResNet's. `image_size` and `pixel_range` replace the model's.
+    """
+    with console.call(is_from_python=True):
+        flags.check_pixel_range(pixel_range)
+        checkpoint = open_to_use(_saved(source), arch, image_size, backbone)
+        config = replace(checkpoint.config, pixel_range=pixel_range or checkpoint.config.pixel_range)
+        return as_model(replace(checkpoint, config=config), eval_transform, hardware.pick_device(str(device)))
+
+
+def _saved(source: Any) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(
+            f"a {type(source).__name__} is no saved model. Give a file of its weights, with its network as arch; or a "
+            "run that trained it, with the module as backbone="
+        )
+    return os.fspath(source)

@@ -1,0 +1,68 @@
+"""Which items a model has seen. It is what keeps every later test of that model honest."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from twoview.data.items import Items
+
+SETS = ("trained", "held_out", "pretrained", "labelled")
+TODAYS_FORMAT = 4  # the first whose keys are those of `keys_of`
+
+
+def _no_keys() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+def keys_of(items: Items) -> np.ndarray:
+    """(N, 3). An image is known by its pixels, a group by its name, and a file that has been edited by its path."""
+    return np.stack([items.records[name] for name in ("id", "place", "group")], axis=1)
+
+
+def among(items: Items, keys: np.ndarray) -> np.ndarray:
+    """Which of the items have one of these keys."""
+    return np.isin(keys_of(items), keys).sum(axis=1) > 0
+
+
+@dataclass(frozen=True)
+class History:
+    """Sorted arrays of keys. A checkpoint or a classifier stores it as `seen`."""
+
+    trained: np.ndarray = field(default_factory=_no_keys)  # items that must never test the model
+    held_out: np.ndarray = field(default_factory=_no_keys)  # those that were kept for testing, and stay so
+    pretrained: np.ndarray = field(default_factory=_no_keys)  # from a run that held nothing out: they test it, warned
+    labelled: np.ndarray = field(default_factory=_no_keys)  # those of `trained` whose labels the backbone has learnt
+    incomplete: bool = False  # it may have trained on more
+    oldest_format: int = TODAYS_FORMAT  # among its keys; legacy.py recognises the older ones
+
+    def after(self, training: "History") -> Self:
+        """With one more run in it. `training` has that run's own training and held-out items."""
+        held_out = np.setdiff1d(np.union1d(self.held_out, training.held_out), training.trained, assume_unique=True)
+        history = replace(self, held_out=held_out, incomplete=self.incomplete or training.incomplete)
+        if len(training.held_out):
+            return replace(history, trained=np.union1d(self.trained, training.trained))
+        return replace(history, pretrained=np.union1d(self.pretrained, training.trained))
+
+    def with_labels_of(self, keys: np.ndarray, in_backbone: bool) -> Self:
+        """After a classifier, or the backbone too, has learnt from these items' labels."""
+        labelled = np.union1d(self.labelled, keys) if in_backbone else self.labelled
+        return replace(self, trained=np.union1d(self.trained, keys), labelled=labelled)
+
+    def __or__(self, other: "History") -> "History":
+        """A student knows what its initial weights and its teacher knew."""
+        sets = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in SETS}
+        sets["held_out"] = np.setdiff1d(sets["held_out"], sets["trained"], assume_unique=True)
+        oldest_format = min(self.oldest_format, other.oldest_format)
+        return History(**sets, incomplete=self.incomplete or other.incomplete, oldest_format=oldest_format)
+
+    def everything(self) -> np.ndarray:
+        return np.concatenate([self.trained, self.held_out, self.pretrained])
+
+    def to_saved(self) -> dict[str, Any]:
+        return vars(self) | {name: torch.from_numpy(getattr(self, name)) for name in SETS}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        return cls(**saved | {name: saved[name].numpy() for name in SETS})

@@ -1,0 +1,183 @@
+"""The reader of a program's data: an array, a list or a `Dataset`, whose items are `x` or `(x, label)`."""
+
+import bisect
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
+from torchvision.datasets import DatasetFolder, VisionDataset
+
+import utils
+from twoview import console, distributed, randomness
+from twoview.data.images import Array, DecodeOptions, describe
+from twoview.data.items import TRAIN, UNLABELLED, Items, Source
+from twoview.data.records import EXAMINED, as_bytes, examine
+from twoview.data.transforms import copied
+from twoview.data.workers import one_thread, stream
+from utils import UserError
+
+_CHUNK = 512  # items
+
+
+class Collections(Source):
+    """One such collection, or a dict of them under "train", "val" and "test". It counts through them in turn."""
+
+    def __init__(self, data: Any) -> None:
+        parts = dict(data) if isinstance(data, Mapping) else {"train": data}
+        if any(isinstance(part, str | os.PathLike) for part in parts.values()):
+            raise UserError("a dict of data holds arrays or Datasets: for files, give the folder above train and test")
+        if "train" not in parts or not set(parts) <= {"train", "val", "test"}:
+            raise UserError(f'a dict of data has "train", and may have "val" and "test", but this has {list(parts)}')
+        self.parts = {name: _indexable(parts[name]) for name in ("train", "val", "test") if name in parts}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    def locate(self, index: int) -> tuple[Any, int]:
+        for part in self.parts.values():
+            if index < len(part):
+                return part, index
+            index -= len(part)
+        raise IndexError(index)
+
+    def name(self, index: int) -> str:
+        return str(self.locate(index)[1])
+
+    def read(self, index: int) -> Any:
+        with randomness.borrowed():
+            return self.seeded(index)[0]
+
+    def draw(self, index: int) -> Any:
+        return self._with_label(index)[0]
+
+    def seeded(self, index: int) -> tuple[Any, Any]:
+        randomness.seed_all(0, 0, utils.ITEM_STREAM, index)
+        return self._with_label(index)
+
+    def _with_label(self, index: int) -> tuple[Any, Any]:
+        """A copy of `x`, which a transform may change in place, and the label or None."""
+        part, place = self.locate(index)
+        x, label = without_label(part[place])
+        return copied(x), label
+
+    def origin(self, index: int) -> Any:
+        """The file or the array behind an item of torchvision's, by which it is known under any transform; or None."""
+        data, place = _innermost(*self.locate(index))
+        if isinstance(data, DatasetFolder) and len(data.samples) == len(data):
+            return os.fspath(data.samples[place][0])
+        is_in_memory = isinstance(data, VisionDataset) and isinstance(getattr(data, "data", None), Array)
+        return data.data[place] if is_in_memory and len(data.data) == len(data) else None
+
+
+def read_python(data: Any, options: DecodeOptions | None, workers: int) -> Items:
+    """Reads every item once, for its label and its record. Sounds have no `options`."""
+    source = Collections(data)
+    return replace(distributed.on_rank_zero(lambda: _table(source, options, workers)), source=source)
+
+
+def _table(source: Collections, options: DecodeOptions | None, workers: int) -> Items:
+    """It lacks its source, which may not be able to travel to the other processes."""
+    examined, given = np.zeros(len(source), EXAMINED), []
+    jobs = [range(start, min(start + _CHUNK, len(source))) for start in range(0, len(source), _CHUNK)]
+    results = stream(partial(_examine_some, source, options), jobs, torch.device("cpu"), workers)
+    for job, ((chunk,), labels) in zip(jobs, console.progress(results, total=len(jobs), desc="reading"), strict=True):
+        as_bytes(examined)[job.start : job.stop] = chunk.numpy()
+        given += labels.tolist()
+    records = examined["record"].copy()
+    records["place"] = records["group"] = records["id"]
+
+    names, classes = _class_names(source, given)
+    number_of = {name: number for number, name in enumerate(classes)}
+    labels = torch.tensor([number_of.get(names.get(index, ""), UNLABELLED) for index in range(len(source))])
+    splits = np.array(list(source.parts), object).repeat(list(map(len, source.parts.values())))
+    if len(unlabelled := splits[(splits != TRAIN) & (labels == UNLABELLED).numpy()]):
+        raise UserError(f'every item of "{unlabelled[0]}" needs a label: make them (x, label)')
+    return Items.of(Source(), labels, classes=classes, splits=splits, records=records, looks=examined["look"])
+
+
+def _examine_some(source: Collections, options: DecodeOptions | None, job: range) -> tuple[Any, ...]:
+    examined, labels = np.zeros(len(job), EXAMINED), np.full(len(job), None)
+    with randomness.borrowed(), one_thread():
+        for i, index in enumerate(job):
+            x, labels[i] = source.seeded(index)
+            examined[i] = examine(x, options, known_as=source.origin(index))
+    return [torch.from_numpy(as_bytes(examined))], labels, []
+
+
+def _class_names(source: Collections, labels: list[Any]) -> tuple[dict[int, str], list[str]]:
+    """Each labelled item's class, and the classes in their labels' order.
+
+    A number takes its name from the `classes` of its own Dataset, as two ImageFolders may number theirs otherwise.
+    """
+    given = {index: label for index, label in enumerate(labels) if label is not None}
+    names: dict[int, Any] = {index: _name(_innermost(*source.locate(index))[0], given[index]) for index in given}
+    if None in names.values():
+        if len(set(map(type, given.values()))) > 1:
+            raise UserError("some labels are numbers and some are names: use one kind")
+        names = {index: str(label) for index, label in given.items()}
+    first_label = {names[index]: given[index] for index in reversed(names)}
+    classes = sorted(first_label, key=lambda name: (isinstance(first_label[name], str), first_label[name]))
+    return (names, classes) if len(classes) > 1 else ({}, [])  # one class is ImageFolder's way of having none
+
+
+def _innermost(data: Any, index: int) -> tuple[Any, int]:
+    """The Dataset that an item comes from, and its place there."""
+    if type(data) is Subset:
+        return _innermost(data.dataset, int(data.indices[index]))
+    if type(data) is ConcatDataset:
+        part = bisect.bisect_right(data.cumulative_sizes, index)
+        return _innermost(data.datasets[part], index - [0, *data.cumulative_sizes][part])
+    return data, index
+
+
+def _name(data: Any, label: Any) -> str | None:
+    if isinstance(label, str):
+        return label
+    names = getattr(data, "classes", None)
+    if names is None or getattr(data, "target_transform", None) or label not in range(len(names)):
+        return None
+    return str(names[label])
+
+
+def _indexable(data: Any) -> Any:
+    if isinstance(data, tuple) and len(data) == 2 and all(map(_is_collection, data)):  # (images, labels)
+        if len(data[0]) != len(data[1]):
+            raise UserError(f"the data has {len(data[0]):,} inputs and {len(data[1]):,} labels: give one for each")
+        return StackDataset(*map(_indexable, data))
+    if not _is_collection(data) or isinstance(data, IterableDataset):
+        raise UserError(
+            f"the data is {describe(data)}: give a name, a folder, an array, or a Dataset with a length and an index"
+        )
+    if not len(data):
+        raise UserError("the data is empty")
+    if isinstance(data, Tensor):
+        return data.cpu()  # a forked worker cannot touch a GPU
+    return data.to_numpy() if hasattr(data, "iloc") else data  # pandas' own index need not count from 0
+
+
+def _is_collection(data: Any) -> bool:
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str)
+
+
+def without_label(item: Any) -> tuple[Any, Any]:
+    """`x` and its label, which is a whole number or a name; or None, for no label and for a negative one."""
+    if not isinstance(item, tuple | list):
+        return item, None
+    *parts, label = item
+    if isinstance(label, Array | np.generic) and parts and np.prod(label.shape) == 1:
+        label = label.item()
+    is_name = isinstance(label, str) and not (parts and isinstance(parts[0], str) and os.path.isfile(label))
+    if not (parts and (is_name or label is None or isinstance(label, numbers.Real))):
+        parts, label = list(item), None
+    elif isinstance(label, numbers.Real):
+        if label == label and label % 1:
+            raise UserError(f"an item has the label {label}, which is no class: use whole numbers or names, or none")
+        label = int(float(label)) if float(label) >= 0 else None
+    return parts[0] if len(parts) == 1 else tuple(parts), None if label == "" else label

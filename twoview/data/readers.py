@@ -1,0 +1,149 @@
+"""The edge: a name, a folder, a label table or a program's data goes in, and a table of `Items` comes out."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from config import FROM_PYTHON, Config
+from twoview import cli, console, distributed
+from twoview.console import flag
+from twoview.data import records
+from twoview.data.audio import check_audio_extra
+from twoview.data.cache import Cache
+from twoview.data.file_table import Entry, file_table
+from twoview.data.folders import read_folder, usable_files, walk
+from twoview.data.images import DecodeOptions, is_path
+from twoview.data.items import TRAIN, Items
+from twoview.data.label_tables import is_table, read_beside, read_table
+from twoview.data.masks import refuse_masks
+from twoview.data.named import NAMED, read_named
+from twoview.data.python_data import read_python
+from twoview.data.transforms import Transforms
+from twoview.data.workers import stream
+from utils import UserError
+
+_MAX_EXAMINED = 1_000_000  # files; of more, those that need no split of ours go by name
+_CHUNK = 256  # files
+
+
+def locate(data: Any) -> str:
+    """A data set's own name, or a folder's or table's absolute path. (For a folder called cifar10, write ./cifar10.)"""
+    if not is_path(data):
+        return FROM_PYTHON
+    if (name := os.fspath(data)) in NAMED or name == FROM_PYTHON:
+        return name
+    path = Path(name).expanduser()
+    if path.is_file() and is_table(name):
+        return str(path.parent.resolve() / path.name)  # if it is a link, its files lie beside the link
+    if path.is_file():
+        raise UserError(f"{name} is neither a folder nor a CSV table: unpack it, or save it as CSV")
+    if not path.is_dir():
+        raise UserError(f"there is no folder or table {name}: give one, or one of {', '.join(NAMED)}")
+    return str(path.resolve())
+
+
+def list_labelled(name: str, config: Config) -> Items:
+    """A folder's or a table's files, with their classes, splits and groups."""
+    if is_table(name):
+        return read_table(name, config.audio, config.columns)
+    found = list(walk(name))
+    files, left_out = usable_files(name, found, config.audio)
+    items = read_folder(name, files, left_out, read_beside(name, found, config.audio, config.columns))
+    refuse_masks(name, files)
+    return items
+
+
+def list_everything(name: str, config: Config) -> Items:
+    """All of them as unlabelled training data, whatever their layout."""
+    if is_table(name):
+        return read_table(name, config.audio, config.columns, labelled=False)
+    files, left_out = usable_files(name, list(walk(name)), config.audio)
+    return file_table(name, name, list(map(Entry, files)), left_out)
+
+
+@dataclass(frozen=True)
+class Reader:
+    config: Config = field(default_factory=Config)  # whether the data is audio, a table's headings, and how to decode
+    cache: Cache = field(default_factory=Cache)
+    workers: int = 0
+    transforms: Transforms = field(default_factory=Transforms)
+    list_files: Callable[[str, Config], Items] = list_labelled
+
+    @classmethod
+    def of(cls, config: Config, options: cli.Options) -> Self:
+        transforms = Transforms(options.transform, options.eval_transform)
+        return cls(config, Cache(options.cache_gb), options.workers, transforms)
+
+    def read(self, data: Any, must_compare: bool = False) -> Items:
+        """Every process calls it. `must_compare` asks for the records of all the files, however many they are."""
+        name, options = locate(data), DecodeOptions.of(self.config)
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each node
+            self.cache.make_room()
+        if name in NAMED:
+            items = read_named(name, self.config.audio)
+        elif not is_path(data):
+            items = read_python(data, None if self.config.audio else options, self.workers)
+        elif name == FROM_PYTHON:
+            raise UserError(
+                "this run's data came from a program: pass it to twoview.pretrain or twoview.evaluate again"
+            )
+        else:
+            items = distributed.on_rank_zero(lambda: self._read_files(name, must_compare))
+        decoder = replace(items.options, **vars(options))  # the reader of an earlier release may bring its own kind
+        return replace(items, options=decoder, cache=self.cache, transforms=self.transforms)
+
+    def _read_files(self, name: str, must_compare: bool) -> Items:
+        items = self.list_files(name, self.config)
+        if self.config.audio:
+            check_audio_extra()
+        self.cache.announce()
+        needs_our_split = self.config.holdout and items.classes and (items.splits == TRAIN).all()
+        if len(items) <= _MAX_EXAMINED or needs_our_split or must_compare:
+            return self._examined(items)
+
+        console.warn(f"{name} has over {_MAX_EXAMINED:,} files, so they go by name, and no copies are sought")
+        some = slice(None, None, len(items) // 200)  # which show what the data is like
+        items.records[some] = self._examined(items[some]).records
+        items.records["id"] = [records.hash_of(os.fsencode(items.name(row))) for row in range(len(items))]
+        items.records["stamp"] = items.records["content"] = [records.stamp_of(items.read(i)) for i in range(len(items))]
+        return replace(items, goes_by_name=True)
+
+    def _examined(self, items: Items) -> Items:
+        """With its records. The cache keeps them, so a file is read for its record once."""
+        options = None if self.config.audio else replace(items.options, ignore_alpha=self.config.ignore_alpha)
+
+        def compute(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            jobs = [rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK)]
+            results = stream(partial(_examine_files, items, options), jobs, torch.device("cpu"), self.workers)
+            for (chunk,), done in console.progress(results, total=len(jobs), desc="comparing files"):
+                yield done, chunk.numpy().view(records.EXAMINED)[:, 0]
+
+        stamps = np.array([records.stamp_of(items.read(row), if_settled=True) for row in range(len(items))], np.int64)
+        folder = os.path.commonpath([os.path.dirname(items.read(row)) for row in (0, len(items) - 1)])
+        examined = np.zeros(len(items), records.EXAMINED)
+        self.cache.cached_rows(("records", records.VERSION, folder, options), stamps, examined, compute)
+        found = examined["record"].copy()
+        found["place"], found["group"] = items.records["place"], items.records["group"]
+        return replace(items, records=found, looks=examined["look"])
+
+
+def _examine_files(items: Items, options: DecodeOptions | None, rows: np.ndarray) -> tuple[Any, ...]:
+    examined = np.array([records.examine(items.read(row), options) for row in rows], records.EXAMINED)
+    return [torch.from_numpy(records.as_bytes(examined))], rows.tolist(), []
+
+
+def read_everything(data: str, config: Config, options: cli.Options) -> Items:
+    """Every file of a folder or a table, without labels."""
+    if data in NAMED:
+        raise UserError(f"{data} has no files to name: give {flag('data')} a folder")
+    items = replace(Reader.of(config, options), list_files=list_everything).read(data)
+    console.note(f"{items.title}: {len(items):,} items, read without labels")
+    for phrase in items.left_out:
+        console.note(f"  left out: {phrase}")
+    return replace(items, looks=None)

@@ -1,0 +1,94 @@
+"""A run's data: what it trains on, what its monitor tests on, and the history that keeps the two apart."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from config import Config
+from twoview.cli import Options
+from twoview.data import inputs, legacy, survey
+from twoview.data.history import History
+from twoview.data.images import is_path
+from twoview.data.items import Items
+from twoview.data.readers import Reader, locate
+from twoview.data.splitting import Splits, check_labelled, reserved_in, split
+from twoview.training import checks
+from twoview.training.start import Start
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: Splits  # to train on
+    labelled: Splits  # for the monitor and the verdict: those of --eval-data, or the same again
+    eval_data: str | None  # its name
+    history: History  # the model's, with this run in it
+    first_items: Items  # from before the split, to try custom transforms on
+    span: survey.Range | None  # of the training images that are not 8-bit
+
+    @property
+    def train(self) -> Items:
+        return self.splits.train
+
+    def ready_for(self, config: Config) -> Self:
+        """With the run's pixel range, and in memory if the images are small."""
+        splits, labelled = self.splits, self.labelled
+        if inputs.decodes_images(config):
+            splits = labelled = _decoded(splits, self.span, config)
+            if self.eval_data:
+                labelled = _decoded(self.labelled, survey.span_of(self.labelled.train), config)
+        if config.custom_input == "eval_transform" and not self.train.transforms.eval_transform:
+            labelled = replace(labelled, test=labelled.test[:0])  # nothing can be evaluated
+        splits = replace(splits, train=inputs.for_training(config).windows(splits.train))
+        checks.check_data_size(config, len(splits.train))
+        return replace(self, splits=splits, labelled=labelled)
+
+
+def _decoded(splits: Splits, span: survey.Range | None, config: Config) -> Splits:
+    survey.check_range(span, config)
+    is_settled = splits.train.options.range_of_type  # as it is for a run of an earlier release
+    pixel_range = config.pixel_range if is_settled else survey.range_for(splits.train, span, config)
+    return splits.map(partial(survey.ready, pixel_range=pixel_range))
+
+
+def read_data(start: Start, options: Options) -> Data:
+    asked, resumed = start.asked, start.checkpoint
+    reader, monitors = Reader.of(asked, options), Reader.of(replace(asked, holdout=Config.holdout), options)
+    if resumed:
+        reader, monitors = legacy.reader_of_a_run(reader), legacy.reader_of_a_run(monitors, for_monitor=True)
+    eval_data = None if start.eval_data is None else locate(start.eval_data)
+
+    other = None if eval_data is None else monitors.read(start.eval_data)
+    weights = [each for each in (resumed, start.init, start.teacher and start.teacher.checkpoint) if each]
+    has_a_test_to_keep = any(len(each.seen.held_out) for each in weights)
+    has_a_test_to_keep |= other is not None and not (resumed or other.goes_by_name)
+    is_the_same = start.data is start.eval_data or (is_path(start.data) and asked.data == eval_data)
+    items = other if other is not None and is_the_same and not resumed else reader.read(start.data, has_a_test_to_keep)
+    history = legacy.recognising(resumed.seen, items) if resumed else _inherited_history(start, items)
+
+    labelled = None
+    if other is not None:  # its test items may lie among the training data too
+        history = legacy.recognising(history, other)
+        labelled = split(other, history, Config.holdout, prefer_val=True)
+        if options.eval_data is not None or not resumed:  # a stopped run goes on, even if its monitor cannot
+            check_labelled(labelled)
+        if not resumed:
+            history = replace(history, held_out=np.union1d(history.held_out, labelled.used.held_out))
+    reserved = reserved_in(items, history, None if resumed else other)
+    splits = split(items, history, asked.holdout, prefer_val=True, reserved=reserved, may_grow=not resumed)
+
+    first_items = replace(items[np.arange(min(len(items), 160))], looks=None)
+    span = None if asked.audio else survey.span_of(splits.train)
+    return Data(splits, labelled or splits, eval_data, history.after(splits.used), first_items, span)
+
+
+def _inherited_history(start: Start, items: Items) -> History:
+    """All that the initial weights and the teacher have seen. On the same data, --like gives its test too."""
+    history, like, asked = History(), start.like, start.asked
+    for each in start.init, start.teacher and start.teacher.checkpoint:
+        history |= each.history_on(items, asked.data) if each else History()
+    if like and (asked.data, asked.holdout) == (like.config.data, like.config.holdout):
+        theirs = like.history_on(items, asked.data)
+        history |= History(held_out=theirs.held_out, oldest_format=theirs.oldest_format)
+    return history

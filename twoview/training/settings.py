@@ -1,0 +1,149 @@
+"""A run's settings, resolved once: a recipe or an earlier run's, changed by the weights, the data and the user."""
+
+from dataclasses import replace
+from typing import Any
+
+import utils
+from augment import MEAN, STD
+from config import RELEASED_SETTINGS, Config, from_recipe, in_whole_patches, override
+from networks import is_hub_name
+from recipes import RECIPES
+from twoview import console, distributed
+from twoview.cli import Options
+from twoview.console import flag, some
+from twoview.data import inputs, legacy, survey
+from twoview.training import checks, custom
+from twoview.training.reading import Data
+from twoview.training.start import Start
+from twoview.weights import hubs
+from twoview.weights.checkpoint import Checkpoint
+from twoview.weights.custom_backbone import is_custom
+from utils import UserError
+
+
+def resolve(start: Start, data: Data, options: Options) -> Config:
+    config = distributed.on_rank_zero(lambda: (_resumed if start.checkpoint else _new)(start, data, options))
+    checks.check_shards(config, utils.world_size())
+    return config
+
+
+def _resumed(start: Start, data: Data, options: Options) -> Config:
+    config = start.asked
+    if config.custom_views or options.transform:
+        items = legacy.items_of_the_trial(survey.with_range(data.first_items, config.pixel_range), config)
+        with console.quiet():
+            checks.check_same_views(config, custom.settings_for(items, config, {})["custom_views"])
+    return config
+
+
+def _new(start: Start, data: Data, options: Options) -> Config:
+    given, found = start.given, _found_in_data(start, data)
+    wanted = start.brought | custom.normalisation_of(options.backbone) | found | given
+    is_large = inputs.decodes_images(replace(start.asked, **found)) and survey.are_mostly_large(data.train)
+    suited = data.train.source.recipes[is_large]
+
+    base = start.base or from_recipe(start.asked.method, given.get("recipe") or _default_recipe(start, suited))
+    is_small = not start.base and base.recipe == "adapt" and suited != "photos"
+    wanted = _network(base, wanted, largest=64 if is_small else base.image_size, may_grow=not start.base) | wanted
+    if start.base and not {"arch", "image_size"} & set(given) and base.reads("small_stem"):
+        wanted = {"small_stem": base.small_stem} | wanted
+    is_unknown = is_custom(wanted.get("arch", base.arch)) or found["custom_views"]
+    if is_unknown and not start.base and not {"eval_size", "eval_resize"} & set(given):
+        wanted["eval_size"] = wanted["image_size"]  # a network that we do not know may take one size alone
+
+    config = override(base, **wanted)
+    checks.check_combination(config, given)
+    custom.note_if_from_a_library(options.backbone, config)
+    if start.init and start.init.kind == "run" and not start.like:
+        _warn_of_other_settings(start.init.config, config, given)
+    return config
+
+
+def of_recipe(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:
+    """`config.resolve`, for a hub's networks too, and checked."""
+    base = from_recipe(method, recipe)
+    checks.check_given(replace(base, **given), given)
+    config = override(base, **_network(base, given, base.image_size, may_grow=False) | given)
+    checks.check_combination(config, given)
+    return config
+
+
+def _found_in_data(start: Start, data: Data) -> dict[str, Any]:
+    """What follows from the items, and from any custom transforms."""
+    asked, given = start.asked, start.given
+    pixel_range = survey.range_for(data.train, data.span, asked)
+    found = custom.settings_for(survey.with_range(data.first_items, pixel_range), asked, given)
+    if asked.custom_views and not found["custom_views"]:
+        raise UserError("that run's views are your own: give twoview.pretrain its transform")
+    if not inputs.decodes_images(replace(asked, **found)):
+        return found
+    if pixel_range != asked.pixel_range:
+        found |= {"pixel_range": pixel_range, "found_pixel_range": True}
+    if not (start.like or "eval_whole" in given or found["custom_input"]) and survey.are_mostly_long(
+        data.labelled.train
+    ):
+        why = "most of the images are long or tall, so evaluation sees them whole"
+        console.note(f"  {why}; {flag('eval_whole', False)} crops them")
+        found["eval_whole"] = True
+    if not (start.like or "ignore_alpha" in given):
+        survey.refuse_unclear_alpha(data.train)
+    return found
+
+
+def _network(base: Config, wanted: dict[str, Any], largest: int, may_grow: bool) -> dict[str, Any]:
+    """What follows from the backbone: its blueprint, its mean and std, and an image size that it takes.
+
+    That size is the `largest` in whole patches. A hub's network that cannot take it gets its own, if it `may_grow`.
+    """
+    arch, size = wanted.get("arch", base.arch), wanted.get("image_size")
+    is_the_bases = arch == base.arch and (base.arch_config or not is_hub_name(arch))
+
+    def described(size: int) -> dict[str, Any]:
+        if is_the_bases and "arch_config" not in wanted:
+            return {"arch_config": base.arch_config}
+        if not is_hub_name(arch) or "arch_config" in wanted:
+            return {"arch_config": wanted.get("arch_config"), "mean": MEAN, "std": STD}
+        return {
+            name: value for name, value in hubs.describe(arch, size).items() if name in ("arch_config", "mean", "std")
+        }
+
+    network = described(size or base.image_size)
+    fitting = size or in_whole_patches(min(base.image_size, largest), network["arch_config"])
+    if may_grow and not size and is_hub_name(arch) and not hubs.takes_size(arch, network["arch_config"], fitting):
+        network = described(fitting := hubs.describe(arch)["eval_size"])
+    return network | {"image_size": fitting}
+
+
+def _default_recipe(start: Start, suited: str) -> str:
+    """`suited` is the one that the data would get."""
+    method = start.asked.method
+    if start.init and _is_from_elsewhere(start.init):
+        if ("adapt", method) in RECIPES:
+            return "adapt"
+        console.warn(f"{method} has no adapt recipe, and one for training from scratch can ruin pretrained weights")
+    recipe = "quick" if start.asked.audio else suited
+    if (recipe, method) in RECIPES or ("quick", method) not in RECIPES:
+        return recipe
+    console.warn(
+        f"this data suits the {recipe} recipe, which {method} lacks. It gets quick, with a tiny network and tiny "
+        f"views: choose with {flag('recipe')}, or add the recipe to recipes.py"
+    )
+    return "quick"
+
+
+def _is_from_elsewhere(init: Checkpoint) -> bool:
+    """Whether these weights were pretrained by others, even if they have passed through our files since."""
+    if init.kind == "foreign" or init.config.recipe == "adapt":
+        return True
+    return init.kind != "run" and is_hub_name(init.config.arch)
+
+
+def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, Any]) -> None:
+    """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
+    theirs, ours = earlier.in_use(), config.in_use()
+    unasked = [name for name in theirs if name in ours and name not in (*given, *RELEASED_SETTINGS)]
+    if differing := [f"{flag(n, ours[n])} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
+        console.warn(
+            f"{flag('init')} takes only weights, so this run has {some(differing)}. "
+            f"For its settings, add {flag('like', config.init)}"
+        )

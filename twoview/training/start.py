@@ -1,0 +1,144 @@
+"""What a run starts from: its own checkpoint, or the settings of --like and the weights of --init and --teacher."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from config import RELEASED_SETTINGS, Config, from_recipe, override
+from networks import is_hub_name
+from twoview import distributed
+from twoview.cli import Options
+from twoview.console import flag
+from twoview.data.readers import locate
+from twoview.training import checks, folder
+from twoview.training.teacher import Teacher, open_teacher
+from twoview.weights.checkpoint import Checkpoint, open_checkpoint
+from twoview.weights.custom_backbone import arch_of, is_custom
+from utils import UserError
+
+# What --like gives a run of another method.
+_NO_METHODS_OWN = (
+    *("data", "columns", "holdout", "seed", "pixel_range", "found_pixel_range", "ignore_alpha"),
+    *("arch", "arch_config", "init", "small_stem", "mean", "std", "custom_views"),
+    *("image_size", "eval_resize", "eval_size", "eval_whole", "eval_squash"),
+    *("batch_size", "micro_batch_size", "epochs", "max_steps", "min_steps"),
+)
+
+
+@dataclass
+class Start:
+    given: dict[str, Any]  # the user's settings, with the data by its name
+    brought: dict[str, Any]  # those that the weights of --init and --teacher bring
+    base: Config | None  # what both of those change: the settings of the checkpoint or of --like, and else a recipe
+    data: Any  # a name, a path, or a program's own, as the next is
+    eval_data: Any
+    folder_stamp: list[int]  # of --out, from before the checkpoint was read
+    checkpoint: Checkpoint | None = None  # to resume from. Otherwise:
+    like: Checkpoint | None = None
+    init: Checkpoint | None = None
+    teacher: Teacher | None = None
+
+    @property
+    def asked(self) -> Config:
+        """The settings as far as they are known before the data is, which is enough to read it."""
+        return replace(self.base or Config(), **self.brought | self.given)
+
+
+def open_start(given: dict[str, Any], options: Options) -> Start:
+    """It writes nothing, so a mistake leaves no trace. Nor does anything else before `Run`."""
+    data, given = given.get("data"), dict(given)
+    given |= {} if data is None else {"data": locate(data)}
+    given |= {} if options.backbone is None else {"arch": arch_of(options.backbone)}
+    stamp = distributed.on_rank_zero(lambda: folder.stamp(options.out))
+    checkpoint = distributed.on_rank_zero(lambda: folder.find_checkpoint(options.out, options.resume))
+    like = _open_like(options.like) if options.like and (not checkpoint or options.like.exists()) else None
+
+    earlier, eval_data = checkpoint or like, options.eval_data
+    if eval_data is None:
+        eval_data = earlier and earlier.eval_data
+    elif not checkpoint:
+        given.setdefault("holdout", 0.0)
+    if checkpoint:
+        checks.check_unchanged(checkpoint.config, given)
+        if like:
+            checks.check_alike(checkpoint, override(_settings_like(like.config, given), **given), given)
+        start = Start({"data": given["data"]} if "data" in given else {}, {}, checkpoint.config, data, eval_data, stamp)
+        start.checkpoint = checkpoint
+    else:
+        start = Start(
+            given, {}, _settings_like(like.config, given) if like else None, data, eval_data, stamp, like=like
+        )
+        checks.check_given(start.asked, given)
+
+    asked = start.asked
+    start.data = asked.data if data is None else data
+    if is_custom(asked.arch) and options.backbone is None:  # a checkpoint holds no code
+        raise UserError(f"that run's network is your own, {asked.arch}: give it to twoview.pretrain as backbone=")
+    for each in start.data, eval_data:
+        distributed.on_rank_zero(partial(folder.check_apart, options.out, None if each is None else locate(each)))
+    if not checkpoint:
+        _open_weights(start)
+    return start
+
+
+def _open_like(path: Path) -> Checkpoint:
+    if (like := open_checkpoint(path)).kind in ("export", "hub", "foreign"):
+        raise UserError(f"{path} has no settings for {flag('like')} to take: give a run that train.py wrote")
+    return like
+
+
+def _settings_like(other: Config, given: dict[str, Any]) -> Config:
+    """Another run's settings, without those that came from its data or its release."""
+    base = replace(other, **{name: getattr(Config, name) for name in RELEASED_SETTINGS})
+    if given.get("method", other.method) != other.method:
+        recipe = from_recipe(given["method"], given.get("recipe", other.recipe))
+        base = override(recipe, **{name: getattr(other, name) for name in _NO_METHODS_OWN})
+    elif given.get("recipe", other.recipe) != other.recipe:
+        raise UserError(f"{flag('like')} takes that run's {flag('recipe')}, which is {other.recipe}: leave one out")
+    if "epochs" in given:
+        base = replace(base, max_steps=None)
+    if given.get("data", other.data) != other.data:
+        base = replace(base, columns=())
+        if base.found_pixel_range:  # it is found anew, unless --init brings its own
+            base = replace(base, pixel_range=None, found_pixel_range=False)
+    return base
+
+
+def _open_weights(start: Start) -> None:
+    """Open those of --init and --teacher, and note the settings that they need."""
+    asked, given = start.asked, start.given
+    if asked.init:
+        is_known = "arch" in given or "init" not in given  # the second is by --like
+        start.init = _open_init(asked.init, asked.arch if is_known else None)
+        start.brought |= {} if is_custom(asked.arch) and is_known else _network_of(start.init)
+    if asked.teacher:
+        start.teacher = teacher = open_teacher(start.asked)
+        start.brought |= {"embedding_dim": teacher.backbone.width}  # the head is as wide as its features
+        start.brought |= {} if start.asked.pixel_range else _range_of(teacher.checkpoint.config)
+    if "pixel_range" in given:
+        start.brought |= {"found_pixel_range": False}
+
+
+def _open_init(source: str, arch: str | None) -> Checkpoint:
+    if not (arch and is_custom(arch)):
+        init = open_checkpoint(source, None if is_hub_name(source) else arch)
+        if is_custom(init.config.arch):
+            raise UserError(f"{source} is of your own network: give that module to twoview.pretrain as backbone=")
+    elif is_hub_name(source) or not is_custom((init := open_checkpoint(source)).config.arch):
+        raise UserError(f"{source} is no run of your own network: load its weights into your module instead")
+    return init
+
+
+def _network_of(init: Checkpoint) -> dict[str, Any]:
+    c, names = init.config, ["arch"]
+    if init.kind != "hub":
+        names += [] if c.audio else ["small_stem"]  # a ResNet keeps its stem at any image size
+        names += ["arch_config", "mean", "std"] if c.arch_config and init.kind != "foreign" else []
+        names += ["ignore_alpha"] if c.ignore_alpha else []
+    return {name: getattr(c, name) for name in names} | _range_of(c)
+
+
+def _range_of(c: Config) -> dict[str, Any]:
+    """Weights know images by the range that they were trained with."""
+    return {"pixel_range": c.pixel_range, "found_pixel_range": c.found_pixel_range} if c.pixel_range else {}

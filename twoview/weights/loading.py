@@ -1,0 +1,89 @@
+"""From a `Checkpoint` to a network that has its weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from config import Config
+from models import Method, build_method
+from networks import Encoder, build_backbone, is_hub_name
+from twoview import console
+from twoview.console import flag
+from twoview.weights import foreign
+from twoview.weights.checkpoint import Checkpoint, download
+from twoview.weights.custom_backbone import CustomBackbone, is_custom, unwrapped
+from twoview.weights.tensors import load_weights, misfits
+from utils import UserError
+
+
+def load_backbone(checkpoint: Checkpoint, random_init: bool = False) -> Any:
+    c = checkpoint.config
+    torch.default_generator.manual_seed(c.seed)  # as in `models.build_method`, so a random init is the run's own
+    if is_custom(c.arch):
+        backbone = _custom_backbone(checkpoint)
+    else:
+        backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size)
+    if not random_init:
+        _load_into([backbone], checkpoint, c)
+    return backbone
+
+
+def load_encoder(run: Checkpoint, random_init: bool = False) -> Any:
+    """The evaluated backbone, followed by its projection head."""
+    c = run.config
+    model = build_method(c, _custom_backbone(run) if is_custom(c.arch) else None)
+    if not random_init:
+        load_weights(model, run.model, run.path)
+    encoder: Any = model.get_submodule(model.evaluated_backbone.rpartition(".")[0])
+    if not (head := getattr(encoder, "head", None) or getattr(encoder, "summary_head", None)):
+        raise UserError(f"{c.method} has no projection head on its evaluated backbone: leave {flag('features')} out")
+    encoder = Encoder(model.get_submodule(model.evaluated_backbone), head)  # type: ignore[arg-type]
+    encoder.width = c.embedding_dim
+    return encoder
+
+
+def load_head(checkpoint: Checkpoint, width: int) -> nn.Linear | None:
+    """The linear layer of a classifier, or of the weights that were exported from one."""
+    if not checkpoint.classes:
+        return None
+    head = nn.Linear(width, len(checkpoint.classes)).requires_grad_(False)
+    load_weights(head, checkpoint.head or {}, checkpoint.path)
+    return head
+
+
+def load_initial_weights(model: Method, init: Checkpoint, config: Config) -> None:
+    """A run of the same method and heads gives the whole model. Any other checkpoint gives the backbone."""
+    if init.kind == "run":
+        if init.config.method == config.method and not misfits(init.model, model):
+            return load_weights(model, init.model, init.path)
+        console.note(f"{init.path} has another method or other heads, so only its backbone is used")
+    if init.kind == "hub" and init.config.arch == config.arch and init.config.arch_config != config.arch_config:
+        init = download(config)  # it is built for one image size, and its library adapts the weights to that
+    backbones = [
+        m for name, m in model.named_modules() if name.endswith(".backbone") or name == model.evaluated_backbone
+    ]
+    _load_into(backbones, init, config)  # a momentum encoder starts as a copy of the trained one
+
+
+def _custom_backbone(checkpoint: Checkpoint) -> Any:
+    """A copy of the module that the user gave for these weights."""
+    path, module = checkpoint.path, checkpoint.module
+    if module is None or not checkpoint.width:
+        raise UserError(
+            f"{path} is of your own network, {checkpoint.config.arch}: open it in Python, and give twoview.load or "
+            "twoview.evaluate that module as backbone="
+        )
+    if differences := misfits(checkpoint.tensors, module):
+        raise UserError(f"{path} does not fit this backbone: {differences[0]}. Give the module that it trained")
+    return CustomBackbone(module, checkpoint.width)
+
+
+def _load_into(backbones: list[nn.Module], checkpoint: Checkpoint, config: Config) -> None:
+    """Give the weights to each of these copies of the network that `config` describes."""
+    weights = checkpoint.tensors
+    were_renamed = is_hub_name(checkpoint.config.arch) and misfits(weights, unwrapped(backbones[0]))  # by the library
+    if checkpoint.kind in ("export", "foreign") or were_renamed:
+        weights = foreign.weights_for(backbones[0], weights, checkpoint.path, config.arch, config.arch_config)
+    for backbone in backbones:
+        load_weights(unwrapped(backbone), weights, checkpoint.path)
