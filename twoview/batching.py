@@ -6,6 +6,7 @@ All of it is applied to a finished model from outside, and none of it changes a 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,11 +41,9 @@ def global_batch_norm(model: nn.Module, device: torch.device) -> None:
 
     def replace(layer: _BatchNorm) -> nn.Module:
         is_plain = not list(layer.children())  # nn.SyncBatchNorm would drop timm's activation
-        return (
-            nn.SyncBatchNorm.convert_sync_batchnorm(layer)
-            if device.type == "cuda" and is_plain
-            else _GlobalBatchNorm(layer)
-        )
+        if device.type == "cuda" and is_plain:
+            return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+        return _GlobalBatchNorm(layer)
 
     if world_size() > 1:
         replace_batch_norm(model, replace)
@@ -90,6 +89,8 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
         finally:
             restore()
 
+    recomputed = partial(checkpoint, forward, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
+
     def in_micro_batches(x: Any, *more: Any, **options: Any) -> Any:
         if more or options or not isinstance(x, Tensor) or not network.training:
             return forward(x, *more, **options)  # evaluation, or a call that is not one batch of rows
@@ -98,9 +99,7 @@ def use_micro_batches(network: nn.Module, size: int) -> None:
         for part in split_evenly(x, math.ceil(len(x) / size)):
             restore()
             with _no_weight_cache():
-                outputs.append(
-                    checkpoint(forward, part, use_reentrant=False, context_fn=lambda: (nullcontext(), second_pass()))
-                )
+                outputs.append(recomputed(part))
             moved.append([buffer.clone() for buffer in buffers])
         for buffer, *values in zip(buffers, *moved, strict=True):
             if buffer.is_floating_point():

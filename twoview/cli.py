@@ -35,27 +35,12 @@ class Parser(argparse.ArgumentParser):
         if not computes:
             return
         self.hardware = self.add_argument_group("hardware")
-        self.hardware.add_argument(
-            "--device",
-            type=str,
-            default="auto",
-            help="where to compute: cpu, cuda, cuda:N or mps (default: cuda if there is one)",
-        )
-        self.hardware.add_argument(
-            "--workers",
-            type=number(int, 0, 1024),
-            metavar="N",
-            default=hardware.usual_workers(),
-            help="processes that decode streamed files; no result depends on it (default: %(default)s)",
-        )
-        self.hardware.add_argument(
-            "--cache-gb",
-            type=number(float, 0),
-            metavar="GB",
-            default=CACHE_GB,
-            help="disk space for decoded photos, in $TWOVIEW_CACHE or ~/.cache/twoview; 0 for none; no result depends "
-            "on it (default: %(default)g)",
-        )
+        add, where = self.hardware.add_argument, "$TWOVIEW_CACHE or ~/.cache/twoview"
+        workers = f"processes that decode files; no result depends on it (default: {hardware.usual_workers()})"
+        cache = f"disk space for the cache in {where}; 0 for none; no result depends on it (default: {CACHE_GB:g})"
+        add("--device", type=str, default="auto", help="cpu, cuda, cuda:N or mps (default: cuda if there is one)")
+        add("--workers", type=number(int, 0, 1024), metavar="N", default=hardware.usual_workers(), help=workers)
+        add("--cache-gb", type=number(float, 0), metavar="GB", default=CACHE_GB, help=cache)
 
     def error(self, message: str) -> NoReturn:
         if "--local-rank" in message or "--local_rank" in message:

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,19 +56,13 @@ def file_table(title: str, root: str, entries: list[Entry], left_out: list[str],
     entries, unscored, mismatch = _matching_classes(entries)
     classes = sorted({entry.label for entry in entries if entry.label})
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
-    items = Items.of(
-        Files(root, entries),
-        torch.tensor([numbers.get(entry.label, UNLABELLED) for entry in entries], dtype=torch.long),
-        title=title,
-        classes=classes,
-        splits=np.array([entry.split for entry in entries], object),
-        left_out=(*left_out, *unscored),
-        doubt=doubt or mismatch,
-    )
+    labels = torch.tensor([numbers.get(entry.label, UNLABELLED) for entry in entries], dtype=torch.long)
+    splits = np.array([entry.split for entry in entries], object)
+    items = Items.of(Files(root, entries), labels, title=title, classes=classes, splits=splits)
     items.records["place"] = items.records["group"] = [place_of(root, entry.file) for entry in entries]
     grouped = [row for row, entry in enumerate(entries) if entry.group]
     items.records["group"][grouped] = [hash_of(b"group", entries[row].group.encode()) for row in grouped]
-    return items
+    return replace(items, left_out=(*left_out, *unscored), doubt=doubt or mismatch)
 
 
 def place_of(root: str, file: str) -> int:

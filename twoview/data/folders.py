@@ -84,9 +84,7 @@ def _unwrap(paths: _Paths, classes: Iterable[str] = ()) -> _Paths:
     """Look through folders that have no sibling, as unzipping makes them, and set unlabelled folders aside."""
     known = {class_key(name) for name in classes}
     while True:
-        paths = {
-            path: () if rest and split_name(rest[0]).role == "unlabelled" else rest for path, rest in paths.items()
-        }
+        paths = paths | {path: () for path, rest in paths.items() if rest and split_name(rest[0]).role == "unlabelled"}
         tops = _tops(paths)
         if len(tops) != 1 or class_key(tops.pop()) in known:
             return paths

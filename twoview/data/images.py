@@ -144,10 +144,8 @@ def as_numpy(x: Array) -> np.ndarray:
 
 def channels_last(x: Any) -> np.ndarray:
     """An array (H, W), (H, W, C) or (C, H, W) -> (H, W, C). Of two ends that could be channels, a tensor's is first."""
-    if (
-        not (isinstance(x, Array) and x.ndim in (2, 3) and min(x.shape))
-        or (values := as_numpy(x)).dtype.kind not in "buif"
-    ):
+    has_the_shape = isinstance(x, Array) and x.ndim in (2, 3) and min(x.shape) > 0
+    if not has_the_shape or (values := as_numpy(x)).dtype.kind not in "buif":
         raise _no_image(x)
     if values.ndim == 2:
         return values[:, :, None]

@@ -134,9 +134,7 @@ class Items:
         if not len(items := self[~is_broken]):
             raise UserError(f"none of {len(self):,} files in {self.title} can be read: see the warnings above")
         key = ("in memory", items.records["content"].tobytes(), self.options) if items.records["stamp"].all() else None
-        pixels = self.cache.cached(
-            key, items._decoded, keep_if=lambda: items.are_unchanged(np.arange(len(items))).all()
-        )
+        pixels = self.cache.cached(key, items._decoded, lambda: items.are_unchanged(np.arange(len(items))).all())
         return replace(items, pixels=torch.from_numpy(pixels))
 
     def _decoded(self) -> np.ndarray:

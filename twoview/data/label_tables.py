@@ -74,13 +74,10 @@ class Finder:
 
     def _list(self) -> None:
         self._listed = True
-        for file in walk(self._root):
+        for file in (file for file in walk(self._root) if suffix_of(file) in self._suffixes):
             parts = unicodedata.normalize("NFC", file).split("/")
-            for ending in (
-                "/".join(parts[i:])
-                for i in range(len(parts) if self._anywhere else 1)
-                if suffix_of(file) in self._suffixes
-            ):
+            for first in range(len(parts) if self._anywhere else 1):
+                ending = "/".join(parts[first:])
                 for name in ending, os.path.splitext(ending)[0]:
                     self._exact[name].append(file)
                     self._loose[_loose(name)].append(file)

@@ -34,11 +34,8 @@ def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, 
 @torch.no_grad()
 def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The cosines and the indices of each query's k nearest rows of the bank, (Q, k) each."""
-    cosines = queries.new_empty(len(queries), min(k, len(bank)))
-    indices = torch.empty_like(cosines, dtype=torch.long)
-    for rows, some_cosines, some_indices in _neighbours(queries, bank, k):
-        cosines[rows], indices[rows] = some_cosines, some_indices
-    return cosines, indices
+    _, cosines, indices = zip(*_neighbours(queries, bank, k), strict=True)
+    return torch.cat(cosines), torch.cat(indices)
 
 
 @torch.no_grad()
@@ -80,14 +77,9 @@ class KnnCheck:
     @classmethod
     def sample(cls, data: Splits, config: Config, budget: int) -> "KnnCheck | None":
         """A check that embeds about `budget` items at most, or None if there are no labels."""
-        bank, queries = data.train.labelled(), data.test
-        if not len(bank) or not len(queries):
-            return None
-        fraction = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
-        if fraction < 1:
-            rng = np.random.default_rng(0)
-            bank, queries = (_some(items, math.ceil(fraction * len(items)), rng) for items in (bank, queries))
-        return cls(bank, queries, len(data.classes), config)
+        sizes = len(data.train.labelled()), len(data.test)
+        fraction = min(max(budget, 200), 60_000) / max(1, sum(sizes))
+        return cls.limited(data, config, *(math.ceil(fraction * size) for size in sizes))
 
     @classmethod
     def limited(cls, data: Splits, config: Config, max_bank: int, max_queries: int) -> "KnnCheck | None":

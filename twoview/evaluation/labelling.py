@@ -94,11 +94,8 @@ def write_table(
     table = [["path", *headings]]
     for name in dict.fromkeys([*first, *sorted(written, key=lambda name: not written[name].label)]):
         row = written[name]._replace(split="train") if name in first or not written[name].split else written[name]
-        cells = (
-            _path_from(out.parent, os.path.join(files.source.root, name)),
-            *(getattr(row, each) for each in headings),
-        )
-        table.append(list(map(tables.as_text, cells)))
+        path = _path_from(out.parent, os.path.join(files.source.root, name))
+        table.append([tables.as_text(cell) for cell in (path, *(getattr(row, each) for each in headings))])
     if not config.audio:
         sheets.save_numbered(sheet_path(out, data), chosen, 2, config)
     write_atomically(out, tables.as_csv(table))
@@ -109,9 +106,7 @@ def write_table(
 
 def _check_enough(count: int, available: int) -> None:
     if count > available:
-        raise UserError(
-            f"--to-label {count} is more than the {available:,} readable files with no label: ask for fewer"
-        )
+        raise UserError(f"--to-label {count} is more than the {available:,} readable files with no label: lower it")
 
 
 def _path_from(folder: Path, file: str) -> str:

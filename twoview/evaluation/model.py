@@ -147,9 +147,8 @@ def _batches(items: Any, config: Config) -> Iterator[list[Any]]:
 def _first_of_two(first: Any, second: Any, config: Config) -> Any:
     """A tuple may be an item with its label, all the items with their labels or second views, or just two items."""
     is_many = isinstance(first, list | Array) and not _is_one(first, config)
-    return (
-        first if is_many or isinstance(second, int | np.integer) or getattr(second, "ndim", 1) == 0 else (first, second)
-    )
+    is_a_label = isinstance(second, int | np.integer) or getattr(second, "ndim", 1) == 0
+    return first if is_many or is_a_label else (first, second)
 
 
 def _is_one(x: Any, config: Config) -> bool:
@@ -172,9 +171,8 @@ def as_model(checkpoint: Checkpoint, eval_transform: Callable[[Any], Any] | None
     trainable = frozenset(name for name, parameter in network.named_parameters() if parameter.requires_grad)
     network = hardware.place(network, device).eval().requires_grad_(False)
     config, is_run = with_eval_transform(checkpoint.config, eval_transform), checkpoint.kind == "run"
-    checkpoint = replace(
-        checkpoint, config=config, model=checkpoint.model if is_run else {}, optimizer=None, module=None
-    )
+    heads = checkpoint.model if is_run else {}  # for features="projection"
+    checkpoint = replace(checkpoint, config=config, model=heads, optimizer=None, module=None)
     model = Model(network, config, head, checkpoint.classes, eval_transform, checkpoint, trainable)
     if not is_run:
         return model

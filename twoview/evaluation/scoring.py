@@ -58,10 +58,7 @@ def _conditions(task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
     """All that decides the figure: the weights, the mode's own settings, the labels, and how the items are read."""
     options, config = task.options, task.config
     read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
-    trains_as_told = options.precision and options.mode in (
-        "sgd",
-        "finetune",
-    )  # and otherwise in bf16, if there is that
+    trains_as_told = options.precision and options.mode in ("sgd", "finetune")  # otherwise in the fastest
     settings = protocol | {
         **({"folds": options.folds} if options.folds else {}),
         **({"precision": task.precision} if task.precision != "fp32" or trains_as_told else {}),

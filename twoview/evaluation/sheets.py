@@ -64,10 +64,8 @@ def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[st
 def save_numbered(path: Path, items: Items, first_number: int, c: Config) -> None:
     """Whole images, ten in a row, each above its number and its file's name."""
     c = replace(c, eval_whole=True)
-    tiles = [
-        _tile(items, row, f"{first_number + row}: {Path(items.name(row)).name}", "black", c)
-        for row in range(len(items))
-    ]
+    captions = [f"{first_number + row}: {Path(items.name(row)).name}" for row in range(len(items))]
+    tiles = [_tile(items, row, caption, "black", c) for row, caption in enumerate(captions)]
     _save_tiles(path, [tiles[start : start + 10] for start in range(0, len(tiles), 10)])
 
 

@@ -27,14 +27,10 @@ def report(result: dict[str, Any]) -> None:
     items = f"{result['n_train']:,} training and {result['n_test']:,} test items"
     if folds := result["settings"].get("folds"):
         items = f"{result['n_test']:,} items in {folds} folds"
-    console.print0(
-        f"{protocol}: top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}), "
-        f"balanced {result['balanced']:.2f}%{top5} "
-        f"({items}{chosen})"
-    )
-    console.print0(
-        f"always guessing the largest class: top-1 {result['guess']:.2f}%, balanced {100 / len(ranked):.2f}%"
-    )
+    top1 = f"top-1 {result['top1']:.2f}% (95% interval {low:.1f} to {high:.1f})"
+    console.print0(f"{protocol}: {top1}, balanced {result['balanced']:.2f}%{top5} ({items}{chosen})")
+    guess = f"top-1 {result['guess']:.2f}%, balanced {100 / len(ranked):.2f}%"
+    console.print0(f"always guessing the largest class: {guess}")
     if "calibration_error" in result:
         console.print0(f"expected calibration error: {result['calibration_error']:.3f}")
     if "probe_top1" in result:

@@ -79,9 +79,8 @@ def _found_in_data(start: Start, data: Data) -> dict[str, Any]:
         return found
     if pixel_range != asked.pixel_range:
         found |= {"pixel_range": pixel_range, "found_pixel_range": True}
-    if not (start.like or "eval_whole" in given or found["custom_input"]) and survey.are_mostly_long(
-        data.labelled.train
-    ):
+    is_settled = start.like or "eval_whole" in given or found["custom_input"]
+    if not is_settled and survey.are_mostly_long(data.labelled.train):
         why = "most of the images are long or tall, so evaluation sees them whole"
         console.note(f"  {why}; {flag('eval_whole', False)} crops them")
         found["eval_whole"] = True
@@ -103,9 +102,8 @@ def _network(base: Config, wanted: dict[str, Any], largest: int, may_grow: bool)
             return {"arch_config": base.arch_config}
         if not is_hub_name(arch) or "arch_config" in wanted:
             return {"arch_config": wanted.get("arch_config"), "mean": MEAN, "std": STD}
-        return {
-            name: value for name, value in hubs.describe(arch, size).items() if name in ("arch_config", "mean", "std")
-        }
+        theirs = hubs.describe(arch, size)
+        return {name: theirs[name] for name in ("arch_config", "mean", "std")}
 
     network = described(size or base.image_size)
     fitting = size or in_whole_patches(min(base.image_size, largest), network["arch_config"])

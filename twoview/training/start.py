@@ -66,9 +66,8 @@ def open_start(given: dict[str, Any], options: Options) -> Start:
         start = Start({"data": given["data"]} if "data" in given else {}, {}, checkpoint.config, data, eval_data, stamp)
         start.checkpoint = checkpoint
     else:
-        start = Start(
-            given, {}, _settings_like(like.config, given) if like else None, data, eval_data, stamp, like=like
-        )
+        base = _settings_like(like.config, given) if like else None
+        start = Start(given, {}, base, data, eval_data, stamp, like=like)
         checks.check_given(start.asked, given)
 
     asked = start.asked

@@ -84,11 +84,8 @@ def network_of(tensors: Weights, arch: str | None = None) -> dict[str, Any] | No
 def unknown_network(tensors: Weights, path: Path) -> UserError:
     if not tensors:
         return UserError(f"{path} holds no tensors: give a file of weights")
-    fix = (
-        f"give hf:{path.parent} in its place"
-        if path.with_name("config.json").exists()
-        else f"name its network with {flag('arch')}"
-    )
+    is_of_transformers = path.with_name("config.json").exists()
+    fix = f"give hf:{path.parent} in its place" if is_of_transformers else f"name its network with {flag('arch')}"
     example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
     return UserError(f"{path} holds none of {', '.join(IMAGE_ARCHS)}, but tensors such as {example}: {fix}")
 
@@ -113,9 +110,8 @@ def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, ar
         raise UserError(
             f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave out {flag('arch')} and the stem"
         )
-    if differences := min(
-        (misfits(found, network) for found in _candidates(tensors, network).values()), key=len, default=[]
-    ):
+    near_misses = [misfits(found, network) for found in _candidates(tensors, network).values()]
+    if differences := min(near_misses, key=len, default=[]):
         if all(re.search("pos_embed|position_embed", each) and "none" not in each for each in differences):
             raise UserError(
                 f"{path} has position embeddings for another image size than {arch} ({differences[0]}): "

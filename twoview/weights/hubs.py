@@ -71,9 +71,8 @@ class LibraryBackbone(nn.Module):
         """DistributedDataParallel would wait for the gradient of a parameter, such as a mask token, that gets none."""
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
         total = self.eval()(trainable[0].new_zeros(1, 3, size, size)).sum()
-        for parameter, gradient in zip(
-            trainable, torch.autograd.grad(total, trainable, allow_unused=True), strict=True
-        ):
+        gradients = torch.autograd.grad(total, trainable, allow_unused=True)
+        for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
         self.train()
 
@@ -172,17 +171,14 @@ def _describe_transformers(transformers: Any, name: str) -> tuple[dict[str, Any]
             f"hf:{name}", lambda x: processor(x, return_tensors="pt").pixel_values[0]
         )
         blueprint |= {"bgr": True} if is_bgr else {}
-    kept = {
-        key: value for key, value in json.loads(config.to_json_string(use_diff=False)).items() if key not in _DROPPED
-    }
-    blueprint["config"] = kept
+    values = json.loads(config.to_json_string(use_diff=False))
+    blueprint["config"] = {key: value for key, value in values.items() if key not in _DROPPED}
     # A ViT may have been saved without its pooler's dense layer, which would stay random.
     if hasattr(getattr(model, "pooler", None), "dense"):
         lacks_pooler = saved_as != type(model).__name__
         with suppress(OSError):  # a folder may describe a network and hold no weights
-            lacks_pooler = lacks_pooler or any(
-                "pooler" in key for key in _through_transformers(transformers, blueprint, name)[1]
-            )
+            missing = [] if lacks_pooler else _through_transformers(transformers, blueprint, name)[1]
+            lacks_pooler |= any("pooler" in key for key in missing)
         blueprint["options"] = {"add_pooling_layer": False} if lacks_pooler else {}
     return blueprint, settings
 

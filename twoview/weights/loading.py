@@ -60,10 +60,10 @@ def load_initial_weights(model: Method, init: Checkpoint, config: Config) -> Non
         console.note(f"{init.path} has another method or other heads, so only its backbone is used")
     if init.kind == "hub" and init.config.arch == config.arch and init.config.arch_config != config.arch_config:
         init = download(config)  # it is built for one image size, and its library adapts the weights to that
-    backbones = [
-        m for name, m in model.named_modules() if name.endswith(".backbone") or name == model.evaluated_backbone
-    ]
-    _load_into(backbones, init, config)  # a momentum encoder starts as a copy of the trained one
+    names = {model.evaluated_backbone, *(name for name, _ in model.named_modules() if name.endswith(".backbone"))}
+    _load_into(
+        list(map(model.get_submodule, sorted(names))), init, config
+    )  # a momentum encoder starts as a copy of the trained one
 
 
 def _custom_backbone(checkpoint: Checkpoint) -> Any:

@@ -18,9 +18,8 @@ _TOLERANCE = 1.5  # the mean difference from the library's pixels, in levels of 
 
 def measure_preprocessing(arch: str, prepare: Callable[[Image.Image], Tensor]) -> tuple[dict[str, Any], bool]:
     """The settings with which ours gives what `prepare` does, and whether that puts blue first. Or a refusal."""
-    black, white, red = (
-        prepare(Image.new("RGB", (_WIDTH, _HEIGHT), name)).double() for name in ("black", "white", "red")
-    )
+    plain = (Image.new("RGB", (_WIDTH, _HEIGHT), colour) for colour in ("black", "white", "red"))
+    black, white, red = (prepare(image).double() for image in plain)
     size = black.shape[-1]
     if black.shape != (3, size, size):
         raise UserError(

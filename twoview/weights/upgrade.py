@@ -78,7 +78,6 @@ def _lengths(c: dict[str, Any], n_items: int) -> dict[str, Any]:
     one_pass = n_items // c["batch_size"]
     stretched = max(one_pass, c["min_steps"] / c["epochs"])
     total_steps = c["max_steps"] or round(c["epochs"] * stretched)
-    schedule = dict(
-        steps_per_epoch=one_pass, total_steps=total_steps, warmup_steps=round(c["warmup_epochs"] * stretched)
-    )
+    warmup_steps = round(c["warmup_epochs"] * stretched)
+    schedule = dict(steps_per_epoch=one_pass, total_steps=total_steps, warmup_steps=warmup_steps)
     return {"schedule": schedule, "kept_epoch_steps": stretched if c["data_rules"] == 3 else None}
