@@ -4,6 +4,7 @@ import csv
 import json
 import zlib
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +12,8 @@ from PIL import Image
 
 import export
 import linear_eval
-from twoview.data import sources
 
-from helpers import call, garments, refusal, run, save_image, write_table
+from helpers import call, garments, load, names, refusal, run, save_image, write_table
 
 ITEMS = [(label, "train" if i < 4 else "test", f"{10 * c + i:03}") for c, label in enumerate("abc") for i in range(6)]
 CLEAN = {part: {name: label for label, where, name in ITEMS if where == part} for part in ("train", "test")}
@@ -36,11 +36,8 @@ def lay_out(root, train, test=None, more=()):
 def understood(dataset):
     """{split: {the file's stem: its class}}, for the labelled files."""
     return {
-        part: {
-            file.decode().split("/")[-1][:3]: dataset.classes[label]
-            for file, label in zip(split.labelled().files, split.labelled().labels, strict=True)
-        }
-        for part, split in [("train", dataset.train), ("test", dataset.test)]
+        part: {Path(file).stem: dataset.classes[label] for file, label in zip(names(items), items.labels, strict=True)}
+        for part, items in [("train", dataset.train.labelled()), ("test", dataset.test.labelled())]
     }
 
 
@@ -62,10 +59,10 @@ def understood(dataset):
         ("train/{c}", "test/{c}", ["val/1.png"]),
     ],
 )
-def test_it_is_read_as_the_clean_layout(train, test, more, tmp_path):
-    dataset = sources.load(lay_out(tmp_path, train, test, more))
-    assert understood(dataset) == CLEAN and not dataset.made_split
-    assert not any(file.startswith((b"test", b"val")) for file in dataset.train.files)
+def test_it_is_read_as_the_clean_layout(train, test, more, tmp_path, capsys):
+    dataset = load(lay_out(tmp_path, train, test, more))
+    assert understood(dataset) == CLEAN and "holding out" not in capsys.readouterr().err
+    assert not any(file.startswith(("test", "val")) for file in names(dataset.train))
 
 
 @pytest.mark.parametrize(
@@ -91,19 +88,19 @@ def test_it_is_read_as_the_clean_layout(train, test, more, tmp_path):
 def test_a_doubtful_layout_is_refused_and_never_scored(train, test, more, named, checkpoint, tmp_path):
     folder = lay_out(tmp_path, train, test, more)
     assert named in (message := refusal(call, linear_eval, checkpoint, "--data", folder)) and "rename" in message
-    assert not sources.load(folder, holdout=0).classes  # it can still be pre-trained on
+    assert not load(folder, holdout=0).classes  # it can still be pre-trained on
 
 
 @pytest.mark.parametrize(
-    "names", [("bus", "train"), ("valid", "invalid"), ("freight_train", "toy_train"), ("bus", "train", "test_tube")]
+    "classes", [("bus", "train"), ("valid", "invalid"), ("freight_train", "toy_train"), ("bus", "train", "test_tube")]
 )
-def test_classes_may_sound_like_splits(names, tmp_path):
-    assert sources.load(str(write(tmp_path, [f"{name}/1.png" for name in names]))).classes == sorted(names)
+def test_classes_may_sound_like_splits(classes, tmp_path):
+    assert load(write(tmp_path, [f"{name}/1.png" for name in classes])).classes == sorted(classes)
 
 
 def test_it_says_how_it_read_the_data(tmp_path, capsys):
     folder = lay_out(tmp_path, "train/{c}", "val", ["unlabelled/1.png", "notes.txt"])
-    assert sources.load(folder).made_split
+    load(folder)
     said = capsys.readouterr().err
     assert "10 to train on, 1 of them unlabelled, and 3 to test on (held out)" in said
     assert "3 classes (training + test): a 3 + 1, b 3 + 1, c 3 + 1" in said
@@ -120,8 +117,8 @@ def test_masks_are_refused_and_photos_in_their_place_are_not(image, mask, tmp_pa
             for i, pixels in enumerate(garments(c)[:5]):
                 save_image(tmp_path / kind / image.format(c=c, i=i), pixels)
                 save_image(tmp_path / kind / mask.format(c=c, i=i), second(pixels))
-    assert "masks" in refusal(sources.load, str(tmp_path / "masks")).removeprefix(f"in {tmp_path / 'masks'}")
-    dataset = sources.load(str(tmp_path / "photos"))
+    assert "masks" in refusal(load, tmp_path / "masks").removeprefix(f"in {tmp_path / 'masks'}")
+    dataset = load(tmp_path / "photos")
     assert len(dataset.train) + len(dataset.test) == 20
 
 
@@ -136,15 +133,15 @@ def test_a_table_in_each_split_gives_the_labels(name, tmp_path):
             write_table(
                 tmp_path / part / name, "filename, a, b, c", [(f, *(int(c == x) for x in "abc")) for f, c in rows]
             )
-    assert understood(sources.load(str(tmp_path))) == CLEAN
+    assert understood(load(tmp_path)) == CLEAN
 
 
 def test_a_file_with_two_classes_is_refused_and_captions_are_no_labels(tmp_path):
     write(tmp_path, ["1.png", "2.png"])
     write_table(tmp_path / "metadata.csv", "file_name,text", [("1.png", "a cat")])
-    assert not sources.load(str(tmp_path)).classes
+    assert not load(tmp_path).classes
     write_table(tmp_path / "_classes.csv", "filename,a,b", [("1.png", 1, 0), ("2.png", 1, 1)])
-    assert "line 3" in refusal(sources.load, str(tmp_path))
+    assert "line 3" in refusal(load, tmp_path)
 
 
 @pytest.fixture
@@ -183,7 +180,7 @@ def table(tmp_path):
     ids=str,
 )
 def test_a_table_as_people_save_it(form, table):
-    assert understood(sources.load(table(**form))) == CLEAN
+    assert understood(load(table(**form))) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -211,19 +208,19 @@ def test_a_table_as_people_save_it(form, table):
 )
 def test_a_table_that_could_be_misread_is_refused(form, named, table, tmp_path):
     write(tmp_path, ["extra.png", "x/twice.png", "y/twice.png"])
-    assert named in refusal(sources.load, table(**form))
+    assert named in refusal(load, table(**form))
 
 
 def test_a_missing_file_is_named_and_an_empty_class_is_unlabelled(table, tmp_path, capsys):
     write(tmp_path, ["extra.png", "not-in-the-table.png"])
-    dataset = sources.load(table(below="gone.png,a,train\nextra.png,,\n"))
+    dataset = load(table(below="gone.png,a,train\nextra.png,,\n"))
     assert understood(dataset) == CLEAN and len(dataset.train) == 13
     assert "gone.png (line 20)" in capsys.readouterr().err
 
 
 def test_a_missing_file_is_not_replaced_by_its_namesake(table, tmp_path, capsys):
     write(tmp_path, ["masks/gone.png"])
-    assert understood(sources.load(table(below="gone.png,a,train"))) == CLEAN
+    assert understood(load(table(below="gone.png,a,train"))) == CLEAN
     assert "gone.png (line 20)" in capsys.readouterr().err
 
 
@@ -242,7 +239,7 @@ def test_a_long_table_without_a_header_is_refused_from_its_first_lines(tmp_path,
     sniffed, sniff = [], csv.Sniffer.sniff
     monkeypatch.setattr(csv.Sniffer, "sniff", lambda *given: sniffed.append(1) or sniff(*given))
     path = write_table(tmp_path / "t.csv", "name,target", [(i, "a") for i in range(5000)])
-    assert "name, target" in refusal(sources.load, str(path)) and len(sniffed) <= 100
+    assert "name, target" in refusal(load, path) and len(sniffed) <= 100
 
 
 @pytest.mark.parametrize("heading", ["group", "group_id"])
@@ -250,8 +247,8 @@ def test_a_group_stays_on_one_side(heading, tmp_path):
     rows = [(f"{patient}-{i}", "ab"[(patient + i // 3) % 2], patient) for patient in range(10) for i in range(4)]
     write(tmp_path, [f"{name}.png" for name, *_ in rows])
     (tmp_path / "t.csv").write_text(f"id,label,{heading}\n" + "".join(f"{n},{c},{g}\n" for n, c, g in rows))
-    dataset = sources.load(str(tmp_path / "t.csv"))
-    trained, tested = ({file.split(b"-")[0] for file in split.files} for split in (dataset.train, dataset.test))
+    dataset = load(tmp_path / "t.csv")
+    trained, tested = ({file.split("-")[0] for file in names(split)} for split in (dataset.train, dataset.test))
     assert len(tested) == 2 and not trained & tested and set(dataset.test.labels.tolist()) == {0, 1}
 
 
@@ -270,6 +267,6 @@ def test_a_table_among_the_files_loses_neither_its_groups_nor_its_split(tmp_path
     rows = [(f"{'ab'[i // 4 % 2]}/{i // 4}-{i}.png", i // 4) for i in range(40)]
     write(tmp_path, [file for file, _ in rows])
     write_table(tmp_path / "metadata.csv", "file_name,group", rows)
-    assert sorted(Counter(file[:3] for file in sources.load(str(tmp_path)).test.files).values()) == [4, 4]
+    assert sorted(Counter(file[:3] for file in names(load(tmp_path).test)).values()) == [4, 4]
     write_table(tmp_path / "metadata.csv", "file_name,label,split", [(file, file[0], "train") for file, _ in rows])
-    assert "give that table" in refusal(sources.load, str(tmp_path))
+    assert "give that table" in refusal(load, tmp_path)

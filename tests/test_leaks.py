@@ -7,23 +7,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from PIL import Image
 
 import config
 import linear_eval
-from twoview.data import sources
-from twoview.data.cache import ImageCache
-from twoview.data.holdout import Keys, SeenFiles, hold_out
-from twoview.data.identity import identify
-from twoview.data.images import DecodeOptions
+from twoview.data.cache import Cache
+from twoview.data.history import History
+from twoview.data.items import table_of_pixels
+from twoview.data.readers import Reader
 from twoview.data.similar import similar_pairs
-from twoview.evaluation import classifiers
+from twoview.data.splitting import split
+from twoview.evaluation import logistic
 from twoview.evaluation.knn import KnnCheck
 
 from helpers import (
     call,
     garments,
+    load,
+    names,
     random_image,
     refusal,
     run,
@@ -35,13 +38,17 @@ from helpers import (
 )
 
 
-def objects(split):
-    return {file.decode().split("/")[-1].split("-")[0] for file in split.files}
+def objects(items):
+    return {Path(file).name.split("-")[0] for file in names(items)}
+
+
+def ids(items):
+    return set(items.records["id"].tolist())
 
 
 def pixel_knn(dataset):
     """The accuracy of the nearest neighbour by pixels, which any leak lifts."""
-    train, test = (F.normalize(split.images.flatten(1).float()) for split in (dataset.train, dataset.test))
+    train, test = (F.normalize(items.pixels.flatten(1).float()) for items in (dataset.train, dataset.test))
     return (dataset.train.labels[(test @ train.T).argmax(dim=1)] == dataset.test.labels).float().mean().item()
 
 
@@ -49,7 +56,7 @@ def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
     accuracies, leaky, crossed = [], [], 0
     for seed in range(6):
         write_shots(tmp_path / str(seed), seed)
-        dataset = sources.load(str(tmp_path / str(seed)), cache_gb=0)
+        dataset = load(tmp_path / str(seed), cache_gb=0)
         accuracies.append(pixel_knn(dataset))
         crossed += len(objects(dataset.train) & objects(dataset.test))
         assert 54 <= len(dataset.test) <= 90
@@ -60,10 +67,10 @@ def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
 
 def test_the_validation_split_keeps_shots_together_too(checkpoint, tmp_path, monkeypatch, evaluate):
     write_shots(tmp_path, 0)
-    masks, rows = [], classifiers.validation_rows
-    monkeypatch.setattr(classifiers, "validation_rows", lambda *given: masks.append(rows(*given)) or masks[-1])
+    masks, rows = [], logistic.validation_rows
+    monkeypatch.setattr(logistic, "validation_rows", lambda *given: masks.append(rows(*given)) or masks[-1])
     evaluate(checkpoint, "--data", tmp_path)
-    train = sources.load(str(tmp_path)).train
+    train = load(tmp_path).train
     assert 0.1 < masks[0].mean() < 0.3 and not objects(train[masks[0]]) & objects(train[~masks[0]])
 
 
@@ -71,8 +78,8 @@ def test_the_same_pixels_in_other_bytes_stay_on_one_side(tmp_path):
     for i, pixels in enumerate(garments(8)[:40]):
         save_image(tmp_path / str(i % 2) / f"{i}-.jpg", pixels)
         save_image(tmp_path / str(i % 2) / f"{i}- rated.jpg", pixels, comment=b"five stars")
-    dataset = sources.load(str(tmp_path))
-    assert len(set(dataset.train.ids)) == len(dataset.train) // 2 and not objects(dataset.train) & objects(dataset.test)
+    dataset = load(tmp_path)
+    assert len(ids(dataset.train)) == len(dataset.train) // 2 and not objects(dataset.train) & objects(dataset.test)
 
 
 def test_images_that_all_look_alike_still_get_a_test(tmp_path):
@@ -82,16 +89,19 @@ def test_images_that_all_look_alike_still_get_a_test(tmp_path):
         angle = i / 200 * 2 * np.pi
         pixels = 128 + np.cos(angle) * (first - 128) + np.sin(angle) * (second - 128) + rng.normal(0, 3, first.shape)
         save_image(tmp_path / str(i % 2) / f"{i}.png", pixels.clip(0, 255).astype("u1"))
-    dataset = sources.load(str(tmp_path))
-    assert 20 <= len(dataset.test) <= 80 and len(set(dataset.train.groups)) < 40
+    dataset = load(tmp_path)
+    assert 20 <= len(dataset.test) <= 80 and len(set(dataset.train.clusters)) < 40
 
 
 def test_the_search_in_cells_finds_nearly_all_that_an_exact_search_does(tmp_path):
-    paths = [str(tmp_path / file) for file, *_ in write_shots(tmp_path, 0, n_objects=300, n_shots=2)]
-    records = identify(paths, DecodeOptions(), ImageCache(0), 0)
-    in_cells, exact = ({(i, j) for i, j, *_ in similar_pairs(records, cell).tolist()} for cell in (30, 600))
-    shots = {(i, i + 1) for i in range(0, 600, 2)}
-    assert len(exact & shots) >= 294 and len(in_cells & shots) >= 288
+    write_shots(tmp_path, 0, n_objects=300, n_shots=2)
+    items = Reader(cache=Cache(0)).read(tmp_path)
+
+    def objects_found(cell):
+        pairs = similar_pairs(items.records, items.looks, cell).tolist()
+        return sum(len(objects(items[[first, second]])) == 1 for first, second, *_ in pairs)
+
+    assert objects_found(cell=600) >= 294 and objects_found(cell=30) >= 288
 
 
 def test_copies_in_the_users_own_test_split_do_not_count(checkpoint, tmp_path, evaluate):
@@ -108,12 +118,12 @@ def test_copies_in_the_users_own_test_split_do_not_count(checkpoint, tmp_path, e
     with open(result["with_copies"]["list"], encoding="utf-8-sig") as file:
         pairs = {Path(row["test"]).stem: Path(row["train"]).stem for row in csv.DictReader(file)}
     assert pairs == {f"copy-{i}": str(i) for i in range(40)}
-    assert len(KnnCheck.limited(sources.load(str(tmp_path)), config.resolve(), 500, 500).queries) == 41
+    assert len(KnnCheck.limited(load(tmp_path), config.resolve(), 500, 500).queries) == 41
 
 
 def test_a_test_split_of_nothing_but_copies_is_refused(checkpoint, tmp_path):
     (tmp_path / "test").symlink_to(write_images(tmp_path / "train", 4))
-    assert "every test file" in refusal(call, linear_eval, checkpoint, "--data", tmp_path)
+    assert "every test item" in refusal(call, linear_eval, checkpoint, "--data", tmp_path)
 
 
 def test_a_group_is_its_name_wherever_the_table_lies(checkpoint, tmp_path, loaded, evaluate):
@@ -135,7 +145,7 @@ def test_pre_training_leaves_out_every_shot_of_the_monitors_test_objects(listed,
     with stop_at(1), pytest.raises(SystemExit):
         run("simclr", tmp_path / "shots", tmp_path / "run", "--eval-data", table)
     run("simclr", tmp_path / "shots", tmp_path / "run", "--resume")
-    trained, monitored, resumed, monitored_again = loaded
+    monitored, trained, monitored_again, resumed = loaded
     assert len(objects(monitored.test)) >= 4 and not objects(monitored.test) & objects(trained.train)
     assert len(trained.train) >= 72 and resumed.train.fingerprint() == trained.train.fingerprint()
     assert monitored_again.test.fingerprint() == monitored.test.fingerprint()
@@ -147,7 +157,7 @@ def test_init_leaves_out_the_test_files_of_the_run_that_it_starts_from(images, t
     for i, file in enumerate(images.rglob("*.png")):
         Image.open(file).save(other / f"{i}.bmp")
     run("simclr", other, tmp_path / "second", "--init", tmp_path / "first", "--max-steps", 1)
-    assert len(loaded[1].train) == 63 - len(loaded[0].test) and not set(loaded[1].train.ids) & set(loaded[0].test.ids)
+    assert len(loaded[1].train) == 63 - len(loaded[0].test) and not ids(loaded[1].train) & ids(loaded[0].test)
 
 
 def test_init_leaves_out_its_test_files_though_new_groups_tie_them_to_training_files(tmp_path, loaded):
@@ -158,7 +168,7 @@ def test_init_leaves_out_its_test_files_though_new_groups_tie_them_to_training_f
     run("simclr", plain, tmp_path / "first", "--max-steps", 1)
     grouped = write_table(tmp_path / "grouped.csv", "path,label,group", rows)
     run("simclr", grouped, tmp_path / "second", "--init", tmp_path / "first", "--max-steps", 1)
-    assert len(loaded[0].test) == 8 and not set(loaded[1].train.ids) & set(loaded[0].test.ids)
+    assert len(loaded[0].test) == 8 and not ids(loaded[1].train) & ids(loaded[0].test)
 
 
 def test_broken_files_are_no_copies_and_let_the_data_move(photos, tmp_path):
@@ -166,14 +176,14 @@ def test_broken_files_are_no_copies_and_let_the_data_move(photos, tmp_path):
     for part in "train", "test":
         (folder / part / "red" / "page.jpg").write_text("<html>")
         (folder / part / "red" / "empty.jpg").touch()
-    before = sources.load(str(folder))
+    before = load(folder)
     assert not before.copies
-    assert sources.load(str(folder.rename(tmp_path / "there"))).train.fingerprint() == before.train.fingerprint()
+    assert load(folder.rename(tmp_path / "there")).train.fingerprint() == before.train.fingerprint()
 
 
 def test_a_large_group_is_no_likelier_to_be_held_out_than_a_small_one():
-    files = {f"{i}": "a" for i in range(10_000)}
-    units = {file: int(file) // 10 if int(file) < 5000 else int(file) for file in files}
-    keys = {file: Keys(*[i] * 5) for i, file in enumerate(files)}
-    held_out = hold_out(files, keys, units, 0.2, SeenFiles())
-    assert sum(int(file) < 5000 for file in held_out) == pytest.approx(1000, abs=200)
+    rows = np.arange(10_000)
+    items = table_of_pixels(torch.zeros(10_000, 3, 1, 1, dtype=torch.uint8), torch.zeros(10_000).long(), classes=["a"])
+    items.records["pattern"] = np.random.default_rng(0).integers(-(2**63), 2**63, 10_000)
+    items.records["group"] = np.where(rows < 5000, rows // 10, rows)
+    assert (split(items, History(), 0.2).test.index < 5000).sum() == pytest.approx(1000, abs=200)

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from twoview.data.audio import read_audio
-from twoview.data.images import read_image
+from twoview.data.audio import read_sound
+from twoview.data.images import DecodeOptions
 from twoview.data.unreadable import UnreadableError
 
 from helpers import random_image
 
 
 def pixels(path):
-    return np.asarray(read_image(str(path))).astype(int)
+    return np.asarray(DecodeOptions(pixel_range=(0, 65535)).rgb(path)).astype(int)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_exif_rotation_is_applied_once(clean, tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
     clean.save(tmp_path / name, exif=exif, **({} if name == "a.tiff" else {"quality": 100}))
-    assert read_image(str(tmp_path / name)).size == (16, 24)
+    assert pixels(tmp_path / name).shape == (24, 16, 3)
     assert abs(pixels(tmp_path / name) - np.rot90(np.asarray(clean), -1)).mean() < 4
 
 
@@ -91,9 +91,9 @@ def test_any_rate_depth_and_channel_count_gives_the_same_sound(tmp_path, name, r
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / name, tone(rate)[:, None].repeat(channels, axis=1), rate, subtype)
-    sound = read_audio(str(tmp_path / name), 8000)
+    sound = read_sound(str(tmp_path / name), 8000)
     assert sound.shape == (8000,) and abs(sound - tone(8000))[200:-200].max() < 0.02
-    assert len(read_audio(str(tmp_path / name), 8000, window=1000, position=0.999)) == 1000
+    assert len(read_sound(str(tmp_path / name), 8000, window=1000, position=0.999)) == 1000
 
 
 def test_broken_and_empty_sounds_are_named(tmp_path):
@@ -101,4 +101,4 @@ def test_broken_and_empty_sounds_are_named(tmp_path):
     (tmp_path / "text.flac").write_text("no sound")
     for name in "empty.wav", "text.flac":
         with pytest.raises(UnreadableError, match=name):
-            read_audio(str(tmp_path / name), 8000)
+            read_sound(str(tmp_path / name), 8000)

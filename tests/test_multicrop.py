@@ -13,16 +13,15 @@ import config
 import losses
 import train
 from models import build_method
-from twoview.data import sources
 from twoview.data.loader import TrainingBatches
-from twoview.runs import settings
+from twoview.training import settings
 
-from helpers import VIEW_METHODS, assert_identical, flags, in_float64, refusal, run, stop_at, sweep
+from helpers import VIEW_METHODS, assert_identical, flags, in_float64, load, refusal, run, stop_at, sweep
 
 CROPS = ["--views", 3, "--local-views", 2, "--local-size", 12]
 
 
-@pytest.mark.parametrize("side", [64, 200], ids=["held", "streamed"])
+@pytest.mark.parametrize("side", [64, 200], ids=["in memory", "streamed"])
 def test_local_views_have_their_own_size_and_area(side, tmp_path):
     """Red rises from left to right and green from top to bottom, so a view's ranges give its fraction of the area."""
     ramp = np.broadcast_to(np.linspace(0, 255, side), (side, side))
@@ -30,8 +29,8 @@ def test_local_views_have_their_own_size_and_area(side, tmp_path):
         Image.fromarray(np.dstack([ramp, ramp.T, ramp * 0 + i]).astype("u1")).save(tmp_path / f"{i}.png")
     plain = dict(batch_size=64, jitter_prob=0.0, gray_prob=0.0, mean=(0.0,) * 3, std=(1.0,) * 3, min_crop=0.5)
     c = config.resolve(local_views=3, local_size=16, local_crop=(0.1, 0.3), **plain)
-    split = sources.load(str(tmp_path)).train
-    assert (split.images is None) == (side == 200)
+    split = load(tmp_path).train
+    assert (split.pixels is None) == (side == 200)
     views, _ = next(TrainingBatches(split, c)(range(1), torch.device("cpu"), 0))
     assert [view.shape[-1] for view in views] == [24, 24, 16, 16, 16]
     for view, (low, high) in zip(views, [(0.5, 1)] * 2 + [(0.1, 0.3)] * 3, strict=True):
@@ -115,7 +114,7 @@ def test_a_vit_takes_both_sizes(method, images, tmp_path):
 def test_local_views_that_make_no_sense_are_refused_or_named(images, tmp_path, capsys):
     for words, named in (["--local-size", 32], "24 or less"), (["--local-crop", 0.4, 0.1], "lower fraction first"):
         assert named in refusal(train.main, flags("dino", images, tmp_path, "--local-views", 2, *words))
-    assert len(settings.resolve("dim", local_views=2).view_policies()) == 1
+    assert len(settings.of_recipe("dim", local_views=2).view_policies()) == 1
     assert "--local-views has no effect on dim" in capsys.readouterr().err
-    settings.resolve("byol", local_size=12)
+    settings.of_recipe("byol", local_size=12)
     assert "no effect without --local-views" in capsys.readouterr().err

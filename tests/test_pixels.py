@@ -19,14 +19,13 @@ import export
 import linear_eval
 import train
 import twoview
-from twoview import console
-from twoview.data import sources
-from twoview.data.audio import read_audio
-from twoview.data.images import DecodeOptions, find_pixel_range, read_image
-from twoview.data.plain import plain_batches, plain_images
+from twoview.data.audio import read_sound
+from twoview.data.images import DecodeOptions
+from twoview.data.loader import plain_batches
+from twoview.data.survey import find_pixel_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import call, flags, garments, random_image, refusal, run, save_image
+from helpers import call, flags, garments, load, random_image, refusal, run, save_image
 
 KINDS = {
     "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
@@ -38,39 +37,29 @@ KINDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def every_warning_is_new():
-    console.already_warned.clear()
-
-
 @pytest.fixture(scope="module")
 def dim_and_bright():
     """(class, gray pixels) for 20 images of each of three classes. Half are dim, and must stay so."""
-    sample = sources.load("sample").train
-    chosen = [(label, x) for label in (4, 5, 8) for x in sample.images[sample.labels == label][:20, 0].numpy()]
+    chosen = [(label, x) for label in (4, 5, 8) for x in garments(label)[:20]]
     return [(label, x // (1 + i % 2)) for i, (label, x) in enumerate(chosen)]
 
 
 def write(folder, dim_and_bright, convert=np.copy, suffix="png"):
     for i, (label, pixels) in enumerate(dim_and_bright):
-        (path := folder / ("test" if i % 5 == 0 else "train") / str(label) / f"{i}.{suffix}").parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        Image.fromarray(convert(pixels)).save(path)
+        save_image(folder / ("test" if i % 5 == 0 else "train") / str(label) / f"{i}.{suffix}", convert(pixels))
     return folder
 
 
 def read(path, **options):
-    return np.asarray(read_image(str(path), options=DecodeOptions(**options))).astype(int)
+    return np.asarray(DecodeOptions(**options).rgb(path)).astype(int)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_of_high_bit_depth_have_the_contrast_of_their_8_bit_copies(kind, dim_and_bright, tmp_path, capsys):
-    clean = sources.load(str(write(tmp_path / "clean", dim_and_bright)))
-    wide = sources.load(str(write(tmp_path / "wide", dim_and_bright, KINDS[kind], kind[-3:])))
-    assert torch.equal(wide.train.images, clean.train.images) and torch.equal(wide.test.images, clean.test.images)
-    said = capsys.readouterr().err
-    assert said.count("pixel range") == 1 and "warning" not in said
+    clean = load(write(tmp_path / "clean", dim_and_bright))
+    wide = load(write(tmp_path / "wide", dim_and_bright, KINDS[kind], kind[-3:]))
+    assert torch.equal(wide.train.pixels, clean.train.pixels) and torch.equal(wide.test.pixels, clean.test.pixels)
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_a_fill_value_hot_pixels_and_nan_do_not_set_the_range():
@@ -87,7 +76,7 @@ def test_the_range_travels_with_the_run_the_classifier_and_the_export(dim_and_br
         write(tmp_path / "k", dim_and_bright, KINDS["kelvin.tif"], "tif"),
     )
     saved = run("simclr", kelvin, tmp_path / "run")
-    assert saved["config"]["pixel_range"] == (280, 320)
+    assert saved["config"]["pixel_range"] == (280, 320) and capsys.readouterr().err.count("pixel range") == 1
     torch.testing.assert_close(saved["model"], run("simclr", clean, tmp_path / "clean-run")["model"], rtol=0, atol=0)
     call(linear_eval, tmp_path / "run", "--save", tmp_path / "classifier.pt")
     call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "w.pt")
@@ -146,9 +135,9 @@ def test_heic_photos_are_read_or_their_extra_is_named(tmp_path, monkeypatch):
     image.save(tmp_path / "a.jpg")
     (tmp_path / "b.HEIC").touch()
     with mock.patch.dict(sys.modules, pillow_heif=None):
-        assert "pip install pillow-heif" in refusal(sources.load, str(tmp_path))
+        assert "pip install pillow-heif" in refusal(load, tmp_path)
     pytest.importorskip("pillow_heif").from_pillow(image).save(tmp_path / "b.HEIC", quality=100)
-    jpeg, heic = sources.load(str(tmp_path)).train.images.float()
+    jpeg, heic = load(tmp_path).train.pixels.float()
     assert (jpeg - heic).abs().mean() < 6
 
 
@@ -191,10 +180,10 @@ def test_a_turned_gray_tiff_is_upright(dtype, dim_and_bright, tmp_path):
 def test_a_fourth_channel_gets_a_warning_and_can_be_ignored(dim_and_bright, tmp_path, capsys):
     x = dim_and_bright[0][1]
     Image.fromarray(np.dstack([x, x, x, np.where(x > 0, 255, 0).astype("u1")])).save(tmp_path / "cut-out.png")
-    read(tmp_path / "cut-out.png")
-    assert not capsys.readouterr().err
+    load(tmp_path)
+    assert "warning" not in capsys.readouterr().err
     Image.fromarray(np.dstack([x, x, x, x // 2])).save(tmp_path / "a.tif")
-    read(tmp_path / "a.tif")
+    load(tmp_path)
     assert "a.tif has a fourth channel" in (said := capsys.readouterr().err) and "--ignore-alpha" in said
     assert (read(tmp_path / "a.tif", ignore_alpha=True) == x[:, :, None]).all()
 
@@ -202,7 +191,7 @@ def test_a_fourth_channel_gets_a_warning_and_can_be_ignored(dim_and_bright, tmp_
 def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
     imwrite, path = pytest.importorskip("tifffile").imwrite, tmp_path / "a.tif"
     imwrite(path, np.array([[0, 65535]], "u2"), photometric="miniswhite")
-    assert read(path)[0, :, 0].tolist() == [255, 0]
+    assert read(path, pixel_range=(0, 65535))[0, :, 0].tolist() == [255, 0]
     for values, options, named in [
         (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "5 channel"),
         (np.zeros((6, 7), "f8"), {}, "64 bits"),
@@ -213,7 +202,7 @@ def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
         with pytest.raises(UnreadableError, match=named):
             read(path)
     imwrite(path, np.zeros((6, 7, 4), "u1"), photometric="rgb", extrasamples=[0])
-    read(path)
+    load(tmp_path)
     assert "extra channel" in capsys.readouterr().err
 
 
@@ -223,7 +212,7 @@ def test_every_format_of_pillow_is_read_and_every_other_file_is_counted(dim_and_
         Image.fromarray(dim_and_bright[0][1]).convert("RGB").save(tmp_path / f"a.{suffix}", quality=100)
     for name in "a.DNG", "b.dng", "notes.txt", "README":
         (tmp_path / name).touch()
-    images = sources.load(str(tmp_path)).train.images
+    images = load(tmp_path).train.pixels
     assert len(images) == len(suffixes) and abs(images.numpy().astype(int) - dim_and_bright[0][1]).max() < 4
     assert "2 .dng, 1 without a suffix, 1 .txt" in capsys.readouterr().err
 
@@ -232,15 +221,15 @@ def test_compressed_sounds_are_read(tmp_path):
     soundfile, tone = pytest.importorskip("soundfile"), 0.5 * np.sin(np.arange(16000) / 5)
     for name, kind in ("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"):
         soundfile.write(tmp_path / name, tone, 16000, format=kind)
-    split = sources.load(str(tmp_path), config.resolve("cpc")).train
-    loudness = [read_audio(split.path(row), 8000, 2000, 0.5).std() for row in range(len(split))]
+    split = load(tmp_path, config.resolve("cpc")).train
+    loudness = [read_sound(split.read(row), 8000, 2000, 0.5).std() for row in range(len(split))]
     assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
 
 
 def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
     samples = np.linspace(0, 1, 8000 * 1200, dtype="f4")
     pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)
-    split, total, count = sources.everything_in(str(tmp_path), config.resolve("cpc")), 0, 0
+    split, total, count = load(tmp_path, config.resolve("cpc")).train, 0, 0
     tracemalloc.start()
     for (pieces, lengths), _ in plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
         total, count = total + pieces.sum().item(), count + lengths.sum().item()
@@ -253,10 +242,11 @@ def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
 def test_a_thin_strip_is_cut_before_it_is_resized(monkeypatch):
     strip, sizes, resize = np.zeros((1, 30_000, 3), "u1"), [], Image.Image.resize
     strip[:, 14_990:15_010] = 255
+    items = load([strip]).train
     monkeypatch.setattr(
         Image.Image, "resize", lambda self, size, *more: sizes.append(size) or resize(self, size, *more)
     )
-    square = plain_images([Image.fromarray(strip)], config.resolve(recipe="imagenet"), torch.device("cpu"))
+    (square,), _ = next(plain_batches(items, config.resolve(recipe="imagenet"), torch.device("cpu"), 0))
     assert max(max(sizes)) <= 8 * 256 and square.min() > 2  # white
 
 

@@ -12,16 +12,15 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import linear_eval
-from twoview.data import sources
-from twoview.evaluation import classifiers
+from twoview.evaluation import logistic
 from twoview.evaluation.knn import knn_scores
 from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, random_image, run, slow, write_images
+from helpers import COLOURS, call, load, names, random_image, run, slow, write_images
 
 
 def contents(split):
-    return {Path(split.path(row)).read_bytes() for row in range(len(split))}
+    return {Path(split.full_name(row)).read_bytes() for row in range(len(split))}
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
@@ -62,14 +61,14 @@ def test_one_new_file_leaves_the_test_as_it_was(loaded, tmp_path):
     run("simclr", folder, tmp_path / "run")
     random_image(np.random.default_rng(9)).save(folder / "blue" / "00.png")
     call(linear_eval, tmp_path / "run", "--mode", "knn")
-    assert loaded[0].test.files.tolist() == loaded[1].test.files.tolist() and len(loaded[1].train) == 25
+    assert names(loaded[0].test) == names(loaded[1].test) and len(loaded[1].train) == 25
 
 
 @pytest.mark.parametrize("per_class", [3, 10])
 def test_copies_stay_together_and_every_class_is_tested(per_class, tmp_path):
     for file in list(write_images(tmp_path, per_class).rglob("*.png")):
         shutil.copy(file, file.with_stem(file.stem + " (1)"))
-    dataset = sources.load(str(tmp_path))
+    dataset = load(tmp_path)
     assert not contents(dataset.train) & contents(dataset.test)
     assert dataset.test.labels.bincount().tolist() == [2 * round(per_class / 5)] * 3
 
@@ -79,7 +78,7 @@ def test_a_file_that_moves_from_train_to_test_is_left_out(checkpoint, images, tm
     (folder / "train" / "red" / "9.png").rename(folder / "test" / "red" / "9.png")
     call(linear_eval, checkpoint, "--data", folder, "--mode", "knn", "--json")
     said = capsys.readouterr()
-    assert json.loads(said.out)["n_test"] == 15 and "1 files of test that this model has trained on" in said.err
+    assert json.loads(said.out)["n_test"] == 15 and "1 items of test that this model has trained on" in said.err
 
 
 def test_the_monitors_test_files_are_kept_out_of_the_training_data(loaded, tmp_path, capsys):
@@ -90,7 +89,7 @@ def test_the_monitors_test_files_are_kept_out_of_the_training_data(loaded, tmp_p
     run("simclr", photos, tmp_path / "run", "--eval-data", labelled)
     run("simclr", photos, tmp_path / "run", "--resume")
     call(linear_eval, tmp_path / "run", "--data", labelled, "--mode", "knn")
-    trained, monitored, resumed, _, evaluated = loaded
+    monitored, trained, _, resumed, evaluated = loaded
     assert len(trained.train) == 24 and contents(resumed.train) == contents(trained.train)
     assert contents(evaluated.test) == contents(monitored.test) and not contents(evaluated.test) & contents(
         trained.train
@@ -111,8 +110,8 @@ def test_balanced_accuracy_and_the_interval_expose_a_skewed_test_set(checkpoint,
 
 
 def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
-    monkeypatch.setattr(classifiers, "_MAX_COPIED", 0)
-    monkeypatch.setattr(classifiers, "_DECAYS", (1.0,))
+    monkeypatch.setattr(logistic, "_MAX_COPIED", 0)
+    monkeypatch.setattr(logistic, "_DECAYS", (1.0,))
     bank, labels = torch.randn(400_000, 128), torch.arange(400_000) % 2
     with NewTensors() as watch:
         scores = knn_scores(bank[:200], bank, labels, 2, k=1)
@@ -121,7 +120,7 @@ def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
 
     bank, labels = bank[:40_000], (bank[:40_000, 0] > 0).long()
     with NewTensors() as watch:
-        head, _ = classifiers.linear_probe(bank, labels, 2)
+        head, _ = logistic.logistic_regression(bank, labels, 2)
     assert watch.count_over(bank.nbytes / 4) == 0 and accuracy(head(bank), labels) > 95
 
 
@@ -143,8 +142,8 @@ class NewTensors(TorchDispatchMode):
 
 
 def test_the_same_images_in_another_format_get_the_same_split(tmp_path):
-    before = sources.load(str(write_images(tmp_path, 10))).test.images
+    before = load(write_images(tmp_path, 10)).test.pixels
     for file in list(tmp_path.rglob("*.png")):
         Image.open(file).save(file.with_suffix(".tif"))
         file.unlink()
-    assert torch.equal(sources.load(str(tmp_path)).test.images, before)
+    assert torch.equal(load(tmp_path).test.pixels, before)
