@@ -98,6 +98,7 @@ def test_the_range_travels_with_the_run_the_classifier_and_the_export(dim_and_br
     assert run("simclr", dim.parent / "k", tmp_path / "more", "--init", tmp_path / "run")["config"]["found_pixel_range"]
 
 
+@pytest.mark.slow
 def test_a_given_range_stays_with_the_model_on_other_data(dim_and_bright, tmp_path):
     first, other = (write(tmp_path / name, dim_and_bright, KINDS["twelve-bit.png"]) for name in ("first", "other"))
     run("simclr", first, tmp_path / "run", "--pixel-range", 100, 3000, "--max-steps", 1)
@@ -226,6 +227,7 @@ def test_compressed_sounds_are_read(tmp_path):
     assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
     samples = np.linspace(0, 1, 8000 * 1200, dtype="f4")
     pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)

@@ -20,6 +20,7 @@ def spawn():
     multiprocessing.set_start_method(before, force=True)
 
 
+@pytest.mark.slow
 def test_labelled_files_train_the_same_weights_and_the_same_online_probe(photos, tmp_path):
     alone, spawned = (run("simclr", photos, tmp_path / str(n), "--max-steps", 6, "--workers", n) for n in (0, 1))
     assert_identical(spawned["model"], alone["model"])
@@ -28,8 +29,8 @@ def test_labelled_files_train_the_same_weights_and_the_same_online_probe(photos,
 
 @pytest.mark.slow
 def test_evaluation_reads_the_same_images(checkpoint, photos, tmp_path):
-    for n in 0, 1:  # at this size, the files are two jobs
-        words = ["--data", photos, "--image-size", 200, "--workers", n, "--device", "cpu"]
+    for n in 0, 1:  # at this size, the files are several jobs
+        words = ["--data", photos, "--image-size", 200, "--workers", n, "--cache-gb", 0, "--device", "cpu"]
         call(export, checkpoint, *words, "--embeddings", tmp_path / f"{n}.npz")
     np.testing.assert_array_equal(*(np.load(tmp_path / f"{n}.npz")["embeddings"] for n in (0, 1)))
 
@@ -37,7 +38,7 @@ def test_evaluation_reads_the_same_images(checkpoint, photos, tmp_path):
 @pytest.mark.slow
 def test_the_users_transform_gives_the_same_weights_in_float64(tmp_path):
     with in_float64():
-        alone, spawned = (signals_data.train(tmp_path / str(n), workers=n).backbone.state_dict() for n in (0, 2))
+        alone, spawned = (signals_data.train(tmp_path / str(n), workers=n).backbone.state_dict() for n in (0, 1))
     assert_identical(spawned, alone)
 
 

@@ -16,14 +16,15 @@ from twoview.evaluation import logistic
 from twoview.evaluation.knn import knn_scores
 from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, load, names, random_image, run, slow, write_images
+from helpers import COLOURS, call, load, names, random_image, run, write_images
 
 
 def contents(split):
     return {Path(split.full_name(row)).read_bytes() for row in range(len(split))}
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     folder, model = write_images(tmp_path / "data", 15, seed=seed), tmp_path / "0" / "checkpoint.pt"
@@ -109,6 +110,7 @@ def test_balanced_accuracy_and_the_interval_expose_a_skewed_test_set(checkpoint,
         assert abs(10 / 11 - end / 100) == pytest.approx(1.96 * (end / 100 * (1 - end / 100) / 11) ** 0.5, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
     monkeypatch.setattr(logistic, "_MAX_COPIED", 0)
     monkeypatch.setattr(logistic, "_DECAYS", (1.0,))

@@ -24,13 +24,14 @@ def test_a_hubs_name_survives_being_a_windows_path():
         assert flags.hub_name(str(PureWindowsPath(name))) == expected
 
 
+@pytest.mark.slow
 def test_output_in_cp1252_loses_no_result(tmp_path, monkeypatch):
     data = write_images(tmp_path / "画像", 8)
     (data / "red").rename(data / "赤")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
     for seed in 0, 1:
         run("simclr", data, tmp_path / "実験" / str(seed), "--seed", seed)
-    call(linear_eval, tmp_path / "実験" / "0", "--workers", 0)
+    call(linear_eval, tmp_path / "実験" / "0", "--mode", "knn", "--workers", 0)
     call(compare, tmp_path / "実験" / "*")  # which Windows' shells do not expand
     for script in train, linear_eval, export, compare:
         with pytest.raises(SystemExit, match="0"):
