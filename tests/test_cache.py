@@ -234,6 +234,7 @@ def test_a_read_only_cache_still_serves(tmp_path, decodings):
     assert decodings() == 0
 
 
+@pytest.mark.slow
 def test_export_says_where_images_go_and_follows_the_xdg_convention(checkpoint, photos, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("TWOVIEW_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

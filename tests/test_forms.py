@@ -196,6 +196,7 @@ def test_16_bit_files_in_a_list_are_those_of_their_folder(tmp_path):
     assert_identical(of_list.embed(pairs), of_folder.embed(shots.x))
 
 
+@pytest.mark.slow
 def test_large_files_that_differ_in_a_few_bytes_are_told_apart(tmp_path, loaded, evaluate):
     for i in range(10):
         pixels = np.zeros((1024, 1024), "u1")  # 1 MB
@@ -213,7 +214,7 @@ def test_large_files_that_differ_in_a_few_bytes_are_told_apart(tmp_path, loaded,
 
 
 @pytest.mark.parametrize(
-    ("kind", "eval_data"), [("small", None), ("streamed", None), ("streamed", "other"), slow("small", "data")]
+    ("kind", "eval_data"), [("small", None), ("streamed", "other"), slow("streamed", None), slow("small", "data")]
 )
 def test_a_cold_run_opens_a_file_at_most_three_times_and_splits_once(
     kind, eval_data, checkpoint, tmp_path, monkeypatch, loaded

@@ -228,7 +228,8 @@ def test_columns_names_a_tables_own_headings_in_every_command(table, tmp_path, e
     path = table(header="Image Name,target,fold,patient", row="{name},{label},{part},{n}")
     words = ["--columns", "path=Image Name", "label=target", "split=fold", "group="]
     run("simclr", path, tmp_path / "run", "--batch-size", 4, *words)
-    assert evaluate(tmp_path / "run")["n_test"] == evaluate(tmp_path / "run", "--data", path, *words)["n_test"] == 6
+    for more in [], ["--data", path, *words]:
+        assert evaluate(tmp_path / "run", "--mode", "knn", *more)["n_test"] == 6
     call(export, tmp_path / "run", "--embeddings", tmp_path / "e.npz", "--data", path, *words[:2])
     assert len(np.load(tmp_path / "e.npz")["paths"]) == 18
     assert "no column site" in refusal(call, linear_eval, tmp_path / "run", *words[:4], "group=site")
@@ -252,6 +253,7 @@ def test_a_group_stays_on_one_side(heading, tmp_path):
     assert len(tested) == 2 and not trained & tested and set(dataset.test.labels.tolist()) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_table_works_in_every_command(table, tmp_path, capsys):
     path = table()
     run("simclr", path, tmp_path / "run", "--batch-size", 4, "--eval-every", 1)

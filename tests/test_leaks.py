@@ -31,6 +31,7 @@ from helpers import (
     refusal,
     run,
     save_image,
+    slow,
     stop_at,
     write_images,
     write_shots,
@@ -52,6 +53,7 @@ def pixel_knn(dataset):
     return (dataset.train.labels[(test @ train.T).argmax(dim=1)] == dataset.test.labels).float().mean().item()
 
 
+@pytest.mark.slow
 def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
     accuracies, leaky, crossed = [], [], 0
     for seed in range(6):
@@ -65,6 +67,7 @@ def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
     assert crossed <= 2 and abs(np.mean(accuracies) - 0.5) < 0.1 and np.mean(leaky) > 0.7
 
 
+@pytest.mark.slow
 def test_the_validation_split_keeps_shots_together_too(checkpoint, tmp_path, monkeypatch, evaluate):
     write_shots(tmp_path, 0)
     masks, rows = [], logistic.validation_rows
@@ -93,6 +96,7 @@ def test_images_that_all_look_alike_still_get_a_test(tmp_path):
     assert 20 <= len(dataset.test) <= 80 and len(set(dataset.train.clusters)) < 40
 
 
+@pytest.mark.slow
 def test_the_search_in_cells_finds_nearly_all_that_an_exact_search_does(tmp_path):
     write_shots(tmp_path, 0, n_objects=300, n_shots=2)
     items = Reader(cache=Cache(0)).read(tmp_path)
@@ -126,6 +130,7 @@ def test_a_test_split_of_nothing_but_copies_is_refused(checkpoint, tmp_path):
     assert "every test item" in refusal(call, linear_eval, checkpoint, "--data", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_group_is_its_name_wherever_the_table_lies(checkpoint, tmp_path, loaded, evaluate):
     for month, label in ("jan", 4), ("feb", 5):  # other images altogether, of the same groups
         rows = [(f"{i // 2}-{month}{i}.png", i // 2 % 2, f"patient {i // 2}") for i in range(60)]
@@ -137,7 +142,7 @@ def test_a_group_is_its_name_wherever_the_table_lies(checkpoint, tmp_path, loade
     assert len(loaded[1].test) and not objects(loaded[1].test) & objects(loaded[0].train)
 
 
-@pytest.mark.parametrize("listed", ["all, some unlabelled", "the labelled alone"])
+@pytest.mark.parametrize("listed", [slow("all, some unlabelled"), "the labelled alone"])
 def test_pre_training_leaves_out_every_shot_of_the_monitors_test_objects(listed, tmp_path, loaded):
     rows = write_shots(tmp_path / "shots", 0, n_objects=20)
     rows = [(file, label * (int(file[-5]) < 2), group) for file, label, group in rows]
@@ -160,6 +165,7 @@ def test_init_leaves_out_the_test_files_of_the_run_that_it_starts_from(images, t
     assert len(loaded[1].train) == 63 - len(loaded[0].test) and not ids(loaded[1].train) & ids(loaded[0].test)
 
 
+@pytest.mark.slow
 def test_init_leaves_out_its_test_files_though_new_groups_tie_them_to_training_files(tmp_path, loaded):
     rows = [(f"{i}.png", i % 2, i // 10) for i in range(40)]
     for (file, *_), pixels in zip(rows, garments(5), strict=False):

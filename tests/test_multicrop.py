@@ -16,7 +16,7 @@ from models import build_method
 from twoview.data.loader import TrainingBatches
 from twoview.training import settings
 
-from helpers import VIEW_METHODS, assert_identical, flags, in_float64, load, refusal, run, stop_at, sweep
+from helpers import VIEW_METHODS, assert_identical, flags, in_float64, load, refusal, run, stop_at
 
 CROPS = ["--views", 3, "--local-views", 2, "--local-size", 12]
 
@@ -89,7 +89,8 @@ def test_moco_enqueues_global_views_alone():
     torch.testing.assert_close(model.queue, torch.cat([before.queue[8:], *map(before.key_encoder, views[1::-1])]))
 
 
-@pytest.mark.parametrize("method", sweep(["moco", "dino", "lejepa"]))
+@pytest.mark.parametrize("method", ["moco", "dino", "lejepa"])
+@pytest.mark.slow
 def test_a_streamed_multi_crop_run_resumes_exactly_and_draws_all_its_views(method, photos, tmp_path):
     words = [*CROPS, "--micro-batch-size", 16, "--max-steps", 4, "--resume"]
     unbroken = run(method, photos, tmp_path / "unbroken", *words)

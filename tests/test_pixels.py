@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 import zlib
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -25,7 +26,7 @@ from twoview.data.loader import plain_batches
 from twoview.data.survey import find_pixel_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import call, flags, garments, load, random_image, refusal, run, save_image
+from helpers import call, flags, garments, load, names, random_image, refusal, run, save_image
 
 KINDS = {
     "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
@@ -56,9 +57,11 @@ def read(path, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_of_high_bit_depth_have_the_contrast_of_their_8_bit_copies(kind, dim_and_bright, tmp_path, capsys):
-    clean = load(write(tmp_path / "clean", dim_and_bright))
     wide = load(write(tmp_path / "wide", dim_and_bright, KINDS[kind], kind[-3:]))
-    assert torch.equal(wide.train.pixels, clean.train.pixels) and torch.equal(wide.test.pixels, clean.test.pixels)
+    for items in wide.train, wide.test:
+        clean = np.stack([dim_and_bright[int(Path(name).stem)][1] for name in names(items)])
+        assert (items.pixels.numpy() == clean[:, None]).all()
+    assert (len(wide.train), len(wide.test)) == (48, 12)
     assert "warning" not in capsys.readouterr().err
 
 
@@ -260,6 +263,7 @@ def test_views_reach_the_ends_of_a_long_image():
     assert (views[:, 0].amax(dim=(1, 2)) > 0).sum() > 5 and (views[:, 2].amax(dim=(1, 2)) > 0).sum() > 5
 
 
+@pytest.mark.slow
 def test_eval_whole_sees_a_class_at_the_edge_of_tall_images(checkpoint, tmp_path, capsys):
     rng = np.random.default_rng(0)
     for label, end in ("top", slice(15)), ("bottom", slice(-15, None)):
@@ -277,6 +281,7 @@ def test_eval_whole_sees_a_class_at_the_edge_of_tall_images(checkpoint, tmp_path
     assert twoview.load(tmp_path / "c.pt").predict(sorted(tmp_path.glob("tall/*/0.png"))) == ["bottom", "top"]
 
 
+@pytest.mark.slow
 def test_a_run_on_tall_images_evaluates_them_whole(tmp_path, evaluate):
     rng = np.random.default_rng(0)
     for i in range(40):

@@ -16,16 +16,19 @@ from twoview.evaluation import logistic
 from twoview.evaluation.knn import knn_scores
 from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, load, names, random_image, run, write_images
+from helpers import COLOURS, call, load, names, random_image, run, slow, write_images
 
 
 def contents(split):
     return {Path(split.full_name(row)).read_bytes() for row in range(len(split))}
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.slow
-def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path):
+@pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
+def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path, monkeypatch):
+    def unfitted(vectors, labels, n_classes, *more, **named):  # the fit has no say in the split, and takes long
+        return torch.nn.Linear(vectors.shape[1], n_classes), 1.0
+
+    monkeypatch.setattr(linear_eval, "logistic_regression", unfitted)
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     folder, model = write_images(tmp_path / "data", 15, seed=seed), tmp_path / "0" / "checkpoint.pt"
     run("simclr", folder, model.parent, "--max-steps", 1, "--batch-size", 4)
