@@ -14,7 +14,7 @@ import linear_eval
 import losses
 import train
 from twoview import tables
-from twoview.runs import comparison, report
+from twoview.training import comparison, report
 
 from helpers import call, flags, metrics, random_image, refusal, run, stop_at, write_images
 

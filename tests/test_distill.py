@@ -1,13 +1,16 @@
 """--teacher, and the cache of frozen features that it shares with evaluation and export."""
 
+import itertools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 import config
@@ -16,9 +19,10 @@ import linear_eval
 import models
 import train
 import twoview
-from twoview.data import sources
-from twoview.data.cache import ImageCache
-from twoview.evaluation import feature_cache, features, verdict
+from twoview.data import cache
+from twoview.data.readers import Reader
+from twoview.evaluation import features, verdict
+from twoview.weights import loading
 
 import signals_data
 from helpers import (
@@ -26,9 +30,12 @@ from helpers import (
     call,
     flags,
     garments,
+    load,
+    names,
     random_image,
     refusal,
     run,
+    save_image,
     slow,
     stop_at,
     write_images,
@@ -43,13 +50,13 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each image that goes through a frozen network."""
-    sizes, work = [], feature_cache._in_stretches
+    sizes, plain_batches = [], features.plain_batches
 
-    def counting(backbone, split, c, *more):
-        sizes.extend([c.eval_size] * len(split))
-        return work(backbone, split, c, *more)
+    def counting(items, c, *more):
+        sizes.extend([c.eval_size] * len(items))
+        return plain_batches(items, c, *more)
 
-    monkeypatch.setattr(feature_cache, "_in_stretches", counting)
+    monkeypatch.setattr(features, "plain_batches", counting)
     return sizes
 
 
@@ -88,7 +95,7 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     np.testing.assert_allclose(targets, twoview.load(teacher).embed(photos / "train"), atol=1e-5)
     said, facts = capsys.readouterr().out, json.loads((tmp_path / "unbroken" / "verdict.json").read_text())
     assert list(facts["images_per_second"]) == [
-        "the starting weights at 32 px",
+        "the initial weights at 32 px",
         "the student at 32 px",
         "the teacher at 40 px",
     ]
@@ -106,15 +113,44 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     assert_identical(torch.load(tmp_path / "broken" / "checkpoint.pt")["model"], unbroken["model"])
 
 
+def test_the_teacher_is_built_once_to_train_and_at_most_once_more_for_the_verdict(
+    checkpoint, images, tmp_path, monkeypatch
+):
+    sizes, build = [], loading.build_backbone
+    monkeypatch.setattr(loading, "build_backbone", lambda *given: sizes.append(given[-1]) or build(*given))
+    words = ["--teacher", checkpoint, "--teacher-size", 20, "--max-steps", 2]
+    with stop_at(1), pytest.raises(SystemExit):
+        run("distill", images, tmp_path / "run", *words)
+    assert sizes == [20]
+    run("distill", images, tmp_path / "run", *words, "--resume")
+    assert sizes.count(20) <= 2 and (tmp_path / "run" / "verdict.json").exists()
+
+
+def test_the_teacher_sees_long_images_whole_as_evaluation_does(checkpoint, tmp_path, loaded, capsys):
+    """The class is a red patch at one end, which a central crop leaves out."""
+    rng = np.random.default_rng(0)
+    for i in range(40):
+        pixels = np.array(random_image(rng, size=(128, 32)))
+        if i % 2:
+            pixels[:, :32] = 255, 0, 0
+        save_image(tmp_path / "data" / ["plain", "marked"][i % 2] / f"{i}.png", pixels)
+    run("distill", tmp_path / "data", tmp_path / "run", "--teacher", checkpoint, "--max-steps", 1)
+    assert "sees them whole" in capsys.readouterr().err
+    targets, items = torch.load(tmp_path / "run" / "targets.pt")["features"], loaded[0].train
+    squeezed = [Image.open(items.read(row)).resize((32, 32), Image.Resampling.BILINEAR) for row in range(len(items))]
+    np.testing.assert_allclose(targets, twoview.load(checkpoint).embed(squeezed), atol=1e-5)
+    np.testing.assert_allclose(targets, twoview.load(tmp_path / "run" / "teacher.pt").embed(squeezed), atol=1e-5)
+
+
 def test_a_student_is_never_tested_on_what_its_teacher_trained_on(tmp_path, loaded):
     data = write_images(tmp_path / "data", 15)
     run("simclr", data, tmp_path / "teacher", "--holdout", 0.1, "--max-steps", 1)
     run("distill", data, tmp_path / "student", "--teacher", tmp_path / "teacher", "--holdout", 0.5, "--max-steps", 1)
-    assert loaded[1].test.files.tolist() == loaded[0].test.files.tolist()
+    assert names(loaded[1].test) == names(loaded[0].test) != []
 
 
 @pytest.mark.slow
-def test_an_own_network_and_transform_can_be_taught(checkpoint, tmp_path):
+def test_a_custom_network_and_transform_can_be_taught(checkpoint, tmp_path):
     network = nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 8))
     data = torch.from_numpy(np.concatenate([garments(1)[:20], garments(8)[:20]])) / 255, np.repeat([0, 1], 20)
     twoview.pretrain(
@@ -136,18 +172,19 @@ class Pixels(nn.Module):
 
 @pytest.mark.parametrize(("student", "use"), [(2, "teacher.pt"), slow(14, "checkpoint.pt")])
 def test_the_verdict_names_the_teacher_only_if_it_is_clearly_better(student, use, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(verdict, "_images_per_second", lambda candidate, split: 1000 / candidate.config.eval_size)
+    work = []  # the clock counts pixels, so the teacher is the slowest on any machine
+    monkeypatch.setattr(verdict, "time", SimpleNamespace(perf_counter=lambda: sum(work) / 1e6))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "classifier.pt").touch()
-    sample = sources.load("sample").map(lambda split: split[:300])
+    sample = load("sample").map(lambda split: split[:300])
 
     def candidate(name, side, size):
-        return verdict.Candidate(
-            name, Pixels(side), config.resolve(eval_size=size, eval_resize=size), tmp_path / f"{name}.pt"
-        )
+        (network := Pixels(side)).register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].numel()))
+        c = config.resolve(eval_size=size, eval_resize=size)
+        return verdict.Candidate(name, network, c, tmp_path / f"{name}.pt")
 
     starts = [candidate("initial", 1, 14), candidate("original", 2, 28)]
-    verdict.give(starts, candidate("checkpoint", student, 14), sample, None, 0, candidate("teacher", 14, 56))
+    verdict.weigh(starts, candidate("checkpoint", student, 14), sample, None, 0, candidate("teacher", 14, 56))
     facts = json.loads((tmp_path / "verdict.json").read_text())
     assert facts["use"] == use and facts.get("try_image_size") == (28 if use == "teacher.pt" else None)
     assert re.search(f"{use} .*--save classifier-2.pt", capsys.readouterr().out)
@@ -165,7 +202,8 @@ def test_mistakes(checkpoint, images, tmp_path):
 
 def frozen(backbone, folder, cache_gb=1, **settings):
     c = config.resolve(**settings)
-    return features.embed_frozen(backbone, sources.everything_in(str(folder), c, cache_gb), c, workers=0)[0]
+    items = Reader(c, cache.Cache(cache_gb)).read(folder)
+    return features.embed_frozen(backbone, items, c, workers=0)[0]
 
 
 def test_cached_features_are_those_without_a_cache_and_are_never_stale(checkpoint, photos, passes, tmp_path):
@@ -195,7 +233,9 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
 ):
     backbone = twoview.load(checkpoint).backbone
     expected, batches = frozen(backbone, photos, cache_gb=0), []
-    monkeypatch.setattr(feature_cache, "_KEEP_EVERY", -1)
+    Reader().read(photos)
+    records = list((tmp_path / "cache").rglob("*.pixels"))
+    monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=itertools.count(step=3600).__next__))
     hook = backbone.register_forward_pre_hook(
         lambda *_: batches.append(1 / (2 - len(batches)))
     )  # the pattern, and a batch
@@ -207,8 +247,8 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     assert len(passes) == 63 - 32
 
     entries = list((tmp_path / "cache" / "decoded").glob("*/*.pixels"))
+    entries = [entry for entry in entries if entry not in records]
     entries[0].write_bytes(entries[0].read_bytes()[:-4] + b"oops")
     assert_identical(frozen(backbone, photos), expected)
-    ImageCache(1e-5).make_room()
     assert_identical(frozen(backbone, photos, cache_gb=1e-5), expected)
     assert len(entries) == 2 and not any(entry.exists() for entry in entries)

@@ -13,11 +13,10 @@ from PIL import Image
 import export
 import linear_eval
 import twoview
-from twoview.data.dataset import Split
-from twoview.evaluation import classifiers, summary
+from twoview.evaluation import scoring, summary
 from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import accuracy
-from twoview.weights.saved import open_ours
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 
@@ -40,7 +39,7 @@ def test_knn_matches_a_loop():
 
 def test_the_scores_of_a_small_case():
     scores, labels = torch.arange(7.0).repeat(5, 1), torch.tensor([6, 6, 5, 2, 1])
-    result = linear_eval.score(scores, Split(labels), list("abcdefg"))
+    result = scoring.accuracies(scores, labels, list("abcdefg"), None)
     assert (result["top1"], result["top5"], result["balanced"]) == (40, 80, 25)
     assert result["n_per_class"] == {"b": 1, "c": 1, "f": 1, "g": 2}
     assert result["per_class"] == {"b": 0, "c": 0, "f": 0, "g": 100}
@@ -48,7 +47,7 @@ def test_the_scores_of_a_small_case():
 
 def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
     (x, labels), (test, test_labels) = blobs(900), blobs(3000)
-    heads = {scale: classifiers.linear_probe(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
+    heads = {scale: logistic_regression(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
     plain, *scaled = (accuracy(head(test * scale), test_labels) for scale, head in heads.items())
     assert scaled == pytest.approx([plain, plain], abs=0.1)
     assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
@@ -79,7 +78,7 @@ def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkp
     evaluate(checkpoint, "--save", tmp_path / "probe.pt")
     evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 1, "--lr", 1e-3)
     paths = checkpoint, tmp_path / "probe.pt", tmp_path / "tuned.pt"
-    before, probed, tuned = (open_ours(path).tensors for path in paths)
+    before, probed, tuned = (twoview.load(path).backbone.state_dict() for path in paths)
     assert_identical(probed, before)
     assert not any(torch.equal(tuned[name], before[name]) for name in before)
 
@@ -189,3 +188,11 @@ def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoi
     )
     assert "not finite" in refusal(twoview.load(tmp_path / "diverged.pt").embed, images / "test")
     assert [path.name for path in tmp_path.iterdir()] == ["diverged.pt"]
+
+
+def test_fine_tuning_on_few_labels_says_how_long_it_really_trains(checkpoint, capsys):
+    """Each of two folds has one batch of labels, so an epoch is stretched to 20 passes."""
+    words = ["--mode", "finetune", "--epochs", 1, "--lr", 1e-3, "--folds", 2, "--image-size", 8, "--workers", 0]
+    call(linear_eval, checkpoint, *words)
+    (line,) = re.findall("Training for .*", capsys.readouterr().err)
+    assert re.search(r"20 steps, or 20 passes over the labels, 2 times over, takes about \d+ (seconds|minutes)", line)

@@ -12,10 +12,12 @@ from PIL import Image
 
 import export
 import linear_eval
+import train
 import twoview
-from twoview.data.dataset import fold_numbers
-from twoview.evaluation import classifiers, labelling
+from twoview.data.sampling import fold_numbers
+from twoview.evaluation import labelling
 from twoview.evaluation.calibration import calibrate_, calibration_error
+from twoview.evaluation.logistic import logistic_regression
 
 from helpers import call, garments, refusal, save_image, slow, write_shots, write_table
 
@@ -35,8 +37,8 @@ def test_each_choice_adds_the_most_coverage(n_labelled):
     assert labelling.choose(x[:70], x[70:], 12).tolist() == chosen[n_labelled:]
 
 
-def test_a_sample_stands_for_many_images(monkeypatch):
-    monkeypatch.setattr(labelling, "_POOL", 200)
+@pytest.mark.slow
+def test_a_sample_stands_for_many_images():
     cluster = torch.arange(200_000) // 25_000
     chosen = labelling.choose(torch.eye(8)[cluster] + torch.randn(200_000, 8) / 10, torch.zeros(0, 8), 8)
     assert sorted(cluster[chosen].tolist()) == list(range(8))
@@ -97,6 +99,15 @@ def test_a_tables_groups_and_split_are_kept_and_its_test_files_are_never_chosen(
         for row in read(tmp_path / "out.csv")
     ]
     assert sorted(written) == rows and {row[2] for row in written[:40]} == {"train"}
+
+
+def test_masks_beside_the_images_are_refused_and_never_offered_for_labelling(checkpoint, images, tmp_path):
+    folder = shutil.copytree(images / "train" / "red", tmp_path / "scans")
+    for i in range(16):
+        save_image(folder / f"{i}_mask.png", 255 * np.tri(32, k=i, dtype="u1"))
+    said = refusal(call, export, checkpoint, "--to-label", 3, tmp_path / "labels.csv", "--data", folder, "--workers", 0)
+    assert "look like masks" in said and said == refusal(call, train, "--data", folder, "--out", tmp_path / "run")
+    assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_folds_are_whole_groups_and_share_out_each_class():
@@ -169,7 +180,7 @@ def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, dr
             + 2.5 * F.one_hot(labels, 30)
             + 3 * torch.randn(len(labels), 5) @ torch.randn(5, 30)
         )
-        both = [classifiers.linear_probe(x[:n], labels[:n], 4, calibrated=each)[0](x[n:]) for each in (False, True)]
+        both = [logistic_regression(x[:n], labels[:n], 4, calibrated=each)[0](x[n:]) for each in (False, True)]
         assert torch.equal(both[0].argmax(dim=1), both[1].argmax(dim=1))
         errors.append([calibration_error(scores, labels[n:]) for scores in both])
     plain, calibrated = np.mean(errors, axis=0)

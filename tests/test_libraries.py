@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms.functional import pil_to_tensor
 
 import export
 import linear_eval
@@ -13,12 +14,14 @@ import train
 import twoview
 from config import Config
 from networks import build_backbone
-from twoview.data.plain import plain_images
-from twoview.evaluation import classifiers
-from twoview.runs import settings
+from twoview.data.items import table_of_pixels
+from twoview.data.loader import plain_batches
+from twoview.evaluation.heads import finetune_lrs
+from twoview.training import settings
 from twoview.weights.preprocessing import measure_preprocessing
 
 from helpers import adapt, call, random_image, refusal, slow
+from signals_data import SMALL
 
 VIT = dict(
     hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, image_size=32, patch_size=8
@@ -77,7 +80,8 @@ def test_timms_crop_modes_are_followed_or_refused(mode, timm):
     if mode == "border":
         assert "cannot follow" in refusal(measure_preprocessing, "it", prepare)
         return
-    ours = plain_images([PHOTO], Config(**measure_preprocessing("it", prepare)[0]), torch.device("cpu"))
+    items = table_of_pixels(pil_to_tensor(PHOTO)[None], torch.zeros(1))
+    (ours,), _ = next(plain_batches(items, Config(**measure_preprocessing("it", prepare)[0]), torch.device("cpu"), 0))
     torch.testing.assert_close(ours[0], prepare(PHOTO), atol=1e-4, rtol=0)
 
 
@@ -119,12 +123,40 @@ def test_the_default_size_is_one_that_the_network_takes(t, images, tmp_path):
 @pytest.mark.parametrize(("method", "name"), [("byol", "target"), ("dino", "teacher")])
 def test_a_momentum_encoder_has_no_drop_path_and_a_vit_gets_small_learning_rates(method, name, t, tmp_path):
     t.Dinov2Config(**VIT, drop_path_rate=0.5, attention_probs_dropout_prob=0.5).save_pretrained(tmp_path)
-    model = train.build(settings.resolve(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
+    model = (
+        train.build(settings.of_recipe(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
+    )
     x, slow_encoder = torch.randn(8, 3, 24, 24), getattr(model, name)
     assert torch.equal(slow_encoder(x), slow_encoder(x)) and not torch.equal(model.encoder(x), model.encoder(x))
     assert all(layer.training for layer in slow_encoder.modules() if isinstance(layer, nn.BatchNorm1d))
-    assert (
-        min(classifiers.finetune_lrs(model.encoder.backbone))
-        < 1e-5
-        < min(classifiers.finetune_lrs(build_backbone("quick")))
-    )
+    assert min(finetune_lrs(model.encoder.backbone)) < 1e-5 < min(finetune_lrs(build_backbone("quick")))
+
+
+class Pooled(nn.Module):
+    """A transformers network as a backbone, which must return a tensor."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).pooler_output
+
+
+@pytest.mark.parametrize("recipe", [None, "adapt"])
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_a_librarys_module_keeps_its_mean_and_std_and_is_adapted_if_asked(library, recipe, images, tmp_path, capsys):
+    theirs = pytest.importorskip(library)
+    if library == "timm":
+        module = theirs.create_model("test_vit", num_classes=0, img_size=32)
+    else:
+        module = Pooled(theirs.Dinov2Model(theirs.Dinov2Config(**VIT)))
+    settings = SMALL | dict(recipe=recipe, image_size=32, max_steps=1)
+    model, said = twoview.pretrain(images, backbone=module, out=tmp_path, **settings), capsys.readouterr()
+    assert "random" not in said.err
+    assert ("as from scratch" in said.err) == ('init="timm:NAME"' in said.err) == (recipe is None)
+    assert ("Verdict: " in said.out) == (tmp_path / "verdict.json").exists() == (recipe == "adapt")
+    if library == "timm":  # whose mean and std are 0.5, unlike ImageNet's
+        image = PHOTO.resize((32, 32))
+        expected = model.backbone((pil_to_tensor(image)[None] / 255 - 0.5) / 0.5)
+        np.testing.assert_allclose(model.embed(image), expected, atol=1e-5)

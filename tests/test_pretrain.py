@@ -23,10 +23,6 @@ import models
 import train
 import twoview
 from recipes import RECIPES
-from twoview.data.cache import ImageCache
-from twoview.data.identity import identify
-from twoview.data.images import DecodeOptions
-from twoview.data.items import Items
 from twoview.evaluation import task
 from utils import UserError
 
@@ -38,6 +34,7 @@ from helpers import (
     call,
     garments,
     in_float64,
+    load,
     metrics,
     random_image,
     refusal,
@@ -106,7 +103,7 @@ def test_images_in_any_form_give_the_weights_that_their_files_give(kind, request
 
 
 @pytest.mark.parametrize("method", sweep(VIEW_METHODS))
-def test_own_data_is_stopped_by_ctrl_c_and_resumes_exactly(method, tmp_path):
+def test_custom_data_is_stopped_by_ctrl_c_and_resumes_exactly(method, tmp_path):
     more = dict(micro_batch_size=8) if method == "byol" else {}
     unbroken = signals_data.train(tmp_path / "a", method, **more)
     with stop_at(2, signal.SIGINT):
@@ -193,7 +190,7 @@ def test_every_view_has_its_own_random_numbers(tmp_path):
     assert all(len(set(numbers)) >= 2 * 4 * 16 * 2 for numbers in zip(*drawn, strict=True))
 
 
-def test_embedding_and_evaluating_an_own_network(tmp_path):
+def test_embedding_and_evaluating_a_custom_network(tmp_path):
     data = Signals()
     model = signals_data.train(tmp_path, eval_every=1, eval_transform=lambda x: 2 * x)
     x = torch.from_numpy(data.x).float()
@@ -297,7 +294,7 @@ def test_a_method_gets_training_labels_alone_and_is_never_tested_on_those(tmp_pa
     assert torch.equal(rows.unique()[items], rows)
 
     tested, embed = [], task.embed_checked
-    monkeypatch.setattr(task, "embed_checked", lambda *given: tested.append(given[1].rows) or embed(*given))
+    monkeypatch.setattr(task, "embed_checked", lambda *given: tested.append(given[1].index) or embed(*given))
     twoview.evaluate(model, data[::-1], workers=0)
     assert set(59 - tested[-1]) == set(range(60)) - set(rows.tolist())
     with pytest.raises(UserError, match="too few"):
@@ -382,17 +379,66 @@ def test_features_after_the_head_and_the_logging_interval(tmp_path, monkeypatch)
     monkeypatch.setattr(task, "embed_checked", lambda *given: embedded.append(embed(*given)) or embedded[-1])
     assert twoview.evaluate(model, Signals(), features="projection", workers=0)["features"] == "projection"
     head = {name: x for name, x in weights(model).items() if name.startswith("teacher.head.")}
-    features = torch.from_numpy(model.embed(Signals().x[embedded[0].split.rows]))
+    features = torch.from_numpy(model.embed(Signals().x[embedded[0].items.index]))
     torch.testing.assert_close(embedded[0].vectors, nn.functional.linear(features, *head.values()))
 
 
 def test_a_path_has_the_identity_that_its_file_has(tmp_path):
     large = save_image(tmp_path / "large.jpg", np.array(random_image(np.random.default_rng(0), size=(600, 520))))
-    np.save(other := tmp_path / "signal.npy", np.ones(3))
-    ours = Items([large, other]).survey(workers=0).records
-    for record, path, options in (ours[0], large, DecodeOptions()), (ours[1], other, None):
-        assert record.tobytes() == identify([str(path)], options, ImageCache(0), 0).tobytes()
+    assert load([large]).train.records["id"].tolist() == load(tmp_path).train.records["id"].tolist()
 
 
 def test_tiny_values_are_no_copies_of_each_other():
-    assert len(set(Items(torch.rand(5, 8, 8) / 1e9).survey(workers=0).records["pixels"])) == 5
+    assert len(set(load(torch.rand(5, 8, 8) / 1e9).train.records["id"])) == 5
+
+
+def test_views_that_are_not_square_set_the_shape_of_the_evaluation_input(photos, tmp_path):
+    finish = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
+    transform = v2.Compose([v2.RandomResizedCrop((64, 32)), *finish])
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 64 * 32, 8))  # like a ViT, it takes one shape
+    model = twoview.pretrain(photos, backbone=network, transform=transform, out=tmp_path, **SMALL)
+    image = Image.open(path := photos / "test" / "red" / "0.png")
+    expected = model.backbone(v2.Compose([*finish, v2.Resize((64, 32))])(image)[None])
+    for each in model, twoview.load(tmp_path, backbone=network):
+        np.testing.assert_allclose(each.embed([image, path]), expected.expand(2, -1), atol=1e-5)
+    assert twoview.evaluate(model, mode="knn", workers=0)["top1"] > 80
+
+
+@pytest.mark.parametrize(("keyword", "fix"), [("teacher", "teacher_arch"), ("init", "backbone="), (None, "backbone=")])
+def test_a_module_in_place_of_saved_weights_is_refused_with_the_fix(keyword, fix, images, tmp_path):
+    with pytest.raises(UserError, match=fix):
+        if keyword:
+            twoview.pretrain(images, out=tmp_path / "run", **SMALL, **{keyword: Network()})
+        else:
+            twoview.load(Network())
+    assert not (tmp_path / "run").exists()
+
+
+def test_evaluate_runs_the_models_backbone_whatever_becomes_of_the_callers_module(tmp_path):
+    module = nn.Sequential(Network(), nn.ReLU())
+    model = signals_data.train(tmp_path, backbone=module)
+    before = twoview.evaluate(model, Signals(), workers=0)
+    module[1] = nn.Threshold(1e9, 0)  # which leaves no features
+    assert twoview.evaluate(model, Signals(), workers=0) == before and before["top1"] > 80
+    model.backbone[1] = module[1]
+    assert twoview.evaluate(model, Signals(), workers=0)["balanced"] == pytest.approx(100 / 3)
+
+
+def test_a_pixel_range_may_begin_below_zero(tmp_path):
+    """-1024 to 3071 is the usual range of CT."""
+    images, labels = bags_and_boots(10)
+    scans = (images / 255 * 4095 - 1024).astype(np.float32)
+    model = twoview.pretrain(scans, pixel_range=(-1024.0, 3071.0), out=tmp_path, **SMALL | dict(max_steps=1))
+    assert model.config.pixel_range == (-1024, 3071)
+    np.testing.assert_allclose(model.embed(scans), model.embed(images), atol=1e-5)
+    assert twoview.evaluate(model, (scans, labels), mode="knn", pixel_range=(-1024.0, 3071.0), workers=0)["n_test"] == 4
+
+
+def test_each_call_reports_the_files_that_are_broken_then(photos, tmp_path, capsys):
+    folder = shutil.copytree(photos / "train" / "red", tmp_path / "data")
+    content, settings = (folder / "3.png").read_bytes(), SMALL | dict(recipe="quick", max_steps=1)
+    for number, is_broken in enumerate([True, False, True]):
+        (folder / "3.png").write_bytes(content[:50] if is_broken else content)
+        twoview.pretrain(folder, out=tmp_path / str(number), **settings)
+        said = capsys.readouterr()
+        assert ("3.png" in said.err) == ("1 unreadable files were skipped" in said.out) == is_broken

@@ -21,9 +21,7 @@ import networks
 import train
 import twoview
 from config import Schedule
-from twoview import optim
-from twoview.runs import settings
-from twoview.weights.saved import open_ours
+from twoview.training import settings
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
@@ -99,7 +97,7 @@ def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_bl
     """test_step.py holds every method's row to what it trains and what it freezes."""
     saved = adapt(method, images, tmp_path, "--init", resnet_file, "--image-size", 32, "--max-steps", 2)
     assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
-    start, end = under("", resnets[0]), open_ours(tmp_path / "checkpoint.pt").tensors
+    start, end = under("", resnets[0]), twoview.load(tmp_path, device="cpu").backbone.state_dict()
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert "layer4.1.conv2.weight" in changed
     assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
@@ -259,7 +257,7 @@ def test_sizes_and_names_that_a_library_lacks_are_refused(images, tmp_path):
 def test_position_embeddings_and_tokens_get_no_decay_and_every_trained_parameter_a_gradient(exclude, hf_folder):
     pytest.importorskip("timm")
     for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", {"cls_token", "position_embeddings"}):
-        c = settings.resolve(arch=arch, spare_norm_and_bias=exclude)
+        c = settings.of_recipe(arch=arch, spare_norm_and_bias=exclude)
         model, optimizer, _ = train.build(c, CPU, "fp32")
         excluded = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
         assert {key.split(".")[-1] for key, p in model.named_parameters() if p in excluded and p.ndim > 1} == names
@@ -275,8 +273,10 @@ def test_grouped_batch_norm_keeps_the_activation_that_timm_puts_inside_its_norm(
 
 
 def test_the_backbone_has_its_own_learning_rate():
-    model, optimizer, _ = train.build(config.resolve(backbone_lr_scale=0.1), CPU, "fp32")
-    optim.set_learning_rate(optimizer, 2.0)
+    c = config.resolve(backbone_lr_scale=0.1)
+    model, optimizer, scaler = train.build(c, CPU, "fp32")
+    batch = 0, list(torch.randn(2, 4, 3, 24, 24)), torch.arange(4), torch.arange(4)
+    ((_, lr),) = train.training_loop(model, optimizer, scaler, [batch], c, Schedule(1, 1, 0), "fp32")
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
-    assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.2}
-    assert {rates[p] for p in model.encoder.head.parameters()} == {2.0}
+    assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.1 * lr}
+    assert {rates[p] for p in model.encoder.head.parameters()} == {lr} and lr > 0

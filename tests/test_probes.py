@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,10 +14,10 @@ from torch import nn
 import config
 import linear_eval
 from models import build_method
-from twoview.data import sources
 from twoview.data.loader import TrainingBatches
-from twoview.evaluation import classifiers, features
-from twoview.runs.probe import OnlineProbe
+from twoview.evaluation import features
+from twoview.evaluation.task import load_task
+from twoview.training.probe import OnlineProbe
 
 from helpers import assert_identical, call, metrics, refusal, run, stop_at, sweep
 
@@ -61,12 +62,11 @@ class MeanColour(nn.Module):
         return x.mean(dim=(2, 3)) * self.scale
 
 
-def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(images, monkeypatch):
-    split, c, calibrated_on = sources.load(str(images)).train, config.resolve(), []
-    monkeypatch.setattr(
-        classifiers, "calibrate_", lambda head, scores, labels: calibrated_on.append(len(labels)) or head
-    )
-    head, lr = classifiers.sgd_probe(MeanColour(), split, 3, c, epochs=6, lrs=[1e-7, 0.5])
+def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(checkpoint, monkeypatch):
+    task = load_task(linear_eval.build_parser().parse_args([str(checkpoint), "--workers=0", "--device=cpu"]))
+    split, calibrated_on = task.data.train, []
+    monkeypatch.setattr(linear_eval, "calibrate_", lambda head, _, labels: calibrated_on.append(len(labels)) or head)
+    head, lr = linear_eval.linear_probe(replace(task, backbone=MeanColour()), split, epochs=6, lrs=[1e-7, 0.5])
 
     views = config.resolve(batch_size=48, image_size=32, min_crop=0.08, jitter_prob=0.0, gray_prob=0.0)
     alone = nn.Linear(3, 3)
@@ -92,7 +92,7 @@ def test_the_sgd_probe_keeps_no_training_features_and_makes_a_classifier(checkpo
         monkeypatch.setattr(features, name, counting)
     call(linear_eval, checkpoint, "--mode", "sgd", "--epochs", 10, "--json", "--save", tmp_path / "classifier.pt")
     result = json.loads(capsys.readouterr().out)
-    assert result["top1"] > 90 and result["chosen"]["lr"] in classifiers.SGD_LRS and sizes == [9, 15]
+    assert result["top1"] > 90 and result["chosen"]["lr"] in linear_eval.PROBE_LRS and sizes == [9, 15]
     assert torch.load(tmp_path / "classifier.pt")["head"]["weight"].shape == (3, 256)
 
 
@@ -124,4 +124,4 @@ def test_each_evaluation_is_saved_in_its_run_and_nowhere_else(images, tmp_path, 
 
 def test_the_sgd_probe_flips_unless_the_user_turned_flips_off():
     of_dim, of_the_user = config.resolve("dim", "cifar"), config.resolve(flip_prob=0.0)
-    assert [classifiers._crops_and_flips(c, 8, 0.5).flip_prob for c in (of_dim, of_the_user)] == [0.5, 0]
+    assert [linear_eval.crop_and_flip(c, 0.5).flip_prob for c in (of_dim, of_the_user)] == [0.5, 0]

@@ -14,13 +14,11 @@ import linear_eval
 import networks
 import train
 import twoview
-from twoview.data import sources
-from twoview.data.dataset import Split
-from twoview.evaluation import verdict
+from twoview.evaluation import scoring, verdict
 from twoview.evaluation.knn import KnnCheck
 from twoview.weights.tensors import save_tensors
 
-from helpers import adapt, call, garments, random_image, refusal, run, save_image, write_shots
+from helpers import adapt, call, garments, load, random_image, refusal, run, save_image, write_shots
 
 
 def change(outcome, labels=None, groups=None):
@@ -45,9 +43,9 @@ def test_a_group_is_one_unit_however_many_items_it_has():
     alone, repeated = change(outcome), change(outcome.repeat(6), groups=np.arange(50).repeat(6))
     assert astuple(repeated) == pytest.approx(astuple(alone))
     scores, labels = torch.eye(2)[outcome % 2], torch.zeros(50, dtype=torch.long)
-    grouped = Split(labels.repeat_interleave(6), groups=np.arange(50).repeat(6))
-    interval = linear_eval.score(scores.repeat_interleave(6, dim=0), grouped, ["a", "b"])["top1_interval"]
-    assert interval == pytest.approx(linear_eval.score(scores, Split(labels), ["a", "b"])["top1_interval"])
+    repeated = scores.repeat_interleave(6, dim=0), labels.repeat_interleave(6), ["a", "b"], np.arange(50).repeat(6)
+    interval = scoring.accuracies(*repeated)["top1_interval"]
+    assert interval == pytest.approx(scoring.accuracies(scores, labels, ["a", "b"], None)["top1_interval"])
 
 
 def test_the_change_is_in_balanced_accuracy():
@@ -80,10 +78,10 @@ def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp
     c, words = config.resolve(eval_size=8, eval_resize=8), []
     for seed in range(40):
         write_shots(folder := tmp_path / str(seed), seed, n_objects=100, n_shots=4)
-        dataset = sources.load(str(folder / "grouped.csv"), cache_gb=0)
+        dataset = load(str(folder / "grouped.csv"), cache_gb=0)
         torch.manual_seed(seed)
         start, end = (verdict.Candidate(name, Projection(), c, folder / name) for name in ("start", "end"))
-        verdict.give([start], end, dataset, None, 0)
+        verdict.weigh([start], end, dataset, None, 0)
         words.append(json.loads((folder / "verdict.json").read_text())["verdict"])
     assert 40 - words.count("no clear difference") <= 4
 
@@ -91,9 +89,9 @@ def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp
 def test_a_small_test_says_so_and_names_the_weights_that_are_ahead(tmp_path, capsys):
     for i in range(60):
         save_image(tmp_path / "data" / str(i % 2) / f"{i}.png", garments([0, 6][i % 2])[i])
-    c, dataset = config.resolve(eval_size=8, eval_resize=8), sources.load(str(tmp_path / "data"))
+    c, dataset = config.resolve(eval_size=8, eval_resize=8), load(str(tmp_path / "data"))
     start, end = (verdict.Candidate(name, Projection(), c, tmp_path / name) for name in ("start", "end"))
-    verdict.give([start], end, dataset, None, 0)
+    verdict.weigh([start], end, dataset, None, 0)
     facts, said = json.loads((tmp_path / "verdict.json").read_text()), capsys.readouterr().out
     ahead = max(facts["accuracies"], key=lambda name: sum(facts["accuracies"][name].values()))
     assert "too small to tell" in said and facts["labels_needed"] > 600 and "guessing one class: 50.0%" in said
@@ -124,10 +122,10 @@ def test_the_start_is_evaluated_at_its_own_size_too(tmp_path, capsys, evaluate):
 @pytest.fixture(scope="module")
 def clothes(tmp_path_factory):
     """A seventh of the bundled sample in class folders, and the untrained `quick` network as a file."""
-    root, sample = tmp_path_factory.mktemp("clothes"), sources.load("sample").train
+    root, sample = tmp_path_factory.mktemp("clothes"), load("sample").train
     for i in range(0, len(sample), 7):
         (folder := root / "data" / str(sample.labels[i].item())).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(sample.images[i, 0].numpy()).save(folder / f"{i}.png")
+        Image.fromarray(sample.image(i)[:, :, 0]).save(folder / f"{i}.png")
     torch.manual_seed(0)
     save_tensors(root / "start.pt", networks.build_backbone("quick").state_dict())
     return root
