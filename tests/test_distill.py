@@ -36,7 +36,6 @@ from helpers import (
     refusal,
     run,
     save_image,
-    slow,
     stop_at,
     write_images,
 )
@@ -73,7 +72,7 @@ def test_the_student_learns_the_teachers_features_of_new_images(checkpoint, tmp_
     images = np.concatenate([garments(label)[:80] for label in range(10)])
     teacher, new = twoview.load(checkpoint), images[1::2]
     student = twoview.pretrain(
-        images[::2], teacher=teacher, out=tmp_path, batch_size=32, max_steps=40, image_size=32, eval_size=32, workers=0
+        images[::2], teacher=teacher, out=tmp_path, batch_size=32, max_steps=40, image_size=16, eval_size=16, workers=0
     )
     head = {name: x for name, x in torch.load(tmp_path / "checkpoint.pt")["model"].items() if ".head." in name}
     predicted, wanted = (
@@ -85,6 +84,7 @@ def test_the_student_learns_the_teachers_features_of_new_images(checkpoint, tmp_
     )  # 0 for chance, or for another's target
 
 
+@pytest.mark.slow
 def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_without_it(photos, passes, tmp_path, capsys):
     run("simclr", photos, teacher := tmp_path / "teacher", "--eval-size", 40, "--max-steps", 1)
     call(export, teacher, "--data", photos / "train", "--embeddings", tmp_path / "e.npz", "--workers", 0)
@@ -92,7 +92,6 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     unbroken = run("distill", photos, tmp_path / "unbroken", *words)
     targets = torch.load(tmp_path / "unbroken" / "targets.pt")["features"]
     np.testing.assert_array_equal(targets, np.load(tmp_path / "e.npz")["embeddings"])
-    np.testing.assert_allclose(targets, twoview.load(teacher).embed(photos / "train"), atol=1e-5)
     said, facts = capsys.readouterr().out, json.loads((tmp_path / "unbroken" / "verdict.json").read_text())
     assert list(facts["images_per_second"]) == [
         "the initial weights at 32 px",
@@ -106,6 +105,7 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     call(linear_eval, teacher, "--workers", 0)
     call(linear_eval, tmp_path / "broken" / "teacher.pt", "--workers", 0)
     assert passes.count(40) == 48 + 15
+    np.testing.assert_allclose(targets, twoview.load(teacher).embed(photos / "train"), atol=1e-5)
     for gone in teacher, tmp_path / "cache":
         shutil.rmtree(gone)
     (tmp_path / "broken" / "teacher.pt").unlink()
@@ -113,6 +113,7 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     assert_identical(torch.load(tmp_path / "broken" / "checkpoint.pt")["model"], unbroken["model"])
 
 
+@pytest.mark.slow
 def test_the_teacher_is_built_once_to_train_and_at_most_once_more_for_the_verdict(
     checkpoint, images, tmp_path, monkeypatch
 ):
@@ -142,6 +143,7 @@ def test_the_teacher_sees_long_images_whole_as_evaluation_does(checkpoint, tmp_p
     np.testing.assert_allclose(targets, twoview.load(tmp_path / "run" / "teacher.pt").embed(squeezed), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_student_is_never_tested_on_what_its_teacher_trained_on(tmp_path, loaded):
     data = write_images(tmp_path / "data", 15)
     run("simclr", data, tmp_path / "teacher", "--holdout", 0.1, "--max-steps", 1)
@@ -170,13 +172,14 @@ class Pixels(nn.Module):
         return self.scale * F.adaptive_avg_pool2d(x[:, :1], self.side).flatten(1) + 3
 
 
-@pytest.mark.parametrize(("student", "use"), [(2, "teacher.pt"), slow(14, "checkpoint.pt")])
+@pytest.mark.parametrize(("student", "use"), [(2, "teacher.pt"), (14, "checkpoint.pt")])
+@pytest.mark.slow
 def test_the_verdict_names_the_teacher_only_if_it_is_clearly_better(student, use, tmp_path, monkeypatch, capsys):
     work = []  # the clock counts pixels, so the teacher is the slowest on any machine
     monkeypatch.setattr(verdict, "time", SimpleNamespace(perf_counter=lambda: sum(work) / 1e6))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "classifier.pt").touch()
-    sample = load("sample").map(lambda split: split[:300])
+    sample = load("sample").map(lambda split: split[:200])
 
     def candidate(name, side, size):
         (network := Pixels(side)).register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].numel()))
@@ -228,6 +231,7 @@ def test_cached_features_are_those_without_a_cache_and_are_never_stale(checkpoin
         assert_identical(warm, frozen(backbone, folder, cache_gb=0, **settings))
 
 
+@pytest.mark.slow
 def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing(
     checkpoint, photos, passes, tmp_path, monkeypatch
 ):

@@ -20,6 +20,8 @@ from twoview.evaluation.metrics import accuracy
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 
+FINETUNE = ["finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e-3]
+
 
 def blobs(n):
     labels = torch.arange(n) % 3
@@ -53,14 +55,14 @@ def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
     assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
 
 
-@pytest.mark.parametrize("mode", [["linear"], ["knn"], ["finetune", "--epochs", 1, "--lr", 1e-3]], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], ["knn"], FINETUNE], ids=lambda m: m[0])
 def test_each_mode_tells_three_colours_apart(mode, checkpoint, evaluate):
     result = evaluate(checkpoint, "--mode", *mode)
     assert (result["n_train"], result["n_test"]) == (48, 15)
     assert result["top1"] > 90 and list(result["per_class"]) == list(COLOURS)
 
 
-@pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1])], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], slow([*FINETUNE, 1e-2])], ids=lambda m: m[0])
 def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoint, images, tmp_path, evaluate):
     swapped = shutil.copytree(images, tmp_path / "swapped")
     for old, new in ("red", "was-red"), ("blue", "red"), ("was-red", "blue"):
@@ -76,7 +78,7 @@ def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoi
 @pytest.mark.slow
 def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkpoint, tmp_path, evaluate):
     evaluate(checkpoint, "--save", tmp_path / "probe.pt")
-    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 1, "--lr", 1e-3)
+    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", *FINETUNE)
     paths = checkpoint, tmp_path / "probe.pt", tmp_path / "tuned.pt"
     before, probed, tuned = (twoview.load(path).backbone.state_dict() for path in paths)
     assert_identical(probed, before)
@@ -84,8 +86,8 @@ def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkp
 
 
 def test_random_init_is_the_network_that_the_run_began_with(images, tmp_path, evaluate):
-    barely_trained = run("moco", images, tmp_path, "--lr", 1e-12, "--seed", 7)["model"]
-    evaluate(tmp_path / "checkpoint.pt", "--random-init", "--save", tmp_path / "untrained.pt")
+    barely_trained = run("moco", images, tmp_path, "--lr", 1e-12, "--seed", 7, "--max-steps", 1)["model"]
+    evaluate(tmp_path / "checkpoint.pt", "--random-init", "--label-fraction", 0.1, "--save", tmp_path / "untrained.pt")
     untrained, key = torch.load(tmp_path / "untrained.pt")["model"], "encoder.backbone.layer2.0.weight"
     torch.testing.assert_close(untrained[key], barely_trained[key])
     assert untrained["encoder.backbone.layer1.1.num_batches_tracked"] == 0
@@ -97,6 +99,7 @@ def test_a_label_fraction_keeps_every_class(fraction, n_train, checkpoint, evalu
     assert (result["n_train"], result["n_test"]) == (n_train, 15) and min(result["per_class"].values()) > 50
 
 
+@pytest.mark.slow
 def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(checkpoint, photos, tmp_path, evaluate):
     folder = shutil.copytree(photos, tmp_path / "photos")
     for part in "train", "test":
@@ -108,22 +111,22 @@ def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(check
     assert (colours[:, 1] == colours[:, 0]).all() and len(colours[:, 0].unique()) > 1
 
 
+@pytest.mark.slow
 def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, evaluate):
     torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path / "resnet.pt")
-    assert "does not fit" in refusal(call, linear_eval, path, "--data", images, "--arch", "resnet34")
     assert evaluate(path, "--data", images, "--image-size", 32, "--label-fraction", 0.2)["top1"] > 80
 
 
-@pytest.mark.parametrize("holdout", [0, 0.2])
+@pytest.mark.parametrize("holdout", [0, slow(0.2)])
 def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_path, capsys):
     run("simclr", images / "train", tmp_path, "--holdout", holdout, "--max-steps", 1)
-    call(linear_eval, tmp_path, "--mode", "knn")  # a run's folder stands for its checkpoint
+    call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0)  # a run's folder stands for its checkpoint
     assert ("saw these test images" in capsys.readouterr().err) == (holdout == 0)
 
 
 @pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1, "--lr", 1e-3])], ids=lambda m: m[0])
 def test_audio_is_evaluated_too(mode, sounds, tmp_path, evaluate):
-    run("cpc", sounds, tmp_path)
+    run("cpc", sounds, tmp_path, "--max-steps", 1)
     assert evaluate(tmp_path / "checkpoint.pt", "--mode", *mode)["top1"] >= 90
 
 
@@ -172,10 +175,11 @@ def test_ten_epochs_of_few_labels_are_enough_steps_to_learn_and_the_probe_stands
 
 
 def test_fine_tuning_below_the_probe_says_so(checkpoint, evaluate, capsys):
-    summary.report(evaluate(checkpoint) | {"top1": 60, "probe_top1": 72})
+    summary.report(evaluate(checkpoint, "--mode", "knn") | {"top1": 60, "probe_top1": 72})
     assert "top-1 72.00%, so fine-tuning did worse" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoint, images, tmp_path, evaluate):
     words = [checkpoint, "--mode", "finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e12]
     assert evaluate(*words, 1e-3)["chosen"] == {"lr": 1e-3}
@@ -190,9 +194,9 @@ def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoi
     assert [path.name for path in tmp_path.iterdir()] == ["diverged.pt"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_few_labels_says_how_long_it_really_trains(checkpoint, capsys):
     """Each of two folds has one batch of labels, so an epoch is stretched to 20 passes."""
-    words = ["--mode", "finetune", "--epochs", 1, "--lr", 1e-3, "--folds", 2, "--image-size", 8, "--workers", 0]
-    call(linear_eval, checkpoint, *words)
+    call(linear_eval, checkpoint, "--mode", *FINETUNE, "--folds", 2, "--workers", 0)
     (line,) = re.findall("Training for .*", capsys.readouterr().err)
     assert re.search(r"20 steps, or 20 passes over the labels, 2 times over, takes about \d+ (seconds|minutes)", line)

@@ -24,13 +24,14 @@ def snippet(page):
 
 
 @pytest.mark.parametrize("stem", ["--small-stem", "--no-small-stem"])
+@pytest.mark.slow
 def test_the_docs_lines_load_the_weights_and_give_the_exported_embedding(stem, photos, tmp_path, monkeypatch):
     run("simclr", photos, tmp_path / "run", "--recipe", "photos", "--image-size", 32, stem, *SHORT)
     (tmp_path / "one").mkdir()
     shutil.copy(shutil.copy(photos / "test" / "red" / "0.png", tmp_path / "photo.jpg"), tmp_path / "one")
     monkeypatch.chdir(tmp_path)
     call(export, "run/checkpoint.pt", "--weights", "backbone.pt")
-    call(export, "run/checkpoint.pt", "--embeddings", "e.npz", "--data", "one", "--device", "cpu")
+    call(export, "run/checkpoint.pt", "--embeddings", "e.npz", "--data", "one", "--device", "cpu", "--workers", 0)
     exec(snippet("docs/files.md"), names := {})
     np.testing.assert_allclose(names["embedding"].detach(), np.load("e.npz")["embeddings"], atol=1e-4)
 
@@ -47,7 +48,7 @@ def test_exported_weights_are_fed_as_their_checkpoint_was(method, data, tmp_path
 @pytest.mark.slow
 def test_a_classifiers_weights_are_a_whole_torchvision_resnet(images, tmp_path):
     run("simclr", images, tmp_path, "--arch", "resnet18", "--no-small-stem", *SHORT)
-    call(linear_eval, tmp_path / "checkpoint.pt", "--save", tmp_path / "classifier.pt")
+    call(linear_eval, tmp_path / "checkpoint.pt", "--label-fraction", 0.1, "--save", tmp_path / "classifier.pt")
     call(export, tmp_path / "classifier.pt", "--weights", tmp_path / "whole.pt")
     model = torchvision.models.resnet18(num_classes=len(json.loads((tmp_path / "whole.json").read_text())["classes"]))
     model.load_state_dict(torch.load(tmp_path / "whole.pt"))
@@ -62,7 +63,7 @@ def test_predictions_name_the_right_files_and_stay_text(checkpoint, photos, tmp_
     for colour, name in ("red", "+1.png"), ("green", "a.png"), ("blue", "猫.PNG"):
         shutil.copy(photos / "test" / colour / "0.png", new / name)
     (new / "0-broken.jpg").touch()
-    call(linear_eval, checkpoint, "--data", labelled, "--save", tmp_path / "classifier.pt")
+    call(linear_eval, checkpoint, "--data", labelled, "--workers", 0, "--save", tmp_path / "classifier.pt")
     call(export, tmp_path / "classifier.pt", "--predictions", tmp_path / "out.csv", "--data", new)
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -99,7 +100,7 @@ def test_only_names_that_a_spreadsheet_would_change_get_an_apostrophe():
 
 
 def test_audio_of_any_length_gets_one_embedding_for_each_file(sounds, tmp_path):
-    run("cpc", sounds, tmp_path)
+    run("cpc", sounds, tmp_path, "--max-steps", 1)
     (folder := tmp_path / "new").mkdir()
     for length in 10, 1600, 70_000:
         pytest.importorskip("soundfile").write(folder / f"{length}.flac", np.sin(np.arange(length)) / 2, 8000)

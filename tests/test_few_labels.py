@@ -19,7 +19,8 @@ from twoview.evaluation import labelling
 from twoview.evaluation.calibration import calibrate_, calibration_error
 from twoview.evaluation.logistic import logistic_regression
 
-from helpers import call, garments, refusal, save_image, slow, write_shots, write_table
+from helpers import call, garments, refusal, save_image, write_shots, write_table
+from signals_data import SMALL
 
 
 def read(table):
@@ -44,6 +45,7 @@ def test_a_sample_stands_for_many_images():
     assert sorted(cluster[chosen].tolist()) == list(range(8))
 
 
+@pytest.mark.slow
 def test_from_a_flat_folder_through_two_tables_to_a_classifier(checkpoint, photos, tmp_path, evaluate):
     (flat := tmp_path / "flat").mkdir()
     for file in (photos / "train").glob("*/*"):
@@ -140,6 +142,7 @@ def test_cross_validation_scores_each_label_once_and_lists_the_mistakes(checkpoi
     assert Image.open(tmp_path / "c.png").width > 200
 
 
+@pytest.mark.slow
 def test_the_errors_are_those_of_the_saved_classifier(checkpoint, evaluate, tmp_path):
     for split, rows in ("train", range(20)), ("test", range(20, 50)):
         for label, name in (0, "=shirt"), (2, "007"), (6, "top"):
@@ -161,7 +164,7 @@ def test_the_errors_are_those_of_the_saved_classifier(checkpoint, evaluate, tmp_
 @pytest.mark.slow
 def test_labels_that_a_backbone_has_learnt_never_test_it(checkpoint, images, evaluate, tmp_path):
     tuning = ["--mode", "finetune", "--epochs", 1, "--lr", 1e-3, "--folds", 2, "--save", tmp_path / "tuned.pt"]
-    assert evaluate(checkpoint, "--data", images, *tuning)["n_test"] == 63
+    assert evaluate(checkpoint, "--data", images, "--image-size", 8, *tuning)["n_test"] == 63
     assert "learnt from" in refusal(call, linear_eval, tmp_path / "tuned.pt", "--data", images, "--folds", 2)
 
 
@@ -171,7 +174,8 @@ def test_the_calibration_error_of_two_bins():
     assert calibration_error(scores, labels) == pytest.approx(0.6 * abs(0.95 - 0.5) + 0.4 * abs(0.65 - 0.75))
 
 
-@pytest.mark.parametrize(("n", "draws"), [slow(200, 5), (2500, 1)])
+@pytest.mark.parametrize(("n", "draws"), [(200, 5), (2500, 1)])
+@pytest.mark.slow
 def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, draws):
     labels, errors = torch.arange(n + 4000) % 4, []
     for _ in range(draws):
@@ -195,6 +199,10 @@ def test_calibrating_finds_the_true_temperature():
 
 
 @pytest.mark.slow
-def test_a_named_sets_test_split_cannot_test_a_classifier_of_all_its_labels(checkpoint, evaluate, tmp_path):
-    assert evaluate(checkpoint, "--data", "sample", "--folds", 2, "--save", tmp_path / "c.pt")["n_test"] == 12_000
-    assert "test split" in refusal(call, linear_eval, tmp_path / "c.pt", "--data", "sample")
+def test_a_named_sets_test_split_cannot_test_a_classifier_of_all_its_labels(images, tmp_path):
+    cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 2))
+    model = twoview.pretrain(images, backbone=cheap, image_size=28, out=tmp_path / "run", **SMALL)
+    result = twoview.evaluate(model, "sample", folds=2, mode="sgd", epochs=1, lr=0.1, save=tmp_path / "c.pt", workers=0)
+    assert result["n_test"] == 12_000
+    with pytest.raises(twoview.UserError, match="test split"):
+        twoview.evaluate(tmp_path / "c.pt", "sample", backbone=cheap)

@@ -97,11 +97,11 @@ def test_an_exported_classifier_opens_here_and_in_timm(name, timm, images, tmp_p
     torch.testing.assert_close(ours.head(ours.backbone(x)), theirs(x), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("container", [lambda w: {"state_dict": w, "epoch": 3}, lambda w: {"model": {"student": w}}])
-def test_any_container_opens_for_a_librarys_network(container, timm, images, tmp_path):
+def test_any_container_opens_for_a_librarys_network(timm, images, tmp_path):
     theirs, x = timm.create_model("test_vit", num_classes=0).eval(), torch.randn(2, 3, 160, 160)
-    torch.save(container(theirs.state_dict()), file := tmp_path / "w.pt")
-    torch.testing.assert_close(twoview.load(file, arch="timm:test_vit", device="cpu").backbone(x), theirs(x))
+    for content in {"model": {"student": theirs.state_dict()}}, {"state_dict": theirs.state_dict(), "epoch": 3}:
+        torch.save(content, file := tmp_path / "w.pt")
+        torch.testing.assert_close(twoview.load(file, arch="timm:test_vit", device="cpu").backbone(x), theirs(x))
     words = ["--init", file, "--arch", "timm:test_vit", "--teacher", file, "--teacher-arch", "timm:test_vit"]
     adapt("distill", images / "test" / "red", tmp_path / "run", *words, "--batch-size", 2, "--max-steps", 1)
     for name in "initial.pt", "teacher.pt":

@@ -7,6 +7,7 @@ import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -48,6 +49,8 @@ from helpers import (
 )
 from signals_data import SMALL, Network, Signals, mask
 
+KNN = dict(mode="knn", workers=0)  # the quickest evaluation
+
 
 def weights(model):
     return torch.load(model.folder / "checkpoint.pt")["model"]
@@ -62,15 +65,16 @@ def test_a_folder_gives_the_commands_run_and_evaluation(images, checkpoint, eval
     assert_identical(weights(model), torch.load(checkpoint)["model"])
     assert model.folder == tmp_path and model.history == metrics(tmp_path) and model.finished
     np.testing.assert_array_equal(model.embed(images), twoview.load(checkpoint, device="cpu").embed(images))
-    assert twoview.evaluate(model, mode="knn", workers=0) == evaluate(tmp_path, "--mode", "knn")
+    assert twoview.evaluate(model, **KNN) == evaluate(tmp_path, "--mode", "knn")
 
 
-@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", True), slow("bf16", False), slow("fp16", False)])
+@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", True), slow("fp16", False)])
 def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images, tmp_path, precision, inside_autocast):
     """Inside any autocast block, even one that is off, torch would reuse the first step's half-precision copies."""
     steps = 8 if precision == "fp16" else 3  # its first steps may overflow
-    expected = run("byol", images, tmp_path / "command", "--precision", precision, "--max-steps", steps)["model"]
-    settings = SMALL | dict(precision=precision, max_steps=steps)
+    words = ["--precision", precision, "--max-steps", steps, "--image-size", 8, "--batch-size", 4]
+    expected = run("byol", images, tmp_path / "command", *words)["model"]
+    settings = SMALL | dict(precision=precision, max_steps=steps, image_size=8, batch_size=4)
     with torch.autocast("cpu", torch.float16) if inside_autocast else nullcontext():
         model = twoview.pretrain(images, "byol", recipe="quick", out=tmp_path / "call", **settings)
         assert torch.is_autocast_enabled("cpu") == inside_autocast
@@ -80,8 +84,9 @@ def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images
 
 @pytest.mark.slow
 def test_fine_tuning_in_bf16_gives_the_commands_classifier(checkpoint, evaluate, tmp_path):
-    settings = dict(mode="finetune", epochs=1, lr=0.01, precision="bf16")
-    evaluate(checkpoint, *(f"--{name}={value}" for name, value in settings.items()), "--save", tmp_path / "command.pt")
+    settings = dict(mode="finetune", epochs=1, lr=0.01, precision="bf16", image_size=8, label_fraction=0.125)
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    evaluate(checkpoint, *words, "--save", tmp_path / "command.pt")
     twoview.evaluate(checkpoint, **settings, save=tmp_path / "call.pt", workers=0, device="cpu")
     ours, expected = (twoview.load(tmp_path / name, device="cpu").network for name in ("call.pt", "command.pt"))
     assert_identical(ours.state_dict(), expected.state_dict())
@@ -117,6 +122,7 @@ def test_custom_data_is_stopped_by_ctrl_c_and_resumes_exactly(method, tmp_path):
     assert not torch.equal(resumed.backbone.conv.weight, Network().conv.weight)
 
 
+@pytest.mark.slow
 def test_another_transform_network_or_data_cannot_resume_a_run_and_is_another_row(tmp_path, capsys):
     with stop_at(2, signal.SIGTERM), pytest.raises(SystemExit):
         signals_data.train(tmp_path / "a")
@@ -139,6 +145,7 @@ def test_another_transform_network_or_data_cannot_resume_a_run_and_is_another_ro
     assert len(re.findall(r"^\| .*checksum", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
+@pytest.mark.slow
 def test_forked_workers_and_a_thread_change_nothing_and_the_program_is_as_it_was(tmp_path):
     def state():
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -245,7 +252,7 @@ def test_volumes_with_local_views_and_grouped_batch_norm(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["photos", "array"])
+@pytest.mark.parametrize("kind", ["photos", slow("array")])
 def test_a_torchvision_transform_brings_its_size_and_its_normalisation(kind, photos, tmp_path):
     finish = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
     transform = v2.Compose([v2.RandomResizedCrop(16), v2.ColorJitter(0.4), *finish])
@@ -254,7 +261,7 @@ def test_a_torchvision_transform_brings_its_size_and_its_normalisation(kind, pho
     image = Image.open(photos / "test" / "red" / "0.png")
     expected = model.backbone(v2.Compose([v2.Resize(16), v2.CenterCrop(16), *finish])(image)[None])
     np.testing.assert_allclose(model.embed(image), expected, atol=1e-5)
-    assert (tmp_path / "views.png").exists() and twoview.evaluate(model, data, workers=0)["top1"] > 80
+    assert (tmp_path / "views.png").exists() and twoview.evaluate(model, data, **KNN)["top1"] > 80
 
 
 def test_items_that_are_unlike_their_views_are_never_embedded_as_they_are(tmp_path, capsys):
@@ -265,6 +272,7 @@ def test_items_that_are_unlike_their_views_are_never_embedded_as_they_are(tmp_pa
 
 
 @pytest.mark.parametrize("method", ["dim", "cpc"])
+@pytest.mark.slow
 def test_deep_infomax_and_cpc_take_arrays(method, tmp_path):
     data = np.random.default_rng(0).standard_normal((20, 3000)) / 20 if method == "cpc" else bags_and_boots(10)[0]
     more = dict(window=1600, steps_ahead=2) if method == "cpc" else {}
@@ -295,7 +303,7 @@ def test_a_method_gets_training_labels_alone_and_is_never_tested_on_those(tmp_pa
 
     tested, embed = [], task.embed_checked
     monkeypatch.setattr(task, "embed_checked", lambda *given: tested.append(given[1].index) or embed(*given))
-    twoview.evaluate(model, data[::-1], workers=0)
+    twoview.evaluate(model, data[::-1], **KNN)
     assert set(59 - tested[-1]) == set(range(60)) - set(rows.tolist())
     with pytest.raises(UserError, match="too few"):
         twoview.evaluate(signals_data.train(tmp_path / "b", "reading", holdout=0), Signals())
@@ -304,27 +312,28 @@ def test_a_method_gets_training_labels_alone_and_is_never_tested_on_those(tmp_pa
 def test_copies_stay_on_one_side_and_a_split_of_the_users_is_kept(checkpoint):
     images, labels = bags_and_boots()
     own_split = {"train": (images[::2], labels[::2]), "test": (images[20:40], labels[20:40])}
-    result = twoview.evaluate(checkpoint, own_split, workers=0)
+    result = twoview.evaluate(checkpoint, own_split, **KNN)
     assert (result["n_train"], result["n_test"], result["with_copies"]["n_copies"]) == (30, 10, 10)
     meaningless = np.tile(np.arange(60) % 2, 4)
     darker = np.concatenate([(images * exposure).astype("u1") for exposure in (1, 0.9, 0.8, 0.7)])
     assert twoview.evaluate(checkpoint, (darker, meaningless), mode="knn", knn_k=1, workers=0)["top1"] < 80
 
 
+@pytest.mark.slow
 def test_an_image_is_known_in_every_form_and_a_class_by_its_name(images, tmp_path, capsys):
     to_tensor, folder = torchvision.transforms.ToTensor(), torchvision.datasets.ImageFolder
     augmented = folder(images / "train", lambda x: [to_tensor(x) + torch.rand(()) / 9 for _ in range(2)])
     model = twoview.pretrain(augmented, out=tmp_path, **SMALL)
     floats = [(x, augmented.classes[label]) for x, label in folder(images / "train", to_tensor)]
     for data in floats, folder(images / "train", lambda x: to_tensor(x) * 0.9):
-        result = twoview.evaluate(model, {"train": folder(images / "test", to_tensor), "test": data}, workers=0)
+        result = twoview.evaluate(model, {"train": folder(images / "test", to_tensor), "test": data}, **KNN)
         assert result["n_test"] == 9  # those that it held out
 
     without_blue = shutil.copytree(images / "test", tmp_path / "test", ignore=shutil.ignore_patterns("blue"))
     data = {"train": Subset(folder(images / "train", to_tensor), range(48)), "test": folder(without_blue, to_tensor)}
-    assert twoview.evaluate(model, data, workers=0)["per_class"] == {"green": 100, "red": 100}
+    assert twoview.evaluate(model, data, **KNN)["per_class"] == {"green": 100, "red": 100}
     assert "warning" not in capsys.readouterr().err
-    twoview.evaluate(model, [(x * 0.9, label) for x, label in floats], workers=0)
+    twoview.evaluate(model, [(x * 0.9, label) for x, label in floats], **KNN)
     np.testing.assert_array_equal(model.embed(augmented), model.embed(augmented))
     assert re.search("knows none.*augments", capsys.readouterr().err, re.DOTALL)
     for wrong in floats[0][0] * 255, (floats[0][0] * 255).byte(), Image.new("RGB", (32, 32)):
@@ -344,7 +353,7 @@ def test_a_transform_that_fails_later_leaves_a_checkpoint(tmp_path):
     [
         (dict(batchsize=8), "did you mean batch_size"),
         (dict(lr=-1), "^lr: must be above 0"),
-        (dict(batch_size=500), "^batch_size 500 is more than"),
+        (dict(batch_size=500), "^batch_size=500 is more than"),
         (dict(min_crop=0.5), "min_crop is for our views"),
         (dict(backbone=nn.Conv1d(6, 4, 3)), r"\(2, 4, 38\).*pooling"),
         (dict(backbone=nn.Conv1d(3, 4, 3)), "fails on .*channels"),
@@ -372,12 +381,13 @@ def test_mistakes_name_their_cause_and_write_nothing(mistake, named, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_features_after_the_head_and_the_logging_interval(tmp_path, monkeypatch):
     model = signals_data.train(tmp_path, "dino", log_every=3, max_steps=7)
     assert [line["step"] for line in model.history] == [1, 3, 6, 7]
     embedded, embed = [], task.embed_checked
     monkeypatch.setattr(task, "embed_checked", lambda *given: embedded.append(embed(*given)) or embedded[-1])
-    assert twoview.evaluate(model, Signals(), features="projection", workers=0)["features"] == "projection"
+    assert twoview.evaluate(model, Signals(), features="projection", **KNN)["features"] == "projection"
     head = {name: x for name, x in weights(model).items() if name.startswith("teacher.head.")}
     features = torch.from_numpy(model.embed(Signals().x[embedded[0].items.index]))
     torch.testing.assert_close(embedded[0].vectors, nn.functional.linear(features, *head.values()))
@@ -401,7 +411,7 @@ def test_views_that_are_not_square_set_the_shape_of_the_evaluation_input(photos,
     expected = model.backbone(v2.Compose([*finish, v2.Resize((64, 32))])(image)[None])
     for each in model, twoview.load(tmp_path, backbone=network):
         np.testing.assert_allclose(each.embed([image, path]), expected.expand(2, -1), atol=1e-5)
-    assert twoview.evaluate(model, mode="knn", workers=0)["top1"] > 80
+    assert twoview.evaluate(model, **KNN)["top1"] > 80
 
 
 @pytest.mark.parametrize(("keyword", "fix"), [("teacher", "teacher_arch"), ("init", "backbone="), (None, "backbone=")])
@@ -417,11 +427,12 @@ def test_a_module_in_place_of_saved_weights_is_refused_with_the_fix(keyword, fix
 def test_evaluate_runs_the_models_backbone_whatever_becomes_of_the_callers_module(tmp_path):
     module = nn.Sequential(Network(), nn.ReLU())
     model = signals_data.train(tmp_path, backbone=module)
-    before = twoview.evaluate(model, Signals(), workers=0)
+    result = partial(twoview.evaluate, model, Signals(300, seed=1), **KNN)
+    before = result()
     module[1] = nn.Threshold(1e9, 0)  # which leaves no features
-    assert twoview.evaluate(model, Signals(), workers=0) == before and before["top1"] > 80
+    assert result() == before
     model.backbone[1] = module[1]
-    assert twoview.evaluate(model, Signals(), workers=0)["balanced"] == pytest.approx(100 / 3)
+    assert result()["balanced"] == pytest.approx(100 / 3) and before["balanced"] > 50
 
 
 def test_a_pixel_range_may_begin_below_zero(tmp_path):

@@ -33,14 +33,21 @@ def under(prefix, state):
     return {prefix + key: value for key, value in state.items() if not key.startswith("fc.")}
 
 
+def stand_in(architecture):
+    """A state dict in which each tensor repeats one random number, so that its file is tiny."""
+    with torch.device("meta"):
+        state = architecture().state_dict()
+    return {name: (100 * torch.rand(())).to(x.dtype).expand(x.shape) for name, x in state.items()}
+
+
 @pytest.fixture(scope="module")
 def resnets():
-    return [torchvision.models.resnet18().state_dict() for _ in range(2)]
+    return [stand_in(torchvision.models.resnet18) for _ in range(2)]
 
 
 @pytest.fixture(scope="module")
-def resnet_file(resnets, tmp_path_factory):
-    torch.save(resnets[0], path := tmp_path_factory.mktemp("resnet") / "resnet.pth")
+def resnet_file(tmp_path_factory):
+    torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path_factory.mktemp("resnet") / "resnet.pth")
     return path
 
 
@@ -76,10 +83,11 @@ def test_another_tools_checkpoint_gives_its_backbone_and_says_which(tool, resnet
     assert "took the 120 tensors under" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
     lacking = {key: value for key, value in resnets[0].items() if key != "layer2.0.bn1.bias"}
     for content, arch, named in [
-        (torchvision.models.resnet34().state_dict(), "resnet18", "it holds a resnet34"),
+        (stand_in(torchvision.models.resnet34), "resnet18", "it holds a resnet34"),
         (lacking, "resnet18", "for layer2.0.bn1.bias it has none"),
         ({"blocks.0.attn.qkv.weight": torch.ones(3, 3)}, None, "such as blocks.0.attn.qkv.weight: name its network"),
         ({"model": nn.Linear(2, 2)}, None, "pickles whole Python objects (torch.nn.modules.linear.Linear)"),
@@ -92,12 +100,13 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
 @pytest.mark.parametrize("method", ["simclr", "moco"])
 @pytest.mark.slow
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
-    method, resnets, resnet_file, images, tmp_path
+    method, resnet_file, images, tmp_path
 ):
     """test_step.py holds every method's row to what it trains and what it freezes."""
-    saved = adapt(method, images, tmp_path, "--init", resnet_file, "--image-size", 32, "--max-steps", 2)
+    words = ["--init", resnet_file, "--image-size", 32, "--max-steps", 2, "--batch-size", 8]
+    saved = adapt(method, images / "train" / "red", tmp_path, *words)
     assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
-    start, end = under("", resnets[0]), twoview.load(tmp_path, device="cpu").backbone.state_dict()
+    start, end = under("", torch.load(resnet_file)), twoview.load(tmp_path, device="cpu").backbone.state_dict()
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert "layer4.1.conv2.weight" in changed
     assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
@@ -108,7 +117,7 @@ def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given()
         return Schedule.of(config.resolve(recipe="adapt", init="any", **given), n_images)
 
     assert plan(6400) == Schedule(steps_per_epoch=100, total_steps=400, warmup_steps=30)
-    assert plan(320) == Schedule(steps_per_epoch=5, total_steps=100, warmup_steps=8, stretch=5)
+    assert plan(320) == Schedule(steps_per_epoch=25, total_steps=100, warmup_steps=8)  # five passes an epoch
     assert (plan(320, epochs=3).total_steps, plan(320, max_steps=7).total_steps) == (15, 7)
 
 

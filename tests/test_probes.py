@@ -19,12 +19,14 @@ from twoview.evaluation import features
 from twoview.evaluation.task import load_task
 from twoview.training.probe import OnlineProbe
 
-from helpers import assert_identical, call, metrics, refusal, run, stop_at, sweep
+from helpers import assert_identical, call, metrics, refusal, run, stop_at
 
 
-@pytest.mark.parametrize("method", sweep(["simclr", "dim"]))
+@pytest.mark.parametrize("method", ["simclr", "dim"])
+@pytest.mark.slow
 def test_the_online_probe_learns_and_resumes_exactly(method, images, tmp_path):
     words = ["--max-steps", 21, "--eval-every", 7, "--gray-prob", 0, "--micro-batch-size", 8, "--resume"]
+    words += ["--image-size", 8] if method == "simclr" else []
     unbroken = run(method, images, tmp_path / "unbroken", *words)
     with stop_at(8), pytest.raises(SystemExit):
         run(method, images, tmp_path / "broken", *words)
@@ -48,7 +50,7 @@ def test_the_online_probe_takes_the_first_view_and_skips_unlabelled_items():
 
 
 def test_data_without_labels_gets_no_probe(images, tmp_path):
-    assert "probe" not in run("simclr", images / "train" / "red", tmp_path)
+    assert "probe" not in run("simclr", images / "train" / "red", tmp_path, "--max-steps", 1)
 
 
 class MeanColour(nn.Module):
@@ -107,11 +109,12 @@ def test_knn_takes_its_k_and_temperature_as_given(checkpoint, capsys):
     assert "--mode knn" in refusal(call, linear_eval, checkpoint, "--knn-k", 5)
 
 
+@pytest.mark.slow
 def test_each_evaluation_is_saved_in_its_run_and_nowhere_else(images, tmp_path, capsys):
-    run("byol", images, out := tmp_path / "run", "--seed", 7)
+    run("byol", images, out := tmp_path / "run", "--seed", 7, "--max-steps", 1)
     (out / "evaluations.jsonl").write_text('{"cut sho')
     capsys.readouterr()
-    for words in ["--mode", "knn", "--knn-k", 3], ["--label-fraction", 0.5]:
+    for words in ["--mode", "knn", "--knn-k", 3], ["--label-fraction", 0.5, "--mode", "knn"]:
         call(linear_eval, out, "--json", *words)
     printed = capsys.readouterr().out.splitlines()
     assert (out / "evaluations.jsonl").read_text().splitlines()[1:] == printed

@@ -18,7 +18,7 @@ from signals_data import Network, Signals, mask
 @pytest.fixture(scope="module")
 def classifier(checkpoint, photos, tmp_path_factory):
     path = tmp_path_factory.mktemp("python") / "classifier.pt"
-    call(linear_eval, checkpoint, "--data", photos, "--save", path)
+    call(linear_eval, checkpoint, "--data", photos, "--save", path, "--workers", 0)
     return path
 
 
@@ -48,7 +48,8 @@ def test_the_readmes_lines(classifier, photos, tmp_path, monkeypatch):
         Image.open(photos / "test" / colour / "0.png").save(name)
     training, loading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     exec(training, names := dict(data=Signals(), my_network=Network(), my_transform=mask))
-    assert names["vectors"].shape == (60, 32) and names["accuracy"] > 80 and training.count("\n") <= 5
+    assert names["vectors"].shape == (60, 32) and names["accuracy"] > 100 / 3 and training.count("\n") <= 5
+    assert twoview.evaluate(names["model"], Signals(300, seed=1), workers=0)["top1"] > 80  # 12 test items are too few
     exec(loading, names)
     assert names["vectors"].shape == (2, 256) and names["names"] == ["red", "blue"]
 

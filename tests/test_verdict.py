@@ -1,7 +1,9 @@
 """The verdict: its interval, its baselines, and what it advises."""
 
 import json
-from dataclasses import astuple
+from dataclasses import astuple, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from PIL import Image
 from torch import nn
 
 import config
-import linear_eval
 import networks
 import train
 import twoview
@@ -18,7 +19,7 @@ from twoview.evaluation import scoring, verdict
 from twoview.evaluation.knn import KnnCheck
 from twoview.weights.tensors import save_tensors
 
-from helpers import adapt, call, garments, load, random_image, refusal, run, save_image, write_shots
+from helpers import adapt, call, garments, load, names, random_image, refusal, run, save_image, write_shots
 
 
 def change(outcome, labels=None, groups=None):
@@ -76,13 +77,19 @@ class Projection(nn.Module):
 @pytest.mark.slow
 def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp_path, capsys):
     c, words = config.resolve(eval_size=8, eval_resize=8), []
+    write_shots(tmp_path / "shots", seed=0, n_objects=100, n_shots=4)
+    shots = load(tmp_path / "shots" / "grouped.csv")
+
+    def labelled(labels, items):
+        objects = [int(Path(name).name.partition("-")[0]) for name in names(items)]
+        return replace(items, labels=labels[objects])
+
     for seed in range(40):
-        write_shots(folder := tmp_path / str(seed), seed, n_objects=100, n_shots=4)
-        dataset = load(str(folder / "grouped.csv"), cache_gb=0)
+        dataset = shots.map(partial(labelled, torch.from_numpy(np.random.default_rng(seed).permutation(100) % 2)))
         torch.manual_seed(seed)
-        start, end = (verdict.Candidate(name, Projection(), c, folder / name) for name in ("start", "end"))
+        start, end = (verdict.Candidate(name, Projection(), c, tmp_path / name) for name in ("start", "end"))
         verdict.weigh([start], end, dataset, None, 0)
-        words.append(json.loads((folder / "verdict.json").read_text())["verdict"])
+        words.append(json.loads((tmp_path / "verdict.json").read_text())["verdict"])
     assert 40 - words.count("no clear difference") <= 4
 
 
@@ -142,7 +149,7 @@ def clothes(tmp_path_factory):
     ids=str,
 )
 @pytest.mark.slow
-def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkeypatch):
+def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkeypatch, evaluate):
     sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
     monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))
     words = ["--init", clothes / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
@@ -157,13 +164,6 @@ def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkey
     assert said.out.count("Next: ") == 1 and f"{to_use} --save" in said.out.splitlines()[-1]
     twoview.load(tmp_path, device="cpu")
     assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
-
-
-@pytest.mark.slow
-def test_initial_gives_the_verdicts_figure_for_the_start(clothes, tmp_path, capsys):
-    words = ["--init", clothes / "start.pt", "--image-size", 24, "--max-steps", 4, "--lr", 10]
-    adapt("simclr", clothes / "data", tmp_path, *words)
-    capsys.readouterr()
-    call(linear_eval, tmp_path, "--initial", "--json", "--device", "cpu")
-    before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
-    assert json.loads(capsys.readouterr().out)["balanced"] == pytest.approx(before)
+    if more[1] == 30:  # --initial gives the verdict's figure for the initial weights
+        before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
+        assert evaluate(tmp_path, "--initial")["balanced"] == pytest.approx(before)
