@@ -252,7 +252,8 @@ def test_volumes_with_local_views_and_grouped_batch_norm(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["photos", slow("array")])
+@pytest.mark.parametrize("kind", ["photos", "array"])
+@pytest.mark.slow
 def test_a_torchvision_transform_brings_its_size_and_its_normalisation(kind, photos, tmp_path):
     finish = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
     transform = v2.Compose([v2.RandomResizedCrop(16), v2.ColorJitter(0.4), *finish])
@@ -261,7 +262,7 @@ def test_a_torchvision_transform_brings_its_size_and_its_normalisation(kind, pho
     image = Image.open(photos / "test" / "red" / "0.png")
     expected = model.backbone(v2.Compose([v2.Resize(16), v2.CenterCrop(16), *finish])(image)[None])
     np.testing.assert_allclose(model.embed(image), expected, atol=1e-5)
-    assert (tmp_path / "views.png").exists() and twoview.evaluate(model, data, **KNN)["top1"] > 80
+    assert (tmp_path / "views.png").exists() and twoview.evaluate(model, data, workers=0)["top1"] > 80
 
 
 def test_items_that_are_unlike_their_views_are_never_embedded_as_they_are(tmp_path, capsys):

@@ -141,7 +141,7 @@ def clothes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("more", "word"),
     [
-        (["--lr", 1e-9], "no clear difference"),
+        (["--lr", 1e-9, "--max-steps", 2], "no clear difference"),
         (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
         (["--backbone-lr-scale", 30, "--trained-blocks", 0], "worse"),
         (["--lr", 1e30], "worse"),
