@@ -13,13 +13,14 @@ from PIL import Image
 import export
 import linear_eval
 import twoview
-from twoview.data.dataset import Split
-from twoview.evaluation import classifiers, summary
+from twoview.evaluation import scoring, summary
 from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import accuracy
-from twoview.weights.saved import open_ours
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
+
+FINETUNE = ["finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e-3]
 
 
 def blobs(n):
@@ -40,7 +41,7 @@ def test_knn_matches_a_loop():
 
 def test_the_scores_of_a_small_case():
     scores, labels = torch.arange(7.0).repeat(5, 1), torch.tensor([6, 6, 5, 2, 1])
-    result = linear_eval.score(scores, Split(labels), list("abcdefg"))
+    result = scoring.accuracies(scores, labels, list("abcdefg"), None)
     assert (result["top1"], result["top5"], result["balanced"]) == (40, 80, 25)
     assert result["n_per_class"] == {"b": 1, "c": 1, "f": 1, "g": 2}
     assert result["per_class"] == {"b": 0, "c": 0, "f": 0, "g": 100}
@@ -48,20 +49,20 @@ def test_the_scores_of_a_small_case():
 
 def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
     (x, labels), (test, test_labels) = blobs(900), blobs(3000)
-    heads = {scale: classifiers.linear_probe(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
+    heads = {scale: logistic_regression(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
     plain, *scaled = (accuracy(head(test * scale), test_labels) for scale, head in heads.items())
     assert scaled == pytest.approx([plain, plain], abs=0.1)
     assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
 
 
-@pytest.mark.parametrize("mode", [["linear"], ["knn"], ["finetune", "--epochs", 1, "--lr", 1e-3]], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], ["knn"], FINETUNE], ids=lambda m: m[0])
 def test_each_mode_tells_three_colours_apart(mode, checkpoint, evaluate):
     result = evaluate(checkpoint, "--mode", *mode)
     assert (result["n_train"], result["n_test"]) == (48, 15)
     assert result["top1"] > 90 and list(result["per_class"]) == list(COLOURS)
 
 
-@pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1])], ids=lambda m: m[0])
+@pytest.mark.parametrize("mode", [["linear"], slow([*FINETUNE, 1e-2])], ids=lambda m: m[0])
 def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoint, images, tmp_path, evaluate):
     swapped = shutil.copytree(images, tmp_path / "swapped")
     for old, new in ("red", "was-red"), ("blue", "red"), ("was-red", "blue"):
@@ -77,16 +78,16 @@ def test_permuting_the_test_labels_changes_nothing_that_is_chosen(mode, checkpoi
 @pytest.mark.slow
 def test_the_probe_leaves_the_backbone_as_it_was_and_fine_tuning_does_not(checkpoint, tmp_path, evaluate):
     evaluate(checkpoint, "--save", tmp_path / "probe.pt")
-    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", "finetune", "--epochs", 1, "--lr", 1e-3)
+    evaluate(checkpoint, "--save", tmp_path / "tuned.pt", "--mode", *FINETUNE)
     paths = checkpoint, tmp_path / "probe.pt", tmp_path / "tuned.pt"
-    before, probed, tuned = (open_ours(path).tensors for path in paths)
+    before, probed, tuned = (twoview.load(path).backbone.state_dict() for path in paths)
     assert_identical(probed, before)
     assert not any(torch.equal(tuned[name], before[name]) for name in before)
 
 
 def test_random_init_is_the_network_that_the_run_began_with(images, tmp_path, evaluate):
-    barely_trained = run("moco", images, tmp_path, "--lr", 1e-12, "--seed", 7)["model"]
-    evaluate(tmp_path / "checkpoint.pt", "--random-init", "--save", tmp_path / "untrained.pt")
+    barely_trained = run("moco", images, tmp_path, "--lr", 1e-12, "--seed", 7, "--max-steps", 1)["model"]
+    evaluate(tmp_path / "checkpoint.pt", "--random-init", "--label-fraction", 0.1, "--save", tmp_path / "untrained.pt")
     untrained, key = torch.load(tmp_path / "untrained.pt")["model"], "encoder.backbone.layer2.0.weight"
     torch.testing.assert_close(untrained[key], barely_trained[key])
     assert untrained["encoder.backbone.layer1.1.num_batches_tracked"] == 0
@@ -98,6 +99,7 @@ def test_a_label_fraction_keeps_every_class(fraction, n_train, checkpoint, evalu
     assert (result["n_train"], result["n_test"]) == (n_train, 15) and min(result["per_class"].values()) > 50
 
 
+@pytest.mark.slow
 def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(checkpoint, photos, tmp_path, evaluate):
     folder = shutil.copytree(photos, tmp_path / "photos")
     for part in "train", "test":
@@ -109,22 +111,22 @@ def test_streamed_broken_files_shift_no_label_and_neighbours_share_a_class(check
     assert (colours[:, 1] == colours[:, 0]).all() and len(colours[:, 0].unique()) > 1
 
 
+@pytest.mark.slow
 def test_torchvision_weights_serve_as_a_baseline(images, tmp_path, evaluate):
     torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path / "resnet.pt")
-    assert "does not fit" in refusal(call, linear_eval, path, "--data", images, "--arch", "resnet34")
     assert evaluate(path, "--data", images, "--image-size", 32, "--label-fraction", 0.2)["top1"] > 80
 
 
-@pytest.mark.parametrize("holdout", [0, 0.2])
+@pytest.mark.parametrize("holdout", [0, slow(0.2)])
 def test_test_images_that_pre_training_saw_get_a_warning(holdout, images, tmp_path, capsys):
     run("simclr", images / "train", tmp_path, "--holdout", holdout, "--max-steps", 1)
-    call(linear_eval, tmp_path, "--mode", "knn")  # a run's folder stands for its checkpoint
+    call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0)  # a run's folder stands for its checkpoint
     assert ("saw these test images" in capsys.readouterr().err) == (holdout == 0)
 
 
 @pytest.mark.parametrize("mode", [["linear"], slow(["finetune", "--epochs", 1, "--lr", 1e-3])], ids=lambda m: m[0])
 def test_audio_is_evaluated_too(mode, sounds, tmp_path, evaluate):
-    run("cpc", sounds, tmp_path)
+    run("cpc", sounds, tmp_path, "--max-steps", 1)
     assert evaluate(tmp_path / "checkpoint.pt", "--mode", *mode)["top1"] >= 90
 
 
@@ -173,10 +175,11 @@ def test_ten_epochs_of_few_labels_are_enough_steps_to_learn_and_the_probe_stands
 
 
 def test_fine_tuning_below_the_probe_says_so(checkpoint, evaluate, capsys):
-    summary.report(evaluate(checkpoint) | {"top1": 60, "probe_top1": 72})
+    summary.report(evaluate(checkpoint, "--mode", "knn") | {"top1": 60, "probe_top1": 72})
     assert "top-1 72.00%, so fine-tuning did worse" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoint, images, tmp_path, evaluate):
     words = [checkpoint, "--mode", "finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e12]
     assert evaluate(*words, 1e-3)["chosen"] == {"lr": 1e-3}
@@ -189,3 +192,11 @@ def test_a_diverged_network_wins_no_search_and_is_never_saved_or_served(checkpoi
     )
     assert "not finite" in refusal(twoview.load(tmp_path / "diverged.pt").embed, images / "test")
     assert [path.name for path in tmp_path.iterdir()] == ["diverged.pt"]
+
+
+@pytest.mark.slow
+def test_fine_tuning_on_few_labels_says_how_long_it_really_trains(checkpoint, capsys):
+    """Each of two folds has one batch of labels, so an epoch is stretched to 20 passes."""
+    call(linear_eval, checkpoint, "--mode", *FINETUNE, "--folds", 2, "--workers", 0)
+    (line,) = re.findall("Training for .*", capsys.readouterr().err)
+    assert re.search(r"20 steps, or 20 passes over the labels, 2 times over, takes about \d+ (seconds|minutes)", line)

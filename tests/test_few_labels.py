@@ -12,12 +12,15 @@ from PIL import Image
 
 import export
 import linear_eval
+import train
 import twoview
-from twoview.data.dataset import fold_numbers
-from twoview.evaluation import classifiers, labelling
+from twoview.data.sampling import fold_numbers
+from twoview.evaluation import labelling
 from twoview.evaluation.calibration import calibrate_, calibration_error
+from twoview.evaluation.logistic import logistic_regression
 
-from helpers import call, garments, refusal, save_image, slow, write_shots, write_table
+from helpers import call, garments, refusal, save_image, write_shots, write_table
+from signals_data import SMALL
 
 
 def read(table):
@@ -35,13 +38,14 @@ def test_each_choice_adds_the_most_coverage(n_labelled):
     assert labelling.choose(x[:70], x[70:], 12).tolist() == chosen[n_labelled:]
 
 
-def test_a_sample_stands_for_many_images(monkeypatch):
-    monkeypatch.setattr(labelling, "_POOL", 200)
+@pytest.mark.slow
+def test_a_sample_stands_for_many_images():
     cluster = torch.arange(200_000) // 25_000
     chosen = labelling.choose(torch.eye(8)[cluster] + torch.randn(200_000, 8) / 10, torch.zeros(0, 8), 8)
     assert sorted(cluster[chosen].tolist()) == list(range(8))
 
 
+@pytest.mark.slow
 def test_from_a_flat_folder_through_two_tables_to_a_classifier(checkpoint, photos, tmp_path, evaluate):
     (flat := tmp_path / "flat").mkdir()
     for file in (photos / "train").glob("*/*"):
@@ -99,6 +103,15 @@ def test_a_tables_groups_and_split_are_kept_and_its_test_files_are_never_chosen(
     assert sorted(written) == rows and {row[2] for row in written[:40]} == {"train"}
 
 
+def test_masks_beside_the_images_are_refused_and_never_offered_for_labelling(checkpoint, images, tmp_path):
+    folder = shutil.copytree(images / "train" / "red", tmp_path / "scans")
+    for i in range(16):
+        save_image(folder / f"{i}_mask.png", 255 * np.tri(32, k=i, dtype="u1"))
+    said = refusal(call, export, checkpoint, "--to-label", 3, tmp_path / "labels.csv", "--data", folder, "--workers", 0)
+    assert "look like masks" in said and said == refusal(call, train, "--data", folder, "--out", tmp_path / "run")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_folds_are_whole_groups_and_share_out_each_class():
     groups = np.repeat(np.arange(60), np.arange(60) % 3 + 1)
     labels = torch.from_numpy(groups % 4)
@@ -129,6 +142,7 @@ def test_cross_validation_scores_each_label_once_and_lists_the_mistakes(checkpoi
     assert Image.open(tmp_path / "c.png").width > 200
 
 
+@pytest.mark.slow
 def test_the_errors_are_those_of_the_saved_classifier(checkpoint, evaluate, tmp_path):
     for split, rows in ("train", range(20)), ("test", range(20, 50)):
         for label, name in (0, "=shirt"), (2, "007"), (6, "top"):
@@ -150,7 +164,7 @@ def test_the_errors_are_those_of_the_saved_classifier(checkpoint, evaluate, tmp_
 @pytest.mark.slow
 def test_labels_that_a_backbone_has_learnt_never_test_it(checkpoint, images, evaluate, tmp_path):
     tuning = ["--mode", "finetune", "--epochs", 1, "--lr", 1e-3, "--folds", 2, "--save", tmp_path / "tuned.pt"]
-    assert evaluate(checkpoint, "--data", images, *tuning)["n_test"] == 63
+    assert evaluate(checkpoint, "--data", images, "--image-size", 8, *tuning)["n_test"] == 63
     assert "learnt from" in refusal(call, linear_eval, tmp_path / "tuned.pt", "--data", images, "--folds", 2)
 
 
@@ -160,7 +174,8 @@ def test_the_calibration_error_of_two_bins():
     assert calibration_error(scores, labels) == pytest.approx(0.6 * abs(0.95 - 0.5) + 0.4 * abs(0.65 - 0.75))
 
 
-@pytest.mark.parametrize(("n", "draws"), [slow(200, 5), (2500, 1)])
+@pytest.mark.parametrize(("n", "draws"), [(200, 5), (2500, 1)])
+@pytest.mark.slow
 def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, draws):
     labels, errors = torch.arange(n + 4000) % 4, []
     for _ in range(draws):
@@ -169,7 +184,7 @@ def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, dr
             + 2.5 * F.one_hot(labels, 30)
             + 3 * torch.randn(len(labels), 5) @ torch.randn(5, 30)
         )
-        both = [classifiers.linear_probe(x[:n], labels[:n], 4, calibrated=each)[0](x[n:]) for each in (False, True)]
+        both = [logistic_regression(x[:n], labels[:n], 4, calibrated=each)[0](x[n:]) for each in (False, True)]
         assert torch.equal(both[0].argmax(dim=1), both[1].argmax(dim=1))
         errors.append([calibration_error(scores, labels[n:]) for scores in both])
     plain, calibrated = np.mean(errors, axis=0)
@@ -184,6 +199,10 @@ def test_calibrating_finds_the_true_temperature():
 
 
 @pytest.mark.slow
-def test_a_named_sets_test_split_cannot_test_a_classifier_of_all_its_labels(checkpoint, evaluate, tmp_path):
-    assert evaluate(checkpoint, "--data", "sample", "--folds", 2, "--save", tmp_path / "c.pt")["n_test"] == 12_000
-    assert "test split" in refusal(call, linear_eval, tmp_path / "c.pt", "--data", "sample")
+def test_a_named_sets_test_split_cannot_test_a_classifier_of_all_its_labels(images, tmp_path):
+    cheap = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 2))
+    model = twoview.pretrain(images, backbone=cheap, image_size=28, out=tmp_path / "run", **SMALL)
+    result = twoview.evaluate(model, "sample", folds=2, mode="sgd", epochs=1, lr=0.1, save=tmp_path / "c.pt", workers=0)
+    assert result["n_test"] == 12_000
+    with pytest.raises(twoview.UserError, match="test split"):
+        twoview.evaluate(tmp_path / "c.pt", "sample", backbone=cheap)

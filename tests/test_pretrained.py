@@ -21,9 +21,7 @@ import networks
 import train
 import twoview
 from config import Schedule
-from twoview import optim
-from twoview.runs import settings
-from twoview.weights.saved import open_ours
+from twoview.training import settings
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
@@ -35,14 +33,21 @@ def under(prefix, state):
     return {prefix + key: value for key, value in state.items() if not key.startswith("fc.")}
 
 
+def stand_in(architecture):
+    """A state dict in which each tensor repeats one random number, so that its file is tiny."""
+    with torch.device("meta"):
+        state = architecture().state_dict()
+    return {name: (100 * torch.rand(())).to(x.dtype).expand(x.shape) for name, x in state.items()}
+
+
 @pytest.fixture(scope="module")
 def resnets():
-    return [torchvision.models.resnet18().state_dict() for _ in range(2)]
+    return [stand_in(torchvision.models.resnet18) for _ in range(2)]
 
 
 @pytest.fixture(scope="module")
-def resnet_file(resnets, tmp_path_factory):
-    torch.save(resnets[0], path := tmp_path_factory.mktemp("resnet") / "resnet.pth")
+def resnet_file(tmp_path_factory):
+    torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path_factory.mktemp("resnet") / "resnet.pth")
     return path
 
 
@@ -78,10 +83,11 @@ def test_another_tools_checkpoint_gives_its_backbone_and_says_which(tool, resnet
     assert "took the 120 tensors under" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
     lacking = {key: value for key, value in resnets[0].items() if key != "layer2.0.bn1.bias"}
     for content, arch, named in [
-        (torchvision.models.resnet34().state_dict(), "resnet18", "it holds a resnet34"),
+        (stand_in(torchvision.models.resnet34), "resnet18", "it holds a resnet34"),
         (lacking, "resnet18", "for layer2.0.bn1.bias it has none"),
         ({"blocks.0.attn.qkv.weight": torch.ones(3, 3)}, None, "such as blocks.0.attn.qkv.weight: name its network"),
         ({"model": nn.Linear(2, 2)}, None, "pickles whole Python objects (torch.nn.modules.linear.Linear)"),
@@ -94,12 +100,13 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
 @pytest.mark.parametrize("method", ["simclr", "moco"])
 @pytest.mark.slow
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
-    method, resnets, resnet_file, images, tmp_path
+    method, resnet_file, images, tmp_path
 ):
     """test_step.py holds every method's row to what it trains and what it freezes."""
-    saved = adapt(method, images, tmp_path, "--init", resnet_file, "--image-size", 32, "--max-steps", 2)
+    words = ["--init", resnet_file, "--image-size", 32, "--max-steps", 2, "--batch-size", 8]
+    saved = adapt(method, images / "train" / "red", tmp_path, *words)
     assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
-    start, end = under("", resnets[0]), open_ours(tmp_path / "checkpoint.pt").tensors
+    start, end = under("", torch.load(resnet_file)), twoview.load(tmp_path, device="cpu").backbone.state_dict()
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert "layer4.1.conv2.weight" in changed
     assert not any("running" in name or name.startswith(("conv1", "bn1", "layer1")) for name in changed)
@@ -110,7 +117,7 @@ def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given()
         return Schedule.of(config.resolve(recipe="adapt", init="any", **given), n_images)
 
     assert plan(6400) == Schedule(steps_per_epoch=100, total_steps=400, warmup_steps=30)
-    assert plan(320) == Schedule(steps_per_epoch=5, total_steps=100, warmup_steps=8, stretch=5)
+    assert plan(320) == Schedule(steps_per_epoch=25, total_steps=100, warmup_steps=8)  # five passes an epoch
     assert (plan(320, epochs=3).total_steps, plan(320, max_steps=7).total_steps) == (15, 7)
 
 
@@ -259,7 +266,7 @@ def test_sizes_and_names_that_a_library_lacks_are_refused(images, tmp_path):
 def test_position_embeddings_and_tokens_get_no_decay_and_every_trained_parameter_a_gradient(exclude, hf_folder):
     pytest.importorskip("timm")
     for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", {"cls_token", "position_embeddings"}):
-        c = settings.resolve(arch=arch, spare_norm_and_bias=exclude)
+        c = settings.of_recipe(arch=arch, spare_norm_and_bias=exclude)
         model, optimizer, _ = train.build(c, CPU, "fp32")
         excluded = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
         assert {key.split(".")[-1] for key, p in model.named_parameters() if p in excluded and p.ndim > 1} == names
@@ -275,8 +282,10 @@ def test_grouped_batch_norm_keeps_the_activation_that_timm_puts_inside_its_norm(
 
 
 def test_the_backbone_has_its_own_learning_rate():
-    model, optimizer, _ = train.build(config.resolve(backbone_lr_scale=0.1), CPU, "fp32")
-    optim.set_learning_rate(optimizer, 2.0)
+    c = config.resolve(backbone_lr_scale=0.1)
+    model, optimizer, scaler = train.build(c, CPU, "fp32")
+    batch = 0, list(torch.randn(2, 4, 3, 24, 24)), torch.arange(4), torch.arange(4)
+    ((_, lr),) = train.training_loop(model, optimizer, scaler, [batch], c, Schedule(1, 1, 0), "fp32")
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
-    assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.2}
-    assert {rates[p] for p in model.encoder.head.parameters()} == {2.0}
+    assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.1 * lr}
+    assert {rates[p] for p in model.encoder.head.parameters()} == {lr} and lr > 0
