@@ -1,4 +1,4 @@
-"""`adapt` against its starting weights at its size and their own, and against the `photos` recipe and lightly.
+"""`adapt` against its initial weights at its size and their own, and against the `photos` recipe and lightly.
 
 python -m benchmarks.adapting --data sample --init timm:resnet18.a1_in1k --image-size 64
 python -m benchmarks.adapting --data CIFAR10_FOLDER --init hf:facebook/dinov2-small --image-size 56
@@ -22,17 +22,17 @@ import numpy as np
 from torch import nn
 
 from benchmarks import baselines
-from benchmarks.common import CPU, Results, clock, parser, seconds
+from benchmarks.common import CPU, Results, clock, load, open_backbone, parser, seconds
 from config import Config, Schedule
-from twoview import cli, hardware
-from twoview.data import sources
-from twoview.data.dataset import Dataset, Split, stratified
-from twoview.evaluation import classifiers
+from twoview import hardware
+from twoview.data.items import Items
+from twoview.data.sampling import stratified
+from twoview.data.splitting import Splits
 from twoview.evaluation.knn import KnnCheck, knn_scores
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import accuracy
 from twoview.flags import add_settings, given_settings
-from twoview.runs import settings
-from twoview.weights.saved import load_backbone, open_source
+from twoview.training import settings
 
 _PARTS = ("own-size", "adapt", "photos", "lightly")
 _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
@@ -40,13 +40,13 @@ _LABELS, _FEW_LABELS, _DRAWS, _TESTED = 3000, 200, 4, 2000
 
 def _evaluate(backbone: nn.Module, check: KnnCheck) -> dict[str, float]:
     labelled, tested = check.features(backbone, 0, hardware.pick_precision("auto", CPU))
-    bank, bank_labels, queries, labels = labelled.vectors, labelled.split.labels, tested.vectors, tested.split.labels
+    bank, bank_labels, queries, labels = labelled.vectors, labelled.items.labels, tested.vectors, tested.items.labels
     if not (bank.isfinite().all() and queries.isfinite().all()):
         return {"kNN": math.nan, "probe": math.nan}  # the training diverged
     probes = []
     for draw in range(_DRAWS):
         few = stratified(bank_labels, _FEW_LABELS / len(bank), draw)
-        head, _ = classifiers.linear_probe(bank[few], bank_labels[few], check.n_classes)
+        head, _ = logistic_regression(bank[few], bank_labels[few], check.n_classes)
         probes.append(accuracy(head(queries), labels))
     knn = accuracy(knn_scores(queries, bank, bank_labels, check.n_classes, k=min(200, len(bank))), labels)
     return {"kNN": round(knn, 2), "probe": round(statistics.mean(probes), 2)}
@@ -63,8 +63,8 @@ def _mean_and_range(runs: list[dict[str, float]]) -> dict[str, str]:
     return {name: f"{np.mean(x):.1f} ({np.min(x):.1f} to {np.max(x):.1f})" for name, x in columns.items()}
 
 
-def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Results) -> None:
-    def shuffled(split: Split) -> Split:
+def compare(c: Config, dataset: Splits, args: argparse.Namespace, results: Results) -> None:
+    def shuffled(split: Items) -> Items:
         return split[np.random.default_rng(0).permutation(len(split))]
 
     train, precision = shuffled(dataset.train), hardware.pick_precision("auto", CPU)
@@ -72,15 +72,12 @@ def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Resu
     if args.held_out:
         tested = train[np.arange(len(train) - _TESTED, len(train))]
     check = KnnCheck(train[np.arange(_LABELS)], tested, len(dataset.classes), c)
-    start = load_backbone(open_source(cli.checkpoint(str(c.init)), image_size=c.eval_size))
-    results["start"] = _evaluate(hardware.place(start, CPU), check)
+    start, _ = open_backbone(c.init, c.eval_size)
+    results["start"] = _evaluate(start, check)
 
     if "own-size" in args.parts:
-        original = open_source(cli.checkpoint(str(c.init)))
-        as_it_comes = hardware.place(load_backbone(original), CPU)
-        results[f"start at {original.config.eval_size} px"] = _evaluate(
-            as_it_comes, replace(check, config=original.config)
-        )
+        original, native = open_backbone(c.init)
+        results[f"start at {native.eval_size} px"] = _evaluate(original, replace(check, config=native))
 
     runs: dict[str, list[dict[str, float]]] = defaultdict(list)
 
@@ -97,7 +94,7 @@ def compare(c: Config, dataset: Dataset, args: argparse.Namespace, results: Resu
             took = seconds(training.steps, total)
             record("adapt", seed, training.backbone, steps=total, seconds=round(took))
             limit = args.seconds or took
-        photos = settings.resolve("simclr", "photos", seed=seed, **network)
+        photos = settings.of_recipe("simclr", "photos", seed=seed, **network)
         photos = replace(photos, warmup_epochs=photos.epochs)  # so short a run has the longest warm-up that there is
         peers: dict[str, Any] = {
             "photos": partial(baselines.ours, photos, images, CPU, precision, baselines.ENDLESS, False),
@@ -123,5 +120,5 @@ if __name__ == "__main__":
         flags.error("without adapt, give --seconds")
     add_settings(setting_flags := argparse.ArgumentParser())
     given = given_settings(setting_flags.parse_args(for_adapt))
-    adapt = settings.resolve(recipe="adapt", arch=given["init"], **given)
-    compare(adapt, sources.load(args.data), args, Results(args.out, "adapting"))
+    adapt = settings.of_recipe(recipe="adapt", arch=given["init"], **given)
+    compare(adapt, load(args.data), args, Results(args.out, "adapting"))

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 import kornia.augmentation as K
+import numpy as np
 import torch
 from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
@@ -19,13 +20,13 @@ import utils
 from augment import to_device
 from benchmarks.common import CORES, CPU, rate
 from config import Config, Schedule
-from models import Distill
+from models import Distill, Method
 from networks import build_backbone
-from twoview import compiling, hardware, optim
-from twoview.data.dataset import Split
+from twoview import compiling, hardware
+from twoview.data.items import Items
 from twoview.data.loader import TrainingBatches
-from twoview.runs.setup import open_init
-from twoview.runs.state import load_initial_weights
+from twoview.weights.checkpoint import open_checkpoint
+from twoview.weights.loading import load_initial_weights
 
 ENDLESS = 10**9  # steps, for a run that is only timed
 
@@ -37,7 +38,7 @@ class Training:
     method: Any = None  # of ours
 
 
-def _steps(c: Config, split: Split, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
+def _steps(c: Config, split: Items, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
     """A schedule, and the steps of it to take: all `total`, or those at which a `clock` of fractions stands."""
     schedule = Schedule.of(c, len(split))
     if not clock:
@@ -46,14 +47,14 @@ def _steps(c: Config, split: Split, total: int, clock: Iterator[float] | None) -
     return Schedule(ENDLESS, ENDLESS, warmup), (int(fraction * ENDLESS) for fraction in clock)
 
 
-def _learning_rates(c: Config, split: Split, total: int, clock: Iterator[float] | None = None) -> Iterator[float]:
+def _learning_rates(c: Config, split: Items, total: int, clock: Iterator[float] | None = None) -> Iterator[float]:
     schedule, steps = _steps(c, split, total, clock)
     return (utils.learning_rate(step, schedule.total_steps, c.lr, schedule.warmup_steps, c.lr_decay) for step in steps)
 
 
 def ours(
     c: Config,
-    split: Split,
+    split: Items,
     device: torch.device,
     precision: str,
     total: int = ENDLESS,
@@ -62,30 +63,38 @@ def ours(
 ) -> Training:
     model, optimizer, scaler = train.build(c, device, precision, compiled)
     if c.init:
-        load_initial_weights(model, open_init(c), c)
+        load_initial_weights(model, open_checkpoint(c.init, c.arch), c)
     schedule, steps = _steps(c, split, total, clock)
     if isinstance(model, Distill):  # a step takes as long, whatever the teacher said
         model.set_targets(torch.randn(len(split), c.embedding_dim, device=device))
 
-    def batches() -> Iterator[list[Tensor]]:
-        for views, items in TrainingBatches(split.to(device), c, compiled=compiled)(range(total), device, workers=0):
-            model.items = to_device(items, device)
-            yield views
+    def batches() -> Iterator[tuple[int, list[Tensor], Tensor, Tensor]]:
+        loader, label_of = TrainingBatches(split, c, compiled=compiled), split.labels.numpy()
+        for step, (views, rows) in zip(steps, loader(range(total), device, workers=0), strict=False):
+            items, labels = to_device(np.stack([rows, label_of[rows]]), device)
+            yield step, views, items, labels
 
-    loop = train.training_loop(model, optimizer, scaler, zip(steps, batches(), strict=False), c, schedule, precision)
+    loop = train.training_loop(model, optimizer, scaler, batches(), c, schedule, precision)
     return Training(model.encoder.backbone, loop, model)
 
 
-def on_batches(c: Config, batches: Iterable[Sequence[Tensor]], device: torch.device, precision: str) -> Training:
+def on_one_batch(c: Config, views: Sequence[Tensor], device: torch.device, precision: str) -> Training:
     model, optimizer, scaler = train.build(c, device, precision)
-    loop = train.training_loop(model, optimizer, scaler, enumerate(batches), c, Schedule(1, ENDLESS, 0), precision)
+    rows = torch.arange(c.batch_size, device=device)
+    batches = ((step, views, rows, rows) for step in range(ENDLESS))
+    loop = train.training_loop(model, optimizer, scaler, batches, c, Schedule(1, ENDLESS, 0), precision)
     return Training(model.encoder.backbone, loop, model)
+
+
+def _set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
 
 
 def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
     """The same backbone, head and optimiser on a fixed batch, with no views and a trivial loss."""
     model, optimizer, scaler = train.build(c, device, precision, compiled)
-    optim.set_learning_rate(optimizer, 1e-6)
+    _set_learning_rate(optimizer, 1e-6)
     x = torch.randn(2 * c.batch_size, 3, c.image_size, c.image_size).to(device, memory_format=torch.channels_last)
     weights = torch.randn(len(x), c.embedding_dim, device=device)
     while True:
@@ -101,9 +110,9 @@ def bare(c: Config, device: torch.device, precision: str, compiled: bool = False
 class LightlyPairs(Dataset):
     """Decoded images in memory, as torchvision's CIFAR10 keeps them, through lightly's transform with no blur."""
 
-    def __init__(self, split: Split, size: int, min_crop: float) -> None:
-        assert split.images is not None, "this benchmark needs images that are small enough to be held in memory"
-        self.pixels = split.images.permute(0, 2, 3, 1).contiguous().numpy()
+    def __init__(self, split: Items, size: int, min_crop: float) -> None:
+        assert split.pixels is not None, "this benchmark needs images that are small enough to be in memory"
+        self.pixels = split.pixels.permute(0, 2, 3, 1).contiguous().numpy()
         self.transform = SimCLRTransform(input_size=size, min_scale=min_crop, cj_strength=0.5, gaussian_blur=0.0)
 
     def __len__(self) -> int:
@@ -115,7 +124,7 @@ class LightlyPairs(Dataset):
 
 def lightly(
     c: Config,
-    split: Split,
+    split: Items,
     device: torch.device,
     tuned: bool,
     workers: int,
@@ -135,7 +144,7 @@ def lightly(
 
 
 def kornia(
-    c: Config, split: Split, device: torch.device, total: int = ENDLESS, compiled: bool = False, precision: str = "auto"
+    c: Config, split: Items, device: torch.device, total: int = ENDLESS, compiled: bool = False, precision: str = "auto"
 ) -> Training:
     """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
     torch.manual_seed(c.seed)
@@ -143,7 +152,7 @@ def kornia(
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, lrs, compiled, precision)
 
 
-def usual_lightly_from(backbone: nn.Module, c: Config, split: Split, clock: Iterator[float]) -> Training:
+def usual_lightly_from(backbone: nn.Module, c: Config, split: Items, clock: Iterator[float]) -> Training:
     """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
     c = _usual(c)
     torch.manual_seed(c.seed)
@@ -156,17 +165,17 @@ def _usual(c: Config) -> Config:
     return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
 
 
-def _lightly_views(c: Config, split: Split, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
+def _lightly_views(c: Config, split: Items, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
     """The epochs follow each other in one pass of the loader, so that its workers never run dry between them."""
     pairs = LightlyPairs(split, c.image_size, c.min_crop)
     order = RandomSampler(pairs, num_samples=ENDLESS)
     return DataLoader(pairs, c.batch_size, sampler=order, num_workers=workers, pin_memory=device.type == "cuda")
 
 
-def kornia_views(c: Config, split: Split, device: torch.device) -> Iterator[Sequence[Tensor]]:
+def kornia_views(c: Config, split: Items, device: torch.device) -> Iterator[Sequence[Tensor]]:
     """The images stay on the device, and both views take one call. The default crop would loop over the images."""
-    assert split.images is not None
-    images = split.images.to(device)
+    assert split.pixels is not None
+    images = split.pixels.to(device)
     transform = nn.Sequential(
         K.RandomResizedCrop((c.image_size, c.image_size), (c.min_crop, 1.0), cropping_mode="resample"),
         K.RandomHorizontalFlip(p=c.flip_prob),
@@ -198,7 +207,9 @@ def _lightly(
         for network in model:
             compiling.compile_network(network)
     torch.backends.cudnn.benchmark = True
-    optimizer = optim.build_optimizer(model, c.optimizer, c.lr, c.weight_decay, c.spare_norm_and_bias)
+    method = Method()  # only to get our optimiser
+    method.encoder = model
+    optimizer = train.build_optimizer(method, c)
     criterion, scaler = NTXentLoss(c.temperature), torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def steps() -> Iterator[None]:
@@ -206,7 +217,7 @@ def _lightly(
             with hardware.autocast(device, precision):
                 loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
             scaler.scale(loss * c.loss_weight).backward()
-            optim.set_learning_rate(optimizer, lr)
+            _set_learning_rate(optimizer, lr)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -215,7 +226,7 @@ def _lightly(
     return Training(backbone, steps())
 
 
-def best_for_lightly(c: Config, split: Split, device: torch.device, steps: int, precision: str) -> tuple[int, int]:
+def best_for_lightly(c: Config, split: Items, device: torch.device, steps: int, precision: str) -> tuple[int, int]:
     """The counts of workers and of threads that tuned lightly is fastest with."""
 
     def speed(counts: tuple[int, int]) -> float:

@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing, running the scripts as a user does, and keeping results."""
+"""What the benchmarks share: data, timing, running the scripts as a user does, and keeping results."""
 
 import argparse
 import json
@@ -15,8 +15,16 @@ from typing import Any
 
 import torch
 
-from twoview import hardware
+from config import Config
+from twoview import cli, hardware
+from twoview.data import survey
+from twoview.data.history import History
+from twoview.data.items import Items
+from twoview.data.readers import Reader
+from twoview.data.splitting import Splits, split
 from twoview.files import check_new_files, write_atomically
+from twoview.weights.checkpoint import open_checkpoint
+from twoview.weights.loading import load_backbone
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -29,6 +37,20 @@ def parser(description: str | None, data: str | None = "sample") -> argparse.Arg
     flags.add_argument("--data", default=data, required=data is None, help="as for train.py")
     flags.add_argument("--out", type=Path, help="the folder for results (default: a new one under runs/)")
     return flags
+
+
+def load(data: str | Items, workers: int = 0) -> Splits:
+    """The training and test images that a new run gets of `--data`, or of items that have been read."""
+    items = data if isinstance(data, Items) else Reader(workers=workers).read(data)
+    splits = split(items, History(), Config.holdout)
+    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), Config())
+    return splits.map(lambda part: survey.ready(part, pixel_range))
+
+
+def open_backbone(source: object, image_size: int | None = None) -> tuple[Any, Config]:
+    """The backbone of a run, a file or a hub's name, and the settings to feed it by."""
+    checkpoint = open_checkpoint(cli.checkpoint(str(source)), image_size=image_size)
+    return hardware.place(load_backbone(checkpoint), CPU), checkpoint.config
 
 
 class Results:

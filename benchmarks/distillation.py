@@ -27,20 +27,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train
-from benchmarks.common import CPU, Results, command, logged, parser, run
+from benchmarks.common import CPU, Results, command, load, logged, open_backbone, parser, run
 from config import Config, Schedule
-from twoview import cli, console, hardware
-from twoview.data import sources
-from twoview.data.dataset import Dataset, stratified
+from twoview import console
 from twoview.data.loader import TrainingBatches
-from twoview.evaluation import classifiers, labelling
+from twoview.data.sampling import stratified
+from twoview.data.splitting import Splits
+from twoview.evaluation import labelling
 from twoview.evaluation.calibration import calibration_error
 from twoview.evaluation.features import Embedded, embed_checked
 from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import class_weights
-from twoview.runs import settings
-from twoview.runs.state import load_initial_weights
-from twoview.weights.saved import load_backbone, open_source
+from twoview.training import settings
+from twoview.weights.checkpoint import open_checkpoint
+from twoview.weights.loading import load_initial_weights
 
 _DRAWS = 10
 
@@ -55,30 +56,29 @@ def subset(data: Path, out: Path, counts: list[int]) -> str:
     return str(out)
 
 
-def features_of(source: object, dataset: Dataset, size: int | None = None) -> tuple[Embedded, Embedded]:
-    saved = open_source(cli.checkpoint(str(source)), image_size=size)
-    return both_splits(hardware.place(load_backbone(saved), CPU), dataset, saved.config)
+def features_of(source: object, dataset: Splits, size: int | None = None) -> tuple[Embedded, Embedded]:
+    backbone, config = open_backbone(source, size)
+    return both_splits(backbone, dataset, config)
 
 
-def both_splits(backbone: Any, dataset: Dataset, config: Config) -> tuple[Embedded, Embedded]:
+def both_splits(backbone: Any, dataset: Splits, config: Config) -> tuple[Embedded, Embedded]:
     return embed_checked(backbone, dataset.train, config, 0), embed_checked(backbone, dataset.test, config, 0)
 
 
 def balanced(scores: Tensor, test: Embedded) -> float:
-    return 100 * float((scores.argmax(dim=1) == test.split.labels).numpy() @ class_weights(test.split.labels))
+    return 100 * float((scores.argmax(dim=1) == test.items.labels).numpy() @ class_weights(test.items.labels))
 
 
 def probe(labelled: Embedded, test: Embedded, n_classes: int, calibrated: bool = False) -> Tensor:
-    split = labelled.split
-    return classifiers.linear_probe(labelled.vectors, split.labels, n_classes, 0, split.groups, calibrated)[0](
-        test.vectors
-    )
+    items = labelled.items
+    head, _ = logistic_regression(labelled.vectors, items.labels, n_classes, 0, items.clusters, calibrated)
+    return head(test.vectors)
 
 
 def scores(bank: Embedded, test: Embedded, n_classes: int) -> dict[str, float]:
-    draws = (bank[stratified(bank.split.labels, 0, draw, least=10)] for draw in range(_DRAWS))
+    draws = (bank[stratified(bank.items.labels, 0, draw, least=10)] for draw in range(_DRAWS))
     return {
-        "kNN": round(balanced(knn_scores(test.vectors, bank.vectors, bank.split.labels, n_classes), test), 2),
+        "kNN": round(balanced(knn_scores(test.vectors, bank.vectors, bank.items.labels, n_classes), test), 2),
         "ten labels a class": round(statistics.mean(balanced(probe(few, test, n_classes), test) for few in draws), 2),
     }
 
@@ -87,7 +87,7 @@ class Benchmark:
     def __init__(self, args: argparse.Namespace, for_train: list[str]) -> None:
         self.args, self.results = args, Results(args.out, "distillation")
         self.data = subset(Path(args.data), self.results.out / "data", args.per_class) if args.per_class else args.data
-        self.dataset = sources.load(self.data)
+        self.dataset = load(self.data)
         self.n_classes = len(self.dataset.classes)
         self.flags = ["--data", self.data, "--teacher", args.teacher, "--init", args.init, *for_train]
 
@@ -106,7 +106,7 @@ class Benchmark:
         self.results["verdict"] = json.loads((out / "verdict.json").read_text())
 
     def adapt(self) -> None:
-        """SimCLR from the same start at the same size, with no teacher."""
+        """SimCLR from the same initial weights at the same size, with no teacher."""
         out, words = self.results.out / "adapt", ["--data", self.data, "--init", self.args.init, "--image-size", 64]
         seconds = run(command("train.py", *words, "--out", out)).seconds
         self.results["adapt, seed 0"] = self._scores_of(out) | {"seconds": seconds}
@@ -123,19 +123,19 @@ class Benchmark:
 
     def online(self) -> None:
         """The same student, loss and optimiser, with the teacher run on each step's views. Only training is timed."""
-        teacher = hardware.place(load_backbone(open_source(cli.checkpoint(self.args.teacher))), CPU).eval()
+        teacher = open_backbone(self.args.teacher)[0].eval()
         for size, steps in (map(int, each.split("x")) for each in self.args.online):
-            c = settings.resolve("distill", "adapt", arch=self.args.init, init=self.args.init, teacher="online")
+            c = settings.of_recipe("distill", "adapt", arch=self.args.init, init=self.args.init, teacher="online")
             c = replace(c, embedding_dim=teacher.width, max_steps=steps)
             model, *_ = parts = train.build(c, CPU, "fp32")
-            load_initial_weights(model, open_source(cli.checkpoint(self.args.init)), c)
+            load_initial_weights(model, open_checkpoint(self.args.init), c)
             start, schedule = time.perf_counter(), Schedule.of(c, len(self.dataset.train))
             list(train.training_loop(*parts, self._taught(model, teacher, c, size, steps), c, schedule, "fp32"))
             seconds = round(time.perf_counter() - start)
             found = scores(*both_splits(model.encoder.backbone, self.dataset, c), self.n_classes)
             self.results[f"teacher on views of {size} px, {steps} steps"] = found | {"seconds": seconds}
 
-    def _taught(self, model: Any, teacher: Any, c: Config, size: int, steps: int) -> Iterator[tuple[int, list[Tensor]]]:
+    def _taught(self, model: Any, teacher: Any, c: Config, size: int, steps: int) -> Iterator[Any]:
         """The teacher sees each view at `size`, and its features are centred by their mean so far."""
         loader = TrainingBatches(self.dataset.train, c, view_policies=[replace(c.view_policies()[0], size=size)])
         total = torch.zeros(teacher.width)
@@ -144,8 +144,8 @@ class Benchmark:
                 answers = torch.cat([teacher(part) for part in view.split(16)])
             total += answers.mean(dim=0)
             model.targets = answers - total / (step + 1)
-            model.set_batch(rows := torch.arange(len(view)), rows)
-            yield step, [F.interpolate(view, c.image_size, mode="bilinear", antialias=True)]
+            rows = torch.arange(len(view))
+            yield step, [F.interpolate(view, c.image_size, mode="bilinear", antialias=True)], rows, rows
 
     def cache(self) -> None:
         words = command("linear_eval.py", self.args.teacher, "--data", self.data, "--json")
@@ -160,7 +160,7 @@ class Benchmark:
     def labels(self) -> None:
         """20 labels and the teacher's features. Random ones come from any class, as they do from an unsorted folder."""
         bank, test = features_of(self.args.teacher, self.dataset)
-        draws = [np.random.default_rng(draw).permutation(len(bank.split))[:20] for draw in range(50)]
+        draws = [np.random.default_rng(draw).permutation(len(bank.items))[:20] for draw in range(50)]
         random = [balanced(probe(bank[rows], test, self.n_classes), test) for rows in draws]
         chosen = balanced(probe(bank[labelling.choose(bank.vectors, bank.vectors[:0], 20)], test, self.n_classes), test)
         self.results["20 labels"] = {
@@ -172,10 +172,10 @@ class Benchmark:
     def calibration(self) -> None:
         for size in 64, None:
             bank, test = features_of(self.args.init, self.dataset, size)
-            draws = [bank[stratified(bank.split.labels, 200 / len(bank.split), draw)] for draw in range(_DRAWS)]
+            draws = [bank[stratified(bank.items.labels, 200 / len(bank.items), draw)] for draw in range(_DRAWS)]
             for calibrated in False, True:
                 errors = [
-                    calibration_error(probe(few, test, self.n_classes, calibrated), test.split.labels) for few in draws
+                    calibration_error(probe(few, test, self.n_classes, calibrated), test.items.labels) for few in draws
                 ]
                 name = f"calibration error at {size or 'its own'} px, {'with' if calibrated else 'without'} scaling"
                 self.results[name] = {"mean": round(statistics.mean(errors), 3), "max": round(max(errors), 3)}

@@ -14,16 +14,15 @@ import numpy as np
 
 import config
 from benchmarks import baselines
-from benchmarks.common import CPU, Results, parser, seconds, summary
+from benchmarks.common import CPU, Results, load, parser, seconds, summary
 from twoview import hardware
-from twoview.data import sources
-from twoview.data.dataset import Dataset
+from twoview.data.splitting import Splits
 from twoview.evaluation.knn import KnnCheck
 
 _TURNS = 50
 
 
-def _race(dataset: Dataset, lengths: dict[str, int], seed: int) -> dict[str, dict[str, float]]:
+def _race(dataset: Splits, lengths: dict[str, int], seed: int) -> dict[str, dict[str, float]]:
     """Each run's seconds of training, and its kNN accuracy at the end."""
     split, precision, runs = dataset.train, hardware.pick_precision("auto", CPU), {}
     for name, total in lengths.items():
@@ -44,13 +43,13 @@ def _race(dataset: Dataset, lengths: dict[str, int], seed: int) -> dict[str, dic
     return outcome
 
 
-def _held_out(dataset: Dataset) -> Dataset:
+def _held_out(dataset: Splits) -> Splits:
     rows = np.random.default_rng(0).permutation(len(dataset.train))
     tested, trained = np.split(rows, [len(rows) // 5])
     return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
 
 
-def compare(dataset: Dataset, args: argparse.Namespace, results: Results) -> None:
+def compare(dataset: Splits, args: argparse.Namespace, results: Results) -> None:
     epoch = len(dataset.train) // config.resolve("simclr", "quick").batch_size
     lengths: dict[str, int] = {}
     if "short" in args.parts:
@@ -77,5 +76,5 @@ if __name__ == "__main__":
     flags.add_argument("--steps", type=int, nargs=2, default=[190, 1300], help="of fast's short and long run")
     flags.add_argument("--held-out", action="store_true")
     args = flags.parse_args()
-    dataset = sources.load(args.data)
+    dataset = load(args.data)
     compare(_held_out(dataset) if args.held_out else dataset, args, Results(args.out, "fast"))

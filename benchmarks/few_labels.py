@@ -5,54 +5,53 @@ python -m benchmarks.few_labels CHECKPOINT --data CIFAR10_FOLDER
 Both get the same search, which is scored on 5,000 other training images. Only its winner meets the test split.
 """
 
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
 
-from benchmarks.common import CPU, Results, parser
-from config import Config
-from twoview import hardware
-from twoview.data import sources
-from twoview.data.dataset import Dataset, Split, stratified
-from twoview.evaluation import classifiers, features
+import linear_eval
+from benchmarks.common import Results, parser
+from twoview.data.items import Items
+from twoview.data.sampling import stratified
+from twoview.evaluation.features import embed
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import accuracy
-from twoview.weights.saved import load_backbone, open_ours
+from twoview.evaluation.task import Task, load_task
 
 _EPOCHS, _LRS = (30, 100), (3e-4, 3e-3, 1e-2)
 
 
-def _candidates(backbone: Any, few: Split, n_classes: int, c: Config) -> Iterator[tuple[str, Any, nn.Linear]]:
-    vectors, _ = features.embed(backbone, few, c, workers=0)
-    yield "linear probe", backbone, classifiers.linear_probe(vectors, few.labels, n_classes)[0]
+def _search(task: Task, few: Items) -> dict[str, tuple[nn.Module, nn.Linear]]:
+    """Each way to learn from these labels, with the backbone and the head that it gives."""
+    vectors, _ = embed(task.backbone, few, task.config, workers=0)
+    tried = {"linear probe": (task.backbone, logistic_regression(vectors, few.labels, len(few.classes))[0])}
     for epochs, lr in product(_EPOCHS, _LRS):
-        yield f"{epochs} epochs at {lr}", *classifiers.finetune(backbone, few, n_classes, c, 0, epochs, [lr])[:2]
+        tried[f"{epochs} epochs at {lr}"] = linear_eval.finetune(task, few, epochs, lr)
+    return tried
 
 
-def compare(checkpoint: Path, dataset: Dataset, results: Results) -> None:
-    chosen = stratified(dataset.train.labels, 0.01, seed=0)
-    few, rest = dataset.train[chosen], dataset.train[~chosen].labelled()
-    held_out = rest[np.random.default_rng(0).permutation(len(rest))[:5000]]
+def _score(task: Task, items: Items, backbone: nn.Module, head: nn.Linear) -> float:
+    return accuracy(head(embed(backbone, items, task.config, workers=0)[0]), items.labels)
 
-    saved = open_ours(checkpoint)
-    c = saved.config
 
-    def score(backbone: Any, head: nn.Linear, split: Split) -> float:
-        return accuracy(head(features.embed(backbone, split, c, workers=0)[0]), split.labels)
+def compare(checkpoint: Path, data: str, results: Results) -> None:
+    for name, flags in ("pre-trained", []), ("from scratch", ["--random-init"]):
+        words = [str(checkpoint), "--data", data, "--device", "cpu", "--workers", "0", *flags]
+        task = load_task(linear_eval.build_parser().parse_args(words))
+        chosen = stratified(task.data.train.labels, 0.01, seed=0)
+        few, rest = task.data.train[chosen], task.data.train[~chosen]
+        held_out = rest[np.random.default_rng(0).permutation(len(rest))[:5000]]
 
-    for name, random_init in ("pre-trained", False), ("from scratch", True):
-        start = load_backbone(saved, random_init)
-        tried = {how: pair for how, *pair in _candidates(hardware.place(start, CPU), few, len(dataset.classes), c)}
-        results[f"{name}, held out"] = scores = {how: score(net, head, held_out) for how, (net, head) in tried.items()}
+        tried = _search(task, few)
+        results[f"{name}, held out"] = scores = {how: _score(task, held_out, *tried[how]) for how in tried}
         best = max(scores, key=scores.__getitem__)
-        results[name] = {"labels": len(few), "best": best, "test": score(tried[best][0], tried[best][1], dataset.test)}
+        results[name] = {"labels": len(few), "best": best, "test": _score(task, task.data.test, *tried[best])}
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("checkpoint", type=Path)
     args = flags.parse_args()
-    compare(args.checkpoint, sources.load(args.data), Results(args.out, "few-labels"))
+    compare(args.checkpoint, args.data, Results(args.out, "few-labels"))

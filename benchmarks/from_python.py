@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,24 +22,23 @@ from torchvision.transforms import v2
 
 import twoview
 import utils
-from benchmarks.common import ROOT, Results, command, parser, run, summary
-from twoview.data import sources
+from benchmarks.common import ROOT, Results, command, load, parser, run, summary
+from twoview.data.readers import locate
 
 _EXAMPLES = dict(
     re.findall(r"```python\n# (\w+)\.py\n(.*?)```", (ROOT / "docs" / "python.md").read_text("utf-8"), re.S)
 )
-_FLOAT64: dict[str, Any] = dict(
-    max_steps=20, epochs=None, eval_every=0, precision="fp32", device="cpu"
-)  # "fp32" is no autocast
+# "fp32" means no autocast.
+_FLOAT64: dict[str, Any] = dict(max_steps=20, epochs=None, eval_every=0, precision="fp32", device="cpu")
 
 
 def write_data(cifar: str, digits: Path) -> None:
     """Six channels are RGB and HSV. A pair is two fixed crops of an image, each with its own colours."""
     Path("digits").symlink_to(digits)
-    split = sources.load(cifar).train
+    split = load(cifar).train
     split = split[np.random.default_rng(0).permutation(len(split))[:10_000]]
-    assert split.images is not None
-    rgb = split.images[:5000]
+    assert split.pixels is not None
+    rgb = split.pixels[:5000]
     hsv = torch.stack(
         [v2.functional.pil_to_tensor(Image.fromarray(x.permute(1, 2, 0).numpy()).convert("HSV")) for x in rgb]
     )
@@ -47,7 +47,7 @@ def write_data(cifar: str, digits: Path) -> None:
     view = v2.Compose(
         [v2.RandomResizedCrop(24, (0.3, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)]
     )
-    torch.save((*(torch.stack(list(map(view, split.images))) / 255 for _ in range(2)), split.labels), "pairs.pt")
+    torch.save((*(torch.stack(list(map(view, split.pixels))) / 255 for _ in range(2)), split.labels), "pairs.pt")
 
 
 def call_of(example: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -133,11 +133,11 @@ elif __name__ == "__main__":
     flags.add_argument("--rounds", type=int, default=2)
     options = flags.parse_args()
     found = Results(options.out and options.out.resolve(), "from-python")
-    found.out, cifar, digits = found.out.resolve(), sources.locate(options.data), options.digits.resolve()
+    found.out, cifar, digits = found.out.resolve(), locate(options.data), options.digits.resolve()
     with contextlib.chdir(found.out):
         if options.parts != ["speed"]:
             write_data(cifar, digits)
+        parts: dict[str, Any] = {"examples": examples, "guarantees": guarantees}
+        parts["speed"] = partial(speed, rounds=options.rounds)
         for part in options.parts:
-            speed(found, options.rounds) if part == "speed" else {"examples": examples, "guarantees": guarantees}[part](
-                found
-            )
+            parts[part](found)

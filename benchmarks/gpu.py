@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +25,20 @@ import config
 import linear_eval
 from benchmarks import baselines
 from benchmarks.baselines import Training
-from benchmarks.common import CORES, ROOT, Results, clock, command, logged, parser, run, seconds, summary
+from benchmarks.common import CORES, ROOT, Results, clock, command, load, logged, parser, run, seconds, summary
 from config import Config
 from recipes import RECIPES
 from twoview import hardware
-from twoview.data import sources
-from twoview.data.dataset import Split
-from twoview.flags import flag
-from twoview.runs.monitor import Monitor, usual_log_interval
-from twoview.runs.state import is_finite
-from twoview.weights.saved import save_backbone
+from twoview.console import flag
+from twoview.data.history import History
+from twoview.data.items import Items
+from twoview.training.monitor import Monitor, is_finite, usual_log_interval
+from twoview.weights.checkpoint import save_backbone
 
 _SPEED = ("tests", "peers", "compiled", "methods", "memory")
-# Beside `cifar`'s methods: of each other recipe, the row whose log costs the most, as its embedding is the widest.
-_OTHER_ROWS = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill")]
-_OTHER_ROWS += [("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow"), ("librispeech", "cpc")]
+# Beside `cifar`'s methods: of each other recipe, the method whose log costs the most, as its embedding is the widest.
+_OTHER_RECIPES = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill")]
+_OTHER_RECIPES += [("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow"), ("librispeech", "cpc")]
 # For the most accuracy in a few minutes: `quick`'s optimiser and small views, with a ResNet-18 and four views. Untuned.
 _SPRINT: dict[str, Any] = dict(recipe="quick", arch="resnet18", batch_size=512, views=4, hidden_dim=2048)
 _SPRINT |= dict(lr=1e-2, warmup_epochs=2, temperature=0.2)
@@ -49,7 +47,7 @@ _SPRINT |= dict(lr=1e-2, warmup_epochs=2, temperature=0.2)
 @dataclass(frozen=True)
 class Benchmark:
     data: str
-    split: Split
+    split: Items
     epochs: int
     tiny: bool
     device: torch.device
@@ -112,8 +110,8 @@ class Benchmark:
         self.results["lightly with kornia, compiled"] = self._speed(work, c)
 
     def methods(self) -> None:
-        """Images or clips a second at each row's own batch size, and the share of a run that its logs take."""
-        for recipe, method in [*(row for row in RECIPES if row[0] == "cifar"), *_OTHER_ROWS]:
+        """Images or clips a second at each recipe's own batch size, and the share of a run that its logs take."""
+        for recipe, method in [*(row for row in RECIPES if row[0] == "cifar"), *_OTHER_RECIPES]:
             c = self._settings(method, recipe)
             training = self._on_noise(c) if c.audio else self._ours(c)
             speed = self._speed(training.steps, c, steps=10)
@@ -123,7 +121,7 @@ class Benchmark:
 
     def _on_noise(self, c: Config) -> Training:
         clips = [torch.randn(c.batch_size, c.window) / 20, torch.full((c.batch_size,), c.window)]
-        return baselines.on_batches(c, repeat([x.to(self.device) for x in clips]), self.device, self._precision)
+        return baselines.on_one_batch(c, [x.to(self.device) for x in clips], self.device, self._precision)
 
     def _seconds_of_a_log(self, training: Training, c: Config) -> float:
         """All that a run does for one log, with the GPU idle: the terms, the collapse check, and writing them."""
@@ -164,7 +162,7 @@ class Benchmark:
         c = config.resolve(**_SPRINT | self._smaller(), epochs=self.epochs)
         lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
         steps = sum(1 for _ in lightly.steps)
-        save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, None)
+        save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, History())
         self.results["tuned lightly, for as long"] = {
             "epochs": round(steps * c.batch_size / len(self.split), 1)
         } | self._top1(path)
@@ -196,7 +194,7 @@ if __name__ == "__main__":
     args = flags.parse_args()
     device = hardware.pick_device("cpu" if args.tiny else "cuda")
     benchmark = Benchmark(
-        args.data, sources.load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
+        args.data, load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
     )
     with torch.compiler.set_stance("force_eager" if args.tiny else "default"):  # compiling for a CPU takes minutes
         for part in args.parts:

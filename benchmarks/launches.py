@@ -22,10 +22,10 @@ import train
 from augment import to_device
 from benchmarks.common import CPU, Results, parser, summary
 from config import Config, Schedule
-from twoview.data.dataset import Split
+from twoview.data.items import table_of_pixels
 from twoview.data.loader import TrainingBatches
-from twoview.runs.monitor import spread
-from twoview.runs.probe import OnlineProbe
+from twoview.training.monitor import spread
+from twoview.training.probe import OnlineProbe
 
 Parts = tuple[Any, Any, Any]  # what `train.build` returns
 
@@ -37,14 +37,14 @@ _FREE = """alias as_strided chunk contiguous detach detach_ empty expand expand_
 
 def stepper(
     parts: Parts, c: Config, precision: str = "fp32", schedule: Schedule | None = None
-) -> Callable[[Sequence[Tensor]], Tensor]:
-    """A function from views to their loss, by the next step of the real loop."""
-    given: list[Sequence[Tensor]] = []
-    batches = ((step, given.pop()) for step in itertools.count())
+) -> Callable[..., Tensor]:
+    """A function from views, and any items and labels, to their loss, by the next step of the real loop."""
+    given: list[tuple[Sequence[Tensor], Any, Any]] = []
+    batches = ((step, *given.pop()) for step in itertools.count())
     loop = train.training_loop(*parts, batches, c, schedule or Schedule(10, 100, 0), precision)
 
-    def step(views: Sequence[Tensor]) -> Tensor:
-        given.append(views)
+    def step(views: Sequence[Tensor], items: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
+        given.append((views, items, labels))
         return next(loop)[0]
 
     return step
@@ -63,13 +63,12 @@ def whole_stepper(
         clips = [torch.randn(c.batch_size, 1600, device=device), torch.full((c.batch_size,), 1600, device=device)]
         batches = itertools.repeat((clips, np.arange(c.batch_size)))
     else:
-        split = Split(labels, torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8, device=device))
-        batches = TrainingBatches(split, c, compiled=compiled)(range(100), device, workers=0)
+        images = table_of_pixels(torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8), labels)
+        batches = TrainingBatches(images, c, compiled=compiled)(range(100), device, workers=0)
 
     def whole_step() -> Tensor:
         views, items = next(batches)
-        model.set_batch(*to_device(np.stack([items, label_of[items]]), device))
-        loss = step(views)
+        loss = step(views, *to_device(np.stack([items, label_of[items]]), device))
         assert probe.step(items, 1.0)
         return loss
 

@@ -21,20 +21,27 @@ from torchvision.transforms import v2
 
 import augment
 import config
-from benchmarks.common import CORES, CPU, Results, command, parser, rate, run, summary
+from benchmarks.common import CORES, CPU, Results, command, load, parser, rate, run, summary
 from config import Config
-from twoview.data import sources
-from twoview.data.cache import ImageCache
+from twoview.data.cache import Cache
 from twoview.data.loader import TrainingBatches
+from twoview.data.readers import Reader, list_everything
 
 _TIMED_STEPS = 16
 
 
-def _multiply(photos: list[Path], count: int, folder: Path) -> str:
-    """`count` files in one class folder, as links so that they take no space."""
+def _multiply(photos: list[Path], count: int, folder: Path, as_links: bool) -> str:
+    """`count` files in one class folder.
+
+    Links take no space, but share their photo's entry in the cache. Copies each end in other bytes, and so do not.
+    """
     (folder / "all").mkdir(parents=True)
     for i, photo in zip(range(count), cycle(photos)):
-        (folder / "all" / f"{i}{photo.suffix}").hardlink_to(photo)
+        file = folder / "all" / f"{i}{photo.suffix}"
+        if as_links:
+            file.hardlink_to(photo)
+        else:
+            file.write_bytes(photo.read_bytes() + b"%d" % i)
     return str(folder)
 
 
@@ -58,9 +65,9 @@ def _image_folder(folder: str, c: Config, workers: int) -> Iterator[Any]:
 
 def speed(photos: list[Path], scratch: Path, results: Results) -> None:
     """Pairs of views a second. Each round has an empty cache for one epoch, and then a full one."""
-    folder = _multiply(photos, 20 * 128, scratch / "speed")
+    folder = _multiply(photos, 20 * 128, scratch / "speed", as_links=False)
     time.sleep(2)  # the cache takes no file that is newer
-    c, split = config.resolve("simclr", "photos"), sources.load(folder).train
+    c, split = config.resolve("simclr", "photos"), load(folder, CORES).train
     rates: dict[str, list[float]] = {"cold": [], "warm": [], "ImageFolder": []}
     for _ in range(3):
         shutil.rmtree(split.cache.folder, ignore_errors=True)
@@ -81,7 +88,7 @@ def large(photos: list[Path], scratch: Path, results: Results) -> None:
     words = ["--data", folder, "--recipe", "quick", "--epochs", 20, "--batch-size", 64, "--device", "cpu"]
     times: dict[int, list[float]] = {0: [], 10: []}
     for i, gigabytes in enumerate(3 * list(times)):
-        shutil.rmtree(ImageCache().folder, ignore_errors=True)
+        shutil.rmtree(Cache().folder, ignore_errors=True)
         done = run(command("train.py", *words, "--cache-gb", gigabytes, "--out", scratch / f"run-{i}"))
         times[gigabytes].append(done.seconds)
     results["seconds with no cache"], results["seconds"] = map(summary, times.values())
@@ -98,12 +105,12 @@ def _like_a_cameras(photo: Path, seed: int) -> Image.Image:
 def growth(photos: list[Path], scratch: Path, results: Results) -> None:
     """The start-up and the memory as the files multiply."""
     for count in 5_000, 50_000:
-        folder, out = _multiply(photos, count, scratch / str(count)), scratch / f"run-of-{count}"
+        folder, out = _multiply(photos, count, scratch / str(count), as_links=True), scratch / f"run-of-{count}"
         start = time.perf_counter()
-        sources.load(folder).train.fingerprint()
-        listing = round(time.perf_counter() - start, 2)
+        Reader(cache=Cache(0), workers=CORES).read(folder)  # with no cache, so that the command starts cold too
+        reading = round(time.perf_counter() - start, 2)
         done = run(command("train.py", "--data", folder, "--recipe", "quick", "--max-steps", 20, "--out", out))
-        results[f"{count} files"] = {"seconds to list": listing, "for 20 steps": done.seconds, "peak_mb": done.peak_mb}
+        results[f"{count} files"] = {"seconds to read": reading, "for 20 steps": done.seconds, "peak_mb": done.peak_mb}
 
 
 if __name__ == "__main__":
@@ -113,7 +120,7 @@ if __name__ == "__main__":
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TWOVIEW_CACHE"] = scratch
-        results, originals = Results(args.out, "loading"), sources.everything_in(args.data, Config())
-        photos = [Path(shutil.copy(originals.path(row), scratch)) for row in range(min(len(originals), 1000))]
+        results, originals = Results(args.out, "loading"), list_everything(args.data, Config())
+        photos = [Path(shutil.copy(originals.read(row), scratch)) for row in range(min(len(originals), 1000))]
         for part in args.parts:
             parts[part](photos, Path(scratch), results)

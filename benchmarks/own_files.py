@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.common import Results, command, parser, run, top1
-from twoview.data import sources
-from twoview.evaluation import classifiers
+from benchmarks.common import Results, command, load, parser, run, top1
 from twoview.evaluation.knn import knn_scores
+from twoview.evaluation.logistic import logistic_regression
 
 _KINDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "8-bit.png": np.copy,
@@ -31,20 +30,17 @@ _BANK, _QUERIES, _WIDTH = 500_000, 100_000, 256
 
 def pixels(results: Results) -> None:
     """The bundled sample as files of each kind: one epoch of training, and then the probe."""
-    sample = sources.load("sample")
+    sample = load("sample")
     for kind, convert in _KINDS.items():
         with tempfile.TemporaryDirectory() as folder:
             for part, split in ("train", sample.train), ("test", sample.test):
-                assert split.images is not None
-                for i, (image, label) in enumerate(zip(split.images, split.labels.tolist(), strict=True)):
+                assert split.pixels is not None
+                for i, (image, label) in enumerate(zip(split.pixels, split.labels.tolist(), strict=True)):
                     Path(folder, part, str(label)).mkdir(parents=True, exist_ok=True)
                     Image.fromarray(convert(image[0].numpy())).save(Path(folder, part, str(label), f"{i}-{kind}"))
             out = results.out / kind
-            run(
-                command(
-                    "train.py", "--data", folder, "--recipe", "quick", "--epochs", 1, "--eval-every", 0, "--out", out
-                )
-            )
+            words = ["--data", folder, "--recipe", "quick", "--epochs", 1, "--eval-every", 0]
+            run(command("train.py", *words, "--out", out))
             results[f"probe, {kind}"] = top1(out)
 
 
@@ -62,7 +58,7 @@ def _added_mb(task: str) -> None:
     if task == "knn":
         knn_scores(queries, bank, labels, 10)
     else:
-        classifiers.linear_probe(bank, labels, 10)
+        logistic_regression(bank, labels, 10)
     added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(round(added * (1 if sys.platform == "darwin" else 1024) / 1e6))
 

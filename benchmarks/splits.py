@@ -7,80 +7,67 @@ python -m benchmarks.splits cost --data CIFAR10_FOLDER --files 50000
 one that knows only a table's groups. `cost`, for Linux, writes new images, of which a tenth are second shots.
 """
 
-import os
 import statistics
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
-from benchmarks.common import CORES, CPU, Results, parser
-from twoview import hardware
-from twoview.data import sources
-from twoview.data.cache import ImageCache
-from twoview.data.dataset import Split
-from twoview.data.folders import read_folder
-from twoview.data.holdout import SeenFiles, hold_out, keys_of, units_of
-from twoview.data.identity import identify
-from twoview.data.images import DecodeOptions
-from twoview.data.label_tables import is_table, read_table
-from twoview.data.layout import Files, Layout
+from benchmarks.common import CORES, Results, load, open_backbone, parser
+from config import Config
+from twoview import console
+from twoview.data.cache import Cache
+from twoview.data.items import TRAIN, Items
+from twoview.data.readers import Reader, list_everything
+from twoview.data.records import hash_of
 from twoview.data.similar import PAIR, similar_pairs
-from twoview.data.splitting import Reserved, Splitter
-from twoview.evaluation import classifiers
 from twoview.evaluation.features import embed_checked
+from twoview.evaluation.logistic import logistic_regression
 from twoview.evaluation.metrics import class_weights
-from twoview.weights.saved import load_backbone, open_source
 
 _SPLITS = 5
 
 
-def accuracy_of_splits(data: str, results: Results) -> None:
-    saved = open_source(Path("timm:resnet18.a1_in1k"), image_size=64)
-    backbone = hardware.place(load_backbone(saved), CPU)
-    dataset = sources.load(data, holdout=0, workers=CORES)
-    train = embed_checked(backbone, dataset.train, saved.config, 0)
+def accuracy_of_splits(data: str, results: Results, network: str = "timm:resnet18.a1_in1k") -> None:
+    backbone, config = open_backbone(network, image_size=64)
+    items = Reader(workers=CORES).read(data)
 
-    def balanced(vectors: Tensor, split: Split, queries: Tensor, labels: Tensor) -> float:
-        head, _ = classifiers.linear_probe(vectors, split.labels, len(dataset.classes), groups=split.groups)
-        return round(100 * float((head(queries).argmax(dim=1) == labels).numpy() @ class_weights(labels)), 2)
+    def balanced(train: Items, *tests: Items) -> float:
+        bank, *parts = (embed_checked(backbone, part, config, 0) for part in (train, *tests) if len(part))
+        head, _ = logistic_regression(bank.vectors, bank.items.labels, len(train.classes), 0, bank.items.clusters)
+        predicted = torch.cat([head(part.vectors).argmax(dim=1) for part in parts])
+        labels = torch.cat([part.items.labels for part in parts])
+        return round(100 * float((predicted == labels).numpy() @ class_weights(labels)), 2)
 
-    if len(dataset.test):  # its own split, which only loses its copies
-        parts = [embed_checked(backbone, part, saved.config, 0) for part in (dataset.test, dataset.copies) if part]
-        everything = torch.cat([part.vectors for part in parts]), torch.cat([part.split.labels for part in parts])
-        results["copies"] = len(everything[0]) - len(dataset.test)
-        results["twoview's split"] = balanced(train.vectors, train.split, parts[0].vectors, parts[0].split.labels)
-        results["the plain split"] = balanced(train.vectors, replace(train.split, groups=None), *everything)
+    if (items.splits != TRAIN).any():  # the data has a test split, which only loses its copies
+        splits = load(items)
+        results["copies"] = len(splits.copies)
+        results["twoview's split"] = balanced(splits.train, splits.test)
+        results["the plain split"] = balanced(replace(splits.train, clusters=None), splits.test, splits.copies)
         return
 
-    split, name = train.split, sources.locate(data)
-    layout = read_table(name, False, ()) if is_table(name) else read_folder(name, False, Layout(name))
-    files = [os.fsdecode(file) for file in cast(Any, split.files)]
-    records = identify([split.path(row) for row in range(len(split))], DecodeOptions(), ImageCache(), CORES)
-    keys = list(keys_of(layout, files, records).values())
-    for how, pairs in ("twoview's split", similar_pairs(records)), ("the plain split", np.zeros(0, PAIR)):
-        units, figures = units_of(keys, pairs), []
-        for salt in range(_SPLITS):  # the names decide the split, so other names give another
-            names = [f"{salt}-{row}" for row in range(len(files))]
-            labels: Files = {name: layout.train[file] for name, file in zip(names, files, strict=True)}
-            by_name = dict(zip(names, keys, strict=True)), dict(zip(names, units, strict=True))
-            held_out = hold_out(labels, *by_name, 0.2, SeenFiles())
-            tested = np.array([name in held_out for name in names])
-            rest = replace(split, groups=np.array(units))[~tested]
-            figures.append(balanced(train.vectors[~tested], rest, train.vectors[tested], split.labels[tested]))
+    for how, looks in ("twoview's split", items.looks), ("the plain split", None):  # no thumbnails, no search
+        with console.quiet():
+            draws = (load(_reshuffled(replace(items, looks=looks), draw)) for draw in range(_SPLITS))
+            figures = [balanced(splits.train, splits.test) for splits in draws]
         results[how] = {"mean": round(statistics.mean(figures), 1), "each": figures}
 
 
-def _write(source: Split, count: int, folder: Path) -> list[str]:
+def _reshuffled(items: Items, draw: int) -> Items:
+    """A hash of each image's pattern decides the split, so other hashes give another."""
+    records = items.records.copy()
+    records["pattern"] ^= hash_of(bytes([draw]))
+    return replace(items, records=records)
+
+
+def _write(source: Items, count: int, folder: Path) -> None:
     """Blends of two images. File 10 i + 1 is file 10 i again: shifted by up to 2 px, darker, and with noise."""
-    assert source.images is not None
-    rng, pixels, paths = np.random.default_rng(0), source.images.permute(0, 2, 3, 1).numpy(), []
+    assert source.pixels is not None
+    rng, pixels = np.random.default_rng(0), source.pixels.permute(0, 2, 3, 1).numpy()
     image = pixels[0] * 1.0
     for i in range(count):
         if i % 10 == 1:
@@ -92,8 +79,6 @@ def _write(source: Split, count: int, folder: Path) -> list[str]:
             image = (np.rot90(first, int(rng.integers(4))) / 2) + (np.rot90(second, int(rng.integers(4))) / 2)
         (path := folder / str(i // 10 % 10) / f"{i}.jpg").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.clip(0, 255).astype(np.uint8)).save(path)
-        paths.append(str(path))
-    return paths
 
 
 def _peak_mb() -> int:
@@ -101,34 +86,49 @@ def _peak_mb() -> int:
     return round(int(line.split()[1]) * 1024 / 1e6)
 
 
+def _search(items: Items) -> np.ndarray:
+    """The near-identical pairs, through the cache, as in a split."""
+    looks = items.looks
+    assert looks is not None
+    return items.cache.cached("pairs", lambda: similar_pairs(items.records, looks).view(np.uint8)).view(PAIR)
+
+
+def _second_shots(items: Items, pairs: np.ndarray) -> int:
+    """How many of the pairs are a file and its second shot."""
+    numbers = np.array([int(Path(items.name(row)).stem) for row in range(len(items))])
+    first, second = np.sort([numbers[pairs["first"]], numbers[pairs["second"]]], axis=0)
+    return int(((first % 10 == 0) & (second == first + 1)).sum())
+
+
 def cost(data: str, count: int, results: Results) -> None:
-    """Reading the files for their identities, and the search: at first, and then from the cache."""
+    """Reading the files for their records, and the search: at first, and then from the cache."""
     with tempfile.TemporaryDirectory() as scratch:
-        paths = _write(sources.load(data, workers=CORES).train, count, Path(scratch, "data"))
+        _write(load(data, CORES).train, count, folder := Path(scratch, "data"))
         time.sleep(2)  # the cache takes no file that is newer
-        splitter = Splitter(0.2, False, SeenFiles(), Reserved(), DecodeOptions(), ImageCache(10, Path(scratch)), CORES)
+        files = list_everything(str(folder), Config())
+        reader = Reader(cache=Cache(10, Path(scratch, "cache")), workers=CORES, list_files=lambda *_: files)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         before = _peak_mb()
         for turn in "first", "second":
             start = time.perf_counter()
-            records = identify(paths, splitter.options, splitter.cache, CORES)
+            items = reader.read(folder)
             read = time.perf_counter()
-            pairs = splitter.similar_pairs(records)
+            pairs = _search(items)
             results[f"seconds, {turn} run"] = {
                 "reading": round(read - start, 1),
                 "search": round(time.perf_counter() - read, 1),
             }
-            del records
+            del items
         results["MB added to the peak"] = _peak_mb() - before
 
-        def shots(found: np.ndarray) -> int:
-            return int(((found["first"] % 10 == 0) & (found["second"] == found["first"] + 1)).sum())
-
-        results["second shots found, %"] = round(100 * shots(pairs) / (count // 10), 1)
-        results["other pairs"] = len(pairs) - shots(pairs)
+        found = _second_shots(files, pairs)
+        results["second shots found, %"] = round(100 * found / (count // 10), 1)
+        results["other pairs"] = len(pairs) - found
         if count <= 50_000:
-            exact = similar_pairs(identify(paths, splitter.options, splitter.cache, CORES), cell=count)
-            results["by an exact search, %"] = round(100 * shots(exact) / (count // 10), 1)
+            items = reader.read(folder)
+            assert items.looks is not None
+            exact = similar_pairs(items.records, items.looks, cell=count)
+            results["by an exact search, %"] = round(100 * _second_shots(files, exact) / (count // 10), 1)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,10 @@ import torch
 
 import config
 from benchmarks import baselines
-from benchmarks.common import CORES, CPU, Results, parser, rate, summary
+from benchmarks.common import CORES, CPU, Results, load, parser, rate, summary
 from config import Config
 from twoview import hardware
-from twoview.data import sources
-from twoview.data.dataset import Split
+from twoview.data.items import Items
 from twoview.data.loader import TrainingBatches
 
 
@@ -29,7 +28,7 @@ def _speeds(entries: dict[str, tuple[int, Callable[[], Iterator[Any]]]], steps: 
     return {name: summary(rates[name]) | {"twoview's against it": summary(ratios[name])} for name in rates}
 
 
-def views(split: Split, batch: int, steps: int, results: Results) -> None:
+def views(split: Items, batch: int, steps: int, results: Results) -> None:
     c, pairs = config.resolve("simclr", "cifar", batch_size=batch), baselines.LightlyPairs(split, 32, 0.08)
     entries: dict[str, Any] = {
         "twoview": (1, lambda: TrainingBatches(split, c)(range(2 * steps), CPU, 0)),
@@ -39,7 +38,7 @@ def views(split: Split, batch: int, steps: int, results: Results) -> None:
     results["pairs of views a second, one thread, 32 px"] = _speeds(entries, steps, batch)
 
 
-def training(c: Config, split: Split, steps: int, precision: str, results: Results) -> None:
+def training(c: Config, split: Items, steps: int, precision: str, results: Results) -> None:
     name = f"{c.arch}, batch {c.batch_size}, {precision}"
     workers, threads = baselines.best_for_lightly(c, split, CPU, max(1, steps // 3), precision)
     results[f"lightly's workers and threads, {name}"] = workers, threads
@@ -54,7 +53,7 @@ def training(c: Config, split: Split, steps: int, precision: str, results: Resul
 
 if __name__ == "__main__":
     args = parser(__doc__).parse_args()
-    split, results = sources.load(args.data).train, Results(args.out, "versus-lightly")
+    split, results = load(args.data).train, Results(args.out, "versus-lightly")
     views(split, 256, 12, results)
     for precision in dict.fromkeys(["fp32", hardware.pick_precision("auto", CPU)]):  # bf16 too, if the CPU has it
         training(config.resolve("simclr", "quick"), split, 24, precision, results)

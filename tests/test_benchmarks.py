@@ -14,9 +14,8 @@ import networks
 from benchmarks import few_labels, splits
 from benchmarks.common import Results
 from recipes import RECIPES
-from twoview.data import sources
 
-from helpers import ENVIRONMENT, METHODS, ROOT
+from helpers import ENVIRONMENT, METHODS, ROOT, load, names
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +48,7 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
 def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, images, tmp_path, precision, dtype):
     from benchmarks import versus_lightly
 
-    split, results, seen = sources.load(str(images)).train, Results(tmp_path, "test"), set()
+    split, results, seen = load(images).train, Results(tmp_path, "test"), set()
     versus_lightly.views(split, 8, 1, results)
 
     def note(module, _, output):
@@ -65,7 +64,7 @@ def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, imag
 def test_a_peer_that_follows_the_clock_warms_up_for_the_recipes_share_of_its_time(peers, images):
     from benchmarks import baselines
 
-    c, split = config.resolve(batch_size=8, epochs=100, warmup_epochs=4, lr=1.0), sources.load(str(images)).train
+    c, split = config.resolve(batch_size=8, epochs=100, warmup_epochs=4, lr=1.0), load(images).train
     rates = baselines._learning_rates(c, split, baselines.ENDLESS, iter([0.01, 0.04, 0.52]))
     assert list(rates) == pytest.approx([0.25, 1, 0.5], abs=1e-3)
 
@@ -76,7 +75,7 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
     for recipe in "quick", "fast":
         monkeypatch.setitem(RECIPES[recipe, "simclr"], "batch_size", 24)
     args = argparse.Namespace(parts=["short", "long"], steps=[3, 6], seeds=[0])
-    fast.compare(sources.load(str(images)), args, Results(tmp_path, "test"))
+    fast.compare(load(images), args, Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert results["steps"] == {"quick, 2 epochs": 4, "kornia, 2 epochs": 4, "fast, short": 3} | {
         "quick, 10 epochs": 20,
@@ -89,17 +88,15 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
 def test_the_race_holds_out_training_images_alone(peers, images):
     from benchmarks import fast
 
-    whole = sources.load(str(images))
+    whole = load(images)
     held_out = fast._held_out(whole)
-    everything, trained, tested = (
-        {image.numpy().tobytes() for image in split.images} for split in (whole.train, held_out.train, held_out.test)
-    )
+    everything, trained, tested = (set(names(items)) for items in (whole.train, held_out.train, held_out.test))
     assert len(tested) == 9 and not trained & tested and trained | tested == everything
 
 
 def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):
     monkeypatch.setattr(few_labels, "_EPOCHS", (2,))
-    few_labels.compare(checkpoint, sources.load(str(images)), Results(tmp_path, "test"))
+    few_labels.compare(checkpoint, str(images), Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert results["pre-trained, held out"].keys() == results["from scratch, held out"].keys()
     assert results["pre-trained"]["labels"] == results["from scratch"]["labels"] == 3
@@ -116,7 +113,7 @@ def test_adapting_gives_each_baseline_its_figures(peers, images, tmp_path, monke
     sizes = argparse.Namespace(
         images=48, seeds=[0], parts=["own-size", "adapt", "photos", "lightly"], seconds=0.3, held_out=False
     )
-    adapting.compare(c, sources.load(str(images)), sizes, Results(tmp_path, "test"))
+    adapting.compare(c, load(images), sizes, Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))
     assert results["start at 224 px"].keys() == results["start"].keys()

@@ -16,14 +16,14 @@ import train
 from recipes import RECIPES
 from twoview import flags
 from twoview.evaluation import records
-from twoview.runs import settings
+from twoview.training import settings
 
 from helpers import ROOT, metrics, stop_at
 
 
 @pytest.fixture
 def findings(monkeypatch):
-    """The benchmark, whose methods and rows are gone again after the test."""
+    """The benchmark, whose methods and recipes are gone again after the test."""
     pytest.importorskip("matplotlib")
     for name in "benchmarks.findings", "examples.ablations":
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -65,7 +65,7 @@ def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_pat
     parser, experiments = train.build_parser(), set()
     for variant in variants:
         args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
-        experiments.add(settings.resolve(**flags.given_settings(args)))
+        experiments.add(settings.of_recipe(**flags.given_settings(args)))
     assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
 
 

@@ -1,10 +1,15 @@
-"""examples/tutorial.ipynb, in a real kernel."""
+"""examples/tutorial.ipynb in a real kernel, and examples/minimal.py under torchrun."""
 
 import json
 
+import numpy as np
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from helpers import ENVIRONMENT, ROOT
+from examples import minimal
+
+from helpers import ENVIRONMENT, ROOT, in_float64, relative_error, torchrun
 
 TUTORIAL = ROOT / "examples" / "tutorial.ipynb"
 STOP_BUTTON = """
@@ -38,3 +43,35 @@ def test_a_short_form_runs_with_a_progress_bar_and_a_stop_button(tmp_path):
     assert any("training:" in message.get("data", {}).get("text/plain", "") for message in messages)
     assert not any(message.get("name") == "stderr" and "\r" in message["text"] for message in messages)
     assert sum("image/png" in message.get("data", {}) for message in messages) >= 5
+
+
+IN_FLOAT64 = """
+import os, sys, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from examples import minimal
+
+def save_weights(optimizer, *_):
+    torch.save(dict(enumerate(optimizer.param_groups[0]["params"])), os.environ["RANK"] + ".pt")
+
+os.chdir(sys.argv[1])
+torch.set_default_dtype(torch.float64)
+register_optimizer_step_post_hook(save_weights)
+minimal.main("moco", 3, "few.npz")
+"""
+
+
+@pytest.mark.slow
+def test_the_minimal_example_trains_two_processes_to_the_weights_of_one(tmp_path, capsys, monkeypatch):
+    """With MoCo, whose groups of batch norm are the same in both."""
+    with np.load(ROOT / "assets" / "sample.npz") as sample:
+        np.savez(tmp_path / "few.npz", **{name: sample[name][:150] for name in sample})
+    (script := tmp_path / "in_float64.py").write_text(IN_FLOAT64)
+    said = torchrun(2, script, tmp_path, environment=ENVIRONMENT | {"PYTHONPATH": str(ROOT)}).stdout
+
+    optimizers = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as for those processes
+    with in_float64(), register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.append(optimizer)):
+        minimal.main("moco", 3, tmp_path / "few.npz")
+    alone = dict(enumerate(optimizers[-1].param_groups[0]["params"]))
+    assert all(relative_error(torch.load(tmp_path / f"{rank}.pt"), alone) < 1e-9 for rank in range(2))
+    assert len(said.splitlines()) == len(capsys.readouterr().out.splitlines())  # only the first process prints
