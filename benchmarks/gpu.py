@@ -12,7 +12,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -71,7 +71,8 @@ class Benchmark:
 
     def _settings(self, method: str = "simclr", recipe: str = "cifar") -> Config:
         share = {"batch_size": 128} if recipe == "imagenet" else {}  # of one GPU in 16
-        return config.resolve(method, recipe, **share | self._smaller(method))
+        c = config.resolve(method, recipe, **share | self._smaller(method))
+        return replace(c, embedding_dim=64, prototypes=64) if self.tiny else c
 
     def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Training:
         return baselines.ours(c, self.split, self.device, precision or self._precision, compiled=compiled)
@@ -186,12 +187,12 @@ class Benchmark:
         return {mode: top1(mode) for mode in ("knn", "linear")}
 
 
-if __name__ == "__main__":
+def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
     flags.add_argument("--parts", nargs="+", choices=(*_SPEED, "training"), default=_SPEED)
     flags.add_argument("--epochs", type=int, default=80, help="of the training part")
     flags.add_argument("--tiny", action="store_true")
-    args = flags.parse_args()
+    args = flags.parse_args(argv)
     device = hardware.pick_device("cpu" if args.tiny else "cuda")
     benchmark = Benchmark(
         args.data, load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
@@ -201,3 +202,7 @@ if __name__ == "__main__":
             start = time.perf_counter()
             getattr(benchmark, part)()
             benchmark.results[f"seconds of the part {part}"] = round(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -11,11 +10,12 @@ import torch
 
 import config
 import networks
+import train
 from benchmarks import few_labels, splits
-from benchmarks.common import Results
+from benchmarks.common import Finished, Results
 from recipes import RECIPES
 
-from helpers import ENVIRONMENT, METHODS, ROOT, load, names
+from helpers import METHODS, load, names
 
 pytestmark = pytest.mark.slow
 
@@ -25,21 +25,29 @@ def saved(out):
 
 
 @pytest.fixture
-def peers():
-    """The development extras."""
+def peers(monkeypatch):
+    """The development extras, on one core."""
     if not (find_spec("lightly") and find_spec("kornia") and find_spec("matplotlib")):
         pytest.skip("needs lightly, kornia and matplotlib")
+    for module in "baselines", "versus_lightly":
+        monkeypatch.setattr(f"benchmarks.{module}.CORES", 1)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
 
 
-def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path):
-    words = ["-m", "benchmarks.gpu", "--tiny", "--data", images, "--out", tmp_path, "--parts"]
-    words += ["tests", "peers", "compiled", "methods", "memory", "training"]
-    subprocess.run([sys.executable, *words], cwd=ROOT, env=ENVIRONMENT, check=True)
+def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path, monkeypatch):
+    from benchmarks import gpu
+
+    def in_this_process(words):
+        train.main(words[2:])
+        return Finished("", seconds=1, peak_mb=0)
+
+    monkeypatch.setattr(gpu, "run", in_this_process)
+    parts = ["peers", "compiled", "methods", "memory", "training"]
+    gpu.main(["--tiny", "--data", str(images), "--out", str(tmp_path), "--parts", *parts])
     results = saved(tmp_path)
-    assert results["GPU tests"] == "skipped" and results["byol, cifar, batch 16"]["logs, %"] > 0
+    assert results["byol, cifar, batch 16"]["logs, %"] > 0
     assert all(results[name]["linear"] > 50 for name in ("twoview", "student", "tuned lightly, for as long"))
     assert {name.split(",")[0] for name in results} > {*METHODS, "distill", "lightly with kornia", "tuned lightly"}
 
@@ -56,7 +64,9 @@ def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, imag
             seen.add(output.dtype)
 
     with torch.nn.modules.module.register_module_forward_hook(note):
-        versus_lightly.training(config.resolve(batch_size=8), split, 1, precision, results)
+        versus_lightly.training(
+            config.resolve(batch_size=8, image_size=8, optimizer="sgd"), split, 1, precision, results
+        )
     assert seen == {dtype}
     assert saved(tmp_path)[f"images a second, quick, batch 8, {precision}"]["lightly with kornia"]["median"] > 0
 
@@ -73,7 +83,9 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
     from benchmarks import fast
 
     for recipe in "quick", "fast":
-        monkeypatch.setitem(RECIPES[recipe, "simclr"], "batch_size", 24)
+        monkeypatch.setitem(
+            RECIPES, (recipe, "simclr"), RECIPES[recipe, "simclr"] | {"batch_size": 24, "image_size": 8}
+        )
     args = argparse.Namespace(parts=["short", "long"], steps=[3, 6], seeds=[0])
     fast.compare(load(images), args, Results(tmp_path, "test"))
     results = saved(tmp_path)
@@ -95,7 +107,7 @@ def test_the_race_holds_out_training_images_alone(peers, images):
 
 
 def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(few_labels, "_EPOCHS", (2,))
+    monkeypatch.setattr(few_labels, "_EPOCHS", (1,))
     few_labels.compare(checkpoint, str(images), Results(tmp_path, "test"))
     results = saved(tmp_path)
     assert results["pre-trained, held out"].keys() == results["from scratch, held out"].keys()

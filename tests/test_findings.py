@@ -88,7 +88,7 @@ def test_the_augmentations_picture_leaves_out_a_run_with_no_evaluation(findings,
 
 @pytest.mark.slow
 def test_a_claim_goes_on_where_it_stopped(findings, images, tmp_path, monkeypatch):
-    small = ["--batch-size", "16", "--precision", "fp32"]
+    small = ["--batch-size", "16", "--image-size", "8", "--hidden-dim", "32", "--predictor-dim", "32"]
     with stop_at(2), pytest.raises(SystemExit):
         findings.train_and_evaluate("simsiam", 0, tmp_path, str(images), "cpu", small)
     for _ in range(2):

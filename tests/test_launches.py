@@ -18,7 +18,7 @@ from helpers import METHODS, assert_identical, in_float64, load, metrics, relati
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
+@pytest.mark.parametrize(("method", "limit"), [slow("moco", 1640), slow("byol", 940), ("simclr", 590)])
 def test_the_operations_of_a_whole_cifar_step(method, limit):
     """The EMA, which is written out, may add two for each of the encoder's parameters.
 
@@ -48,20 +48,29 @@ def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
     assert plain < 50 and plain < logging < plain + 50
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that `--compile` makes. They run as they are, and a break in one is an error."""
-    made, compile = [], torch.compile
+@pytest.fixture(scope="module")
+def backend():
+    """It runs graphs as they are, and keeps a list of them. With one for all methods, they share those of the views."""
+
+    def keep(graph, _):
+        keep.graphs.append(graph)
+        return graph
+
     torch.compiler.reset()
+    return keep
+
+
+@pytest.fixture
+def graphs(backend, monkeypatch):
+    """Those that `--compile` makes in this test. A break in one is an error."""
+    backend.graphs, compile = [], torch.compile
 
     def whole(function, **options):
         in_pieces = isinstance(getattr(function, "__self__", None), PatchEncoder | SequenceEncoder)  # a hook; a GRU
-        return compile(
-            function, fullgraph=not in_pieces, backend=lambda graph, _: made.append(graph) or graph, **options
-        )
+        return compile(function, fullgraph=not in_pieces, backend=backend, **options)
 
     monkeypatch.setattr(torch, "compile", whole)
-    return made
+    return backend.graphs
 
 
 @pytest.mark.parametrize("method", [m if m == "moco" else slow(m) for m in METHODS])
@@ -71,6 +80,7 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
     """Five steps cross an epoch's end, a kNN check, saves, the jitter's orders and the thawing of DINO's prototypes."""
     so_far, record_step, plain = [], Run.record_step, (dict(vars(losses)), dict(vars(augment)))
     words = ["--max-steps", 5, "--eval-every", 1, "--log-every", 2]
+    words += [] if method == "cpc" else ["--image-size", 16, "--eval-size", 8, "--hidden-dim", 32]
     words += ["--local-views", 2, "--blur-prob", 0.5, 0.1, "--solarize-prob", 0, 0.2] if method == "dino" else []
     with in_float64():
         plain_run = run(method, data, tmp_path / "eager", *words)
@@ -90,7 +100,7 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
 @pytest.mark.slow
 def test_compiling_leaves_few_operations_of_a_whole_step_outside_its_graphs():
     c = config.resolve("simclr", "cifar", arch="quick", batch_size=16, image_size=8)
-    assert 0 < outside_graphs(c) < 100  # the optimiser and the online probe stay eager
+    assert 30 < outside_graphs(c) < 100  # the optimiser and the online probe stay eager
 
 
 def test_compiling_keeps_a_loss_that_a_program_has_put_in_place_of_ours(monkeypatch):

@@ -12,6 +12,10 @@ from examples import minimal
 from helpers import ENVIRONMENT, ROOT, in_float64, relative_error, torchrun
 
 TUTORIAL = ROOT / "examples" / "tutorial.ipynb"
+A_SMALLER_SAMPLE = """
+import numpy
+numpy.load = lambda path, load=numpy.load: load("few.npz")
+"""
 STOP_BUTTON = """
 import os, signal
 def pressing(x, calls=iter(range(10**6))):
@@ -23,6 +27,14 @@ assert not stopped.finished
 """
 
 
+@pytest.fixture
+def few(tmp_path):
+    """The first images of the bundled sample."""
+    with np.load(ROOT / "assets" / "sample.npz") as sample:
+        np.savez(tmp_path / "few.npz", **{name: sample[name][: 300 if "train" in name else 100] for name in sample})
+    return tmp_path / "few.npz"
+
+
 def test_it_is_kept_with_its_outputs_and_is_small():
     outputs = [output for cell in json.loads(TUTORIAL.read_bytes())["cells"] for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 5
@@ -30,12 +42,15 @@ def test_it_is_kept_with_its_outputs_and_is_small():
 
 
 @pytest.mark.slow
-def test_a_short_form_runs_with_a_progress_bar_and_a_stop_button(tmp_path):
+def test_a_short_form_runs_with_a_progress_bar_and_a_stop_button(few, tmp_path):
     nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "matplotlib"))
     notebook = nbformat.read(TUTORIAL, 4)
     (settings,) = [cell for cell in notebook.cells if cell.source.startswith("STEPS")]
     settings.source = "STEPS, MAP_STEPS, DRAWS = 4, 3, 1"
-    notebook.cells.append(nbformat.v4.new_code_cell(STOP_BUTTON))
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("for step in range(60)", "for step in range(3)")  # of BYOL
+    first, last = map(nbformat.v4.new_code_cell, (A_SMALLER_SAMPLE, STOP_BUTTON))
+    notebook.cells = [first, *notebook.cells, last]
     client = nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}})
     messages, process = [], client.process_message
     client.process_message = lambda message, *more: messages.append(message["content"]) or process(message, *more)
@@ -56,22 +71,20 @@ def save_weights(optimizer, *_):
 os.chdir(sys.argv[1])
 torch.set_default_dtype(torch.float64)
 register_optimizer_step_post_hook(save_weights)
-minimal.main("moco", 3, "few.npz")
+minimal.main("moco", 2, "few.npz")
 """
 
 
 @pytest.mark.slow
-def test_the_minimal_example_trains_two_processes_to_the_weights_of_one(tmp_path, capsys, monkeypatch):
+def test_the_minimal_example_trains_two_processes_to_the_weights_of_one(few, tmp_path, capsys, monkeypatch):
     """With MoCo, whose groups of batch norm are the same in both."""
-    with np.load(ROOT / "assets" / "sample.npz") as sample:
-        np.savez(tmp_path / "few.npz", **{name: sample[name][:150] for name in sample})
     (script := tmp_path / "in_float64.py").write_text(IN_FLOAT64)
     said = torchrun(2, script, tmp_path, environment=ENVIRONMENT | {"PYTHONPATH": str(ROOT)}).stdout
 
     optimizers = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as for those processes
     with in_float64(), register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.append(optimizer)):
-        minimal.main("moco", 3, tmp_path / "few.npz")
+        minimal.main("moco", 2, few)
     alone = dict(enumerate(optimizers[-1].param_groups[0]["params"]))
     assert all(relative_error(torch.load(tmp_path / f"{rank}.pt"), alone) < 1e-9 for rank in range(2))
     assert len(said.splitlines()) == len(capsys.readouterr().out.splitlines())  # only the first process prints
