@@ -16,14 +16,14 @@ import train
 from recipes import RECIPES
 from twoview import flags
 from twoview.evaluation import records
-from twoview.runs import settings
+from twoview.training import settings
 
 from helpers import ROOT, metrics, stop_at
 
 
 @pytest.fixture
 def findings(monkeypatch):
-    """The benchmark, whose methods and rows are gone again after the test."""
+    """The benchmark, whose methods and recipes are gone again after the test."""
     pytest.importorskip("matplotlib")
     for name in "benchmarks.findings", "examples.ablations":
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -65,7 +65,7 @@ def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_pat
     parser, experiments = train.build_parser(), set()
     for variant in variants:
         args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
-        experiments.add(settings.resolve(**flags.given_settings(args)))
+        experiments.add(settings.of_recipe(**flags.given_settings(args)))
     assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
 
 
@@ -88,7 +88,7 @@ def test_the_augmentations_picture_leaves_out_a_run_with_no_evaluation(findings,
 
 @pytest.mark.slow
 def test_a_claim_goes_on_where_it_stopped(findings, images, tmp_path, monkeypatch):
-    small = ["--batch-size", "16", "--precision", "fp32"]
+    small = ["--batch-size", "16", "--image-size", "8", "--hidden-dim", "32", "--predictor-dim", "32"]
     with stop_at(2), pytest.raises(SystemExit):
         findings.train_and_evaluate("simsiam", 0, tmp_path, str(images), "cpu", small)
     for _ in range(2):
