@@ -231,9 +231,10 @@ class Config:
         facts = self.__dataclass_fields__[setting].metadata
         if not facts["topic"].opt_in:
             return not any(map(self.is_a, facts["topic"].not_for))
+        if any(map(self.is_a, facts["methods"])):
+            return True
         names = settings_of(_local) if facts["topic"] is _local else [setting]  # multi-crop comes as a whole
-        named = {name for (_, method), recipe in RECIPES.items() if self.is_a(method) for name in recipe}
-        return any(map(self.is_a, facts["methods"])) or not named.isdisjoint(names)
+        return any(name in recipe and self.is_a(method) for (_, method), recipe in RECIPES.items() for name in names)
 
     def is_a(self, method: str) -> bool:
         """Whether this is that method, or a subclass of it."""

@@ -60,12 +60,13 @@ def _column(text: str) -> str:
 def add_settings(parser: argparse.ArgumentParser, names: Container[str] | None = None) -> None:
     """A flag for each of these fields of `Config`, or for all, grouped by topic."""
     groups: dict[str, Any] = {}
+    methods = [Config(method=name) for name in method_names()]
     for setting in fields(Config):
         topic, help = setting.metadata["topic"], setting.metadata["help"]
         if setting.metadata["accepts"] is None or (names is not None and setting.name not in names):
             continue
         if topic.opt_in:
-            help += f" [{', '.join(name for name in method_names() if Config(method=name).reads(setting.name))}]"
+            help += f" [{', '.join(c.method for c in methods if c.reads(setting.name))}]"
         if topic.title not in groups:
             groups[topic.title] = parser.add_argument_group(topic.title, argument_default=argparse.SUPPRESS)
         groups[topic.title].add_argument("--" + setting.name.replace("_", "-"), help=help, **_options(setting))

@@ -27,8 +27,8 @@ _CPU = torch.device("cpu")
 _TILE = 128  # px
 
 
-def _plain(items: Items, rows: np.ndarray, config: Config) -> Tensor:
-    return torch.cat([inputs[0] for inputs, _ in plain_batches(items[rows], config, _CPU, workers=0)])
+def _plain(items: Items, config: Config) -> Tensor:
+    return torch.cat([inputs[0] for inputs, _ in plain_batches(items, config, _CPU, workers=0)])
 
 
 def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
@@ -44,7 +44,7 @@ def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
 def save_views(path: Path, items: Items, config: Config, policies: list[Policy] | None = None) -> None:
     """The first images of the run, each above its views."""
     ((views, rows),) = TrainingBatches(items, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
-    _save_sheet(path, [_plain(items, rows, config), *views], config)
+    _save_sheet(path, [_plain(items[rows], config), *views], config)
 
 
 def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: Config) -> None:
@@ -52,32 +52,32 @@ def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[st
     chosen = np.random.default_rng(0).permutation(len(test.items))[:10]
     _, neighbours = nearest(test.vectors[chosen], bank.vectors, k=8)
     rows = []
-    for row, nearest_rows in zip(chosen, neighbours.cpu().numpy(), strict=True):
-        label = test.items.labels[row]
-        rows.append([_tile(test.items, row, f"test: {classes[label]}", "black", c)])
-        for item, other in zip(nearest_rows, bank.items.labels[nearest_rows], strict=True):
-            mark, colour = ("+", "#00701a") if other == label else ("x", "#c00000")
-            rows[-1].append(_tile(bank.items, item, f"{mark} {classes[other]}", colour, c))
+    for row, near in zip(chosen, neighbours.cpu().numpy(), strict=True):
+        label, labels = test.items.labels[row], bank.items.labels[near]
+        marks = [("+ " if other == label else "x ") + classes[other] for other in labels]
+        colours = ["#00701a" if other == label else "#c00000" for other in labels]
+        first = _tiles(test.items[[row]], [f"test: {classes[label]}"], ["black"], c)
+        rows.append(first + _tiles(bank.items[near], marks, colours, c))
     _save_tiles(path, rows)
 
 
 def save_numbered(path: Path, items: Items, first_number: int, c: Config) -> None:
     """Whole images, ten in a row, each above its number and its file's name."""
-    c = replace(c, eval_whole=True)
     captions = [f"{first_number + row}: {Path(items.name(row)).name}" for row in range(len(items))]
-    tiles = [_tile(items, row, caption, "black", c) for row, caption in enumerate(captions)]
+    tiles = _tiles(items, captions, ["black"] * len(items), replace(c, eval_whole=True))
     _save_tiles(path, [tiles[start : start + 10] for start in range(0, len(tiles), 10)])
 
 
-def _tile(items: Items, row: int, caption: str, colour: str, c: Config) -> Image.Image:
-    """The image as evaluation cuts it, in a frame and above a caption."""
-    c = replace(c, eval_size=_TILE, eval_resize=_TILE, mean=(0, 0, 0), std=(1, 1, 1))
-    tile = Image.new("RGB", (_TILE + 8, _TILE + 24), "white")
-    draw = ImageDraw.Draw(tile)
-    draw.rectangle((1, 1, _TILE + 6, _TILE + 6), colour)
-    tile.paste(to_pil_image(_plain(items, np.array([row]), c)[0]), (4, 4))
-    draw.text((3, _TILE + 8), _fitted(caption, _TILE), colour, _font())
-    return tile
+def _tiles(items: Items, captions: list[str], colours: list[str], c: Config) -> list[Image.Image]:
+    """Each image as evaluation cuts it, in a frame and above a caption."""
+    c, tiles = replace(c, eval_size=_TILE, eval_resize=_TILE, mean=(0, 0, 0), std=(1, 1, 1)), []
+    for pixels, caption, colour in zip(_plain(items, c), captions, colours, strict=True):
+        tiles.append(tile := Image.new("RGB", (_TILE + 8, _TILE + 24), "white"))
+        draw = ImageDraw.Draw(tile)
+        draw.rectangle((1, 1, _TILE + 6, _TILE + 6), colour)
+        tile.paste(to_pil_image(pixels), (4, 4))
+        draw.text((3, _TILE + 8), _fitted(caption, _TILE), colour, _font())
+    return tiles
 
 
 def _save_tiles(path: Path, rows: list[list[Image.Image]]) -> None:
