@@ -108,7 +108,11 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
 
 
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
-    """uint8 images -> one normalised view of each."""
+    """uint8 images -> one normalised view of each.
+
+    Files that do not fit in memory are cropped one by one instead, by `_crop` in twoview/data/inputs.py. They get the
+    same `crop_boxes` and `finish_view_`.
+    """
     height, width = images.shape[2:]
     boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop)
     pixels = images.to(torch.get_default_dtype())

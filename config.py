@@ -75,7 +75,7 @@ _method = Topic("settings of single methods", opt_in=True)
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """All that defines an experiment. The checkpoint stores every field."""
+    """All that defines an experiment. A recipe overrides these defaults, and the checkpoint stores every field."""
 
     method: str = _experiment("simclr", str, "the method (default: simclr, or distill with --teacher)")
     data: str = _experiment(

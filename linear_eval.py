@@ -64,7 +64,7 @@ def supervised_loop(
             group["lr"] = utils.learning_rate(step, n_steps, group["peak_lr"], warmup_steps)
 
         with torch.set_grad_enabled(backbone.training), hardware.autocast(task.device, task.training_precision):
-            x = backbone(*view).to(torch.get_default_dtype())  # (n, width)
+            x = backbone(*view).to(torch.get_default_dtype())  # (n, width), computed in bf16 where the hardware has it
         for_each_head = zip(heads, labels[:, rows].to(task.device), strict=True)
         losses = [F.cross_entropy(head(x), classes, ignore_index=UNLABELLED) for head, classes in for_each_head]
 
@@ -76,8 +76,8 @@ def supervised_loop(
 def linear_probe(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -> tuple[nn.Linear, float]:
     """The papers' protocol: a linear layer on the frozen backbone, by SGD with no weight decay, on crops and flips.
 
-    Returns the layer and its learning rate. Each of the `lrs` gets two layers. The trial never learns from a held-out
-    fifth of the labels, which then chooses among the trials. The final one learns from all.
+    This is `--mode sgd`. Returns the layer and its learning rate. Each of the `lrs` gets two layers. The trial never
+    learns from a held-out fifth of the labels, which then chooses among the trials. The final one learns from all.
     """
     backbone = task.backbone.eval()  # frozen: no gradient, and batch norm keeps its statistics
     trials = [zero_head(backbone.width, len(train.classes), task.device) for _ in lrs]
@@ -99,7 +99,8 @@ def linear_probe(task: Task, train: Items, epochs: int, lrs: Sequence[float]) ->
     best, scores, true_labels = best_head(trials, backbone, train[held_out], task.config, task.options.workers)
     if not finals[best].weight.isfinite().all():
         raise UserError(f"the probe diverged at every learning rate: try a lower {flag('lr')}")
-    return calibrate_(finals[best].requires_grad_(False), scores, true_labels), lrs[best]
+    calibrate_(finals[best], scores, true_labels)  # one factor, for the confidence: it changes no prediction
+    return finals[best].requires_grad_(False), lrs[best]
 
 
 def finetune(task: Task, train: Items, epochs: int, lr: float, n_trainings: int = 1) -> tuple[nn.Module, nn.Linear]:
@@ -136,11 +137,11 @@ def best_finetune(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -
 
 def crop_and_flip(c: Config, min_crop: float) -> Policy:
     """The view to train on, at the size of evaluation. It keeps any flips and turns that the user chose for the run."""
-    method_never_flips = RECIPES.get((c.recipe, c.method), {}).get("flip_prob") == 0  # as Deep InfoMax does not
+    is_the_recipes = c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob")
     return Policy(
         c.eval_size,
         min_crop,
-        flip_prob=0.5 if method_never_flips else c.flip_prob,
+        flip_prob=0.5 if is_the_recipes else c.flip_prob,  # so it flips even after Deep InfoMax, which does not
         interpolation="bicubic" if c.interpolation == "bicubic" else "bilinear",
         extras=c.view_policies()[0].extras,
         mean=c.mean,
@@ -176,9 +177,9 @@ def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
     if options.mode == "linear":  # the probe's problem on those fixed features, solved by L-BFGS
         return Classifier(backbone, probe, len(train), {}, {"weight_decay": weight_decay}, bank)
 
-    lrs = options.lr or finetune_lrs(backbone)
-    tuned, head, lr = best_finetune(task, train, options.epochs or 10, lrs)
-    return Classifier(tuned, head, len(train), {"epochs": options.epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
+    epochs, lrs = options.epochs or 10, options.lr or finetune_lrs(backbone)
+    tuned, head, lr = best_finetune(task, train, epochs, lrs)
+    return Classifier(tuned, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 
 
 def evaluate(options: cli.Options, opened: Checkpoint | None = None) -> dict[str, Any]:

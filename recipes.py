@@ -1,5 +1,8 @@
 """The named recipes. A run takes the defaults of `config.Config`, then its recipe, then its flags.
 
+Unless --recipe says otherwise, the bundled sample gets `quick`. A folder gets `photos`, or `cifar` if most of its
+images are at most 64 px. Others' pretrained weights get `adapt`.
+
 Each published recipe names its source. An "adapted" one carries a published one over to other data. None inherits from
 another. A method that you add has the settings, such as `temperature` or `views`, that its recipes name.
 """
@@ -151,6 +154,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("photos", "lejepa"): dict(_PHOTOS | _LEJEPA_VIEWS | _LEJEPA, local_views=4),
 
     # google-research/simclr, 100 epochs: lr = 0.075 sqrt(batch).
+    # The paper has a head of two layers, and a weight decay of 1e-6.
     ("imagenet", "simclr"): dict(
         _IMAGENET | _SIMCLR_VIEWS | _SIMCLR_CODE, batch_size=4096, epochs=100, lr=4.8, lr_exponent=0.5,
         weight_decay=1e-4, temperature=0.1, hidden_dim=2048),

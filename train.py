@@ -59,7 +59,7 @@ def training_loop(
             loss = ddp_model(views)
 
         # In fp16 the scaler multiplies the loss, so that small gradients do not round to 0. Otherwise it does nothing.
-        # The loss weight is 1, unless a recipe follows code that sums the two directions where we average them.
+        # The loss weight is 1, unless a recipe matches another code's scale. The logged loss is without it.
         scaler.scale(loss * config.loss_weight).backward()
         scaler.unscale_(optimizer)
         if config.clip_norm:
@@ -84,19 +84,19 @@ def train(given: dict[str, Any], options: cli.Options, device: torch.device) -> 
     precision = hardware.pick_precision(options.precision, device)  # bf16, fp16 or fp32
     start = open_start(given, options)  # a checkpoint to resume from, or any weights of --init and --teacher
     data = read_data(start, options)  # a table of the items, split into training and test
-    config = settings.resolve(start, data, options)  # a recipe of recipes.py, changed by the data and by `given`
+    config = settings.for_run(start, data, options)  # a recipe of recipes.py, changed by the data and by `given`
     data = data.ready_for(config)  # small images go into memory
     backbone = custom.tried_backbone(options.backbone, data, config)  # None, unless a program gave its own
     model, optimizer, scaler = build(config, device, precision, options.compile, backbone)
 
-    # Each process loads its own shard of every global batch, and `augment` makes the views.
+    # Each process loads its own shard of every global batch, and makes its views. twoview/data/__init__.py has a map.
     shard = utils.my_rows(config.batch_size)
     loader = TrainingBatches(data.train, config, shard, model.view_policies(config), options.compile)
 
     with Run(start, data, config, options, model, optimizer, scaler, precision) as run:  # loads the start's weights
         batches = run.remaining_batches(loader)
         for loss, lr in training_loop(model, optimizer, scaler, batches, config, run.schedule, precision):
-            run.record_step(loss, lr)  # logs, saves, checks the kNN accuracy, and stops on a signal
+            run.record_step(loss, lr)  # logs, saves and stops; its kNN check and online probe change no weight
 
     if run.awaits_its_verdict():  # did it improve on the weights that it began with?
         verdict.give(run.folder, data.labelled, data.eval_data, options, device)
@@ -109,7 +109,7 @@ def build(
     model = build_method(config, backbone)
     # Batch norm becomes SyncBatchNorm across the processes, but for MoCo's, which keeps its groups. With
     # --micro-batch-size, the networks instead take the batch in parts, each with its own statistics, under gradient
-    # checkpointing. The loss still sees the whole batch, and so every negative.
+    # checkpointing. The loss still sees the whole batch, and so every negative. A momentum encoder loses any dropout.
     prepare_model(model, config, device, compiled)
     optimizer = build_optimizer(model, config)
     scaler = LossScaler(model, device, enabled=precision == "fp16")  # a torch.amp.GradScaler
@@ -117,7 +117,7 @@ def build(
 
 
 def build_optimizer(model: Method, c: Config) -> Optimizer:
-    """SimCLR and BYOL use LARS, and MoCo uses SGD. The loop sets the learning rate anew in each step."""
+    """In the papers, SimCLR and BYOL use LARS, and MoCo SGD. The loop sets the learning rate anew in each step."""
     groups = utils.parameter_groups(
         model, c.spare_norm_and_bias, c.decay_tokens, c.bias_lr_scale, c.backbone_lr_scale, model.parameter_groups()
     )
@@ -128,7 +128,7 @@ def build_optimizer(model: Method, c: Config) -> Optimizer:
     if c.optimizer in ("adam", "adamw"):
         adam = torch.optim.Adam if c.optimizer == "adam" else torch.optim.AdamW
         return adam(groups, c.lr, betas=(c.adam_beta1, 0.999), weight_decay=c.weight_decay, fused=True)
-    return (optim.LAMB if c.optimizer == "lamb" else optim.Muon)(groups, c.lr, c.weight_decay)  # for our own recipes
+    return (optim.LAMB if c.optimizer == "lamb" else optim.Muon)(groups, c.lr, c.weight_decay)  # quick and adapt
 
 
 def build_parser() -> cli.Parser:

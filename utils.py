@@ -122,7 +122,7 @@ def cosine_schedule(start: float, end: float, progress: float) -> float:
 class LARS(torch.optim.Optimizer):
     """SGD with momentum, where each tensor's step is scaled to that tensor's norm (You et al., 2017).
 
-    With `lr_in_momentum`, as in SimCLR's code, the learning rate multiplies g and not v.
+    The learning rate multiplies the velocity v; or with `lr_in_momentum`, as in SimCLR's code, the gradient g.
     """
 
     def __init__(self, params: Any, lr: float, weight_decay: float = 0.0, lr_in_momentum: bool = False) -> None:
@@ -137,8 +137,8 @@ class LARS(torch.optim.Optimizer):
             if group["adapt"]:  # not for norm layers and biases
                 scale_to_norm_(g, w, group["trust"])  # g = g trust |w| / |g|
             torch._foreach_mul_(v, group["momentum"])
-            torch._foreach_add_(v, g, alpha=lr_of_g)  # v = momentum v + g
-            torch._foreach_add_(w, v, alpha=-lr_of_v)  # w = w - lr v
+            torch._foreach_add_(v, g, alpha=lr_of_g)  # v = momentum v + lr_of_g g
+            torch._foreach_add_(w, v, alpha=-lr_of_v)  # w = w - lr_of_v v
 
 
 def scale_to_norm_(updates: Any, weights: list[Tensor], fraction: float) -> None:

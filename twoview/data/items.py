@@ -28,7 +28,7 @@ class Source:
     """Where a table's items come from. Each reader has its own, which it numbers from 0."""
 
     root = ""  # the folder that the items' names start from, if they are files
-    recipes = "quick", "photos"  # the default for small images and other data, and for larger images
+    recipes = "quick", "photos"  # the defaults for small images or other data, and for larger ones; files have others
 
     def read(self, index: int) -> Any:
         """The item, which is the same every time: a path, an image, an array, or whatever a transform takes."""

@@ -88,7 +88,7 @@ class TrainingBatches:
     ) -> Iterator[Batch]:
         """Each worker reads two jobs ahead. So that those fit in the budget, a large batch is several jobs."""
         workers_finish = device.type == "cpu"  # otherwise the device does, which is quicker at it
-        one_row, _, _ = replace(self, shard=slice(1)).read(0, workers_finish)
+        one_row, _, _ = replace(self, shard=slice(1)).read(0, workers_finish)  # only to measure its bytes
         job_rows = max(1, _PREFETCH_BYTES // (2 * max(1, workers) * max(1, sum(x.nbytes for x in one_row))))
         n_parts = math.ceil(len(range(self.config.batch_size)[self.shard]) / job_rows)
         read, jobs = partial(self._read_job, steps, n_parts, workers_finish), range(len(steps) * n_parts)

@@ -31,7 +31,7 @@ def stream(
     loader = DataLoader(
         jobs,
         batch_size=None,
-        collate_fn=partial(_or_mistake, read),
+        collate_fn=partial(_or_mistake, read),  # the "dataset" is the list of jobs, and this does one
         num_workers=min(workers, len(jobs) - 1) if jobs else 0,
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_start_worker, device, torch.get_default_dtype()),

@@ -101,6 +101,7 @@ def _measure(result: dict[str, Any]) -> Measure:
     name = result["mode"] + (", untrained" if result["random_init"] else ", at the start" if result["initial"] else "")
     name += ", projection" if result.get("features") == "projection" else ""
     rest = {name: value for name, value in used.items() if name not in ("data", "test_data", "train_data", "input")}
+    rest |= {"epochs": 10} if rest.get("epochs", 0) is None else {}  # as format 3 recorded fine-tuning's default
     if used["label_fraction"] == 1:  # the seed then picks no labels, and is one more source of the spread
         del rest["seed"], rest["label_fraction"]
     words = [f"{name} {short(value)}" for name, value in rest.items()]

@@ -21,7 +21,7 @@ from twoview.weights.custom_backbone import is_custom
 from utils import UserError
 
 
-def resolve(start: Start, data: Data, options: Options) -> Config:
+def for_run(start: Start, data: Data, options: Options) -> Config:
     config = distributed.on_rank_zero(lambda: (_resumed if start.checkpoint else _new)(start, data, options))
     checks.check_shards(config, utils.world_size())
     return config
