@@ -1,10 +1,13 @@
-"""What test_processes.py runs under torchrun: many small jobs in one launch, as starting processes is slow.
+"""What test_processes.py runs on several processes: many small jobs in one launch, as starting processes is slow.
 
 on_each_rank.py JOBS.json, where JOBS maps a run's folder to train.py's flags and a step to stop at, if any.
+That is for torchrun. With a number after it, it forks that many processes itself, which share one import of torch.
 """
 
 import json
+import os
 import signal
+import socket
 import sys
 import time
 from contextlib import nullcontext, suppress
@@ -15,6 +18,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import numpy as np
 import torch
 
 import losses
@@ -63,5 +67,19 @@ def main(jobs):
     torch.distributed.destroy_process_group()
 
 
+def forked(rank, processes, port, jobs):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.seed()  # so that no two agree by inheritance
+    np.random.seed()
+    main(jobs)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    jobs = Path(sys.argv[1])
+    if len(sys.argv) == 2:
+        main(jobs)
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            processes, port = int(sys.argv[2]), free.getsockname()[1]
+        torch.multiprocessing.start_processes(forked, (processes, port, jobs), processes, start_method="fork")

@@ -15,10 +15,10 @@ import networks
 import train
 import twoview
 from recipes import RECIPES
-from twoview.runs import settings
+from twoview.training import settings
 
 import demanding
-from helpers import assert_identical, call, flags, metrics, refusal, run, stop_at
+from helpers import assert_identical, call, flags, metrics, refusal, run, slow, stop_at
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def its_recipe(monkeypatch):
     monkeypatch.setitem(RECIPES, ("quick", "demanding"), demanding.ROW)
 
 
-@pytest.mark.parametrize("kind", ["images", "photos"])
+@pytest.mark.parametrize("kind", ["images", slow("photos")])
 def test_views_terms_groups_and_the_evaluated_backbone(kind, request, tmp_path):
     saved = run("demanding", request.getfixturevalue(kind), tmp_path, "--eval-every", 1, "--save-every", 0)
     lines = metrics(tmp_path)[1:]
@@ -54,7 +54,7 @@ def test_a_backbone_that_is_called_apart_runs_in_micro_batches_and_the_loss_modu
     assert list(sizes.values()) == [{4}, {4}, {16}, {16}]
 
 
-@pytest.mark.parametrize("more", [[], ["--micro-batch-size", 4]], ids=str)
+@pytest.mark.parametrize("more", [[], slow(["--micro-batch-size", 4])], ids=str)
 def test_a_methods_random_numbers_and_a_backbones_dropout_resume_exactly(more, photos, tmp_path, monkeypatch):
     def with_dropout(*arguments):
         backbone = networks.build_backbone(*arguments)
@@ -77,10 +77,10 @@ def test_each_step_has_other_dropout_masks():
     assert len(set(masks)) == 3 and masks[0] == masks[3]
 
 
-def test_a_method_has_the_settings_that_its_rows_name(capsys):
-    assert "temperature" in settings.resolve("demanding", temperature=0.3).in_use()
+def test_a_method_has_the_settings_that_its_recipes_name(capsys):
+    assert "temperature" in settings.of_recipe("demanding", temperature=0.3).in_use()
     assert not capsys.readouterr().err
-    assert len(settings.resolve("demanding", views=3).view_policies()) == 2
+    assert len(settings.of_recipe("demanding", views=3).view_policies()) == 2
     assert "--views has no effect on demanding" in capsys.readouterr().err
 
 
@@ -89,13 +89,14 @@ def test_falling_back_to_quick_is_never_silent(images, tmp_path, capsys):
     assert "suits the cifar recipe, which demanding lacks" in capsys.readouterr().err
 
 
-def test_a_row_without_a_class_and_a_term_with_the_monitors_name_are_refused(images, tmp_path, monkeypatch):
+def test_a_recipe_without_a_class_and_a_term_with_the_monitors_name_are_refused(images, tmp_path, monkeypatch):
     monkeypatch.setitem(RECIPES, ("quick", "classless"), demanding.ROW)
     assert 'name="classless"' in refusal(train.main, flags("classless", images, tmp_path / "a"))
     monkeypatch.setattr(demanding.Demanding, "after_step", lambda self, progress: self.log(lr=1.0))
     assert "another name" in refusal(train.main, flags("demanding", images, tmp_path / "b"))
 
 
+@pytest.mark.slow
 def test_a_forks_extra_setting_gives_a_warning_and_stays_in_its_checkpoint(images, tmp_path, capsys):
     with stop_at(1), pytest.raises(SystemExit):
         run("simclr", images, tmp_path)
@@ -116,5 +117,5 @@ def test_a_subclass_has_its_parents_settings(capsys, monkeypatch):
         pass
 
     monkeypatch.setitem(RECIPES, ("quick", "child"), RECIPES["quick", "byol"])
-    assert settings.resolve("child", rising_momentum=False).in_use()["rising_momentum"] is False
+    assert settings.of_recipe("child", rising_momentum=False).in_use()["rising_momentum"] is False
     assert not capsys.readouterr().err

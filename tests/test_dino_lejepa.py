@@ -13,7 +13,6 @@ import train
 import twoview
 from benchmarks.launches import stepper
 from models import build_method
-from twoview import optim
 from twoview.scaler import LossScaler
 
 from helpers import assert_identical, metrics, run, stop_at
@@ -110,7 +109,7 @@ def test_clipping_is_for_each_tensor_and_of_the_unscaled_gradient(name):
             self.seen = [parameter.grad.norm().item() for parameter in self.parameters()]
 
     model, c = Linear(), config.resolve(optimizer=name, weight_decay=0.0, clip_norm=3.0)
-    optimizer, scaler = optim.for_method(model, c), LossScaler(model, torch.device("cpu"), True, init_scale=64.0)
+    optimizer, scaler = train.build_optimizer(model, c), LossScaler(model, torch.device("cpu"), True, init_scale=64.0)
     stepper((model, optimizer, scaler), c, "fp16")(torch.full((4,), 5.0))
     first_moment = {"sgd": lambda state: state["momentum_buffer"], "adamw": lambda state: state["exp_avg"] * 10}[name]
     norms = [first_moment(optimizer.state[parameter]).norm().item() for parameter in model.parameters()]

@@ -16,9 +16,9 @@ from models import build_method
 from networks import build_backbone
 from recipes import RECIPES
 from twoview import hardware
-from twoview.data import sources
-from twoview.data.dataset import Split
+from twoview.data.items import table_of_pixels
 from twoview.data.loader import TrainingBatches
+from twoview.evaluation import verdict
 
 from helpers import (
     IMAGE_METHODS,
@@ -27,6 +27,7 @@ from helpers import (
     call,
     flags,
     in_float64,
+    load,
     metrics,
     relative_error,
     run,
@@ -36,18 +37,15 @@ from helpers import (
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-ROWS = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "adapt")]
-
-
-def noise():
-    return Split(torch.zeros(64), torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8))
+OUR_RECIPES = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "adapt")]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_views_are_the_cpus(compiled):
-    c, split = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5)), noise()
-    on_cpu = [views for views, _ in TrainingBatches(split, c)(range(4), CPU, 0)]
-    on_gpu = [views for views, _ in TrainingBatches(split.to(CUDA), c, compiled=compiled)(range(4), CUDA, 0)]
+    c = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5))
+    items = table_of_pixels(torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8), torch.zeros(64).long())
+    on_cpu = [views for views, _ in TrainingBatches(items, c)(range(4), CPU, 0)]
+    on_gpu = [views for views, _ in TrainingBatches(items, c, compiled=compiled)(range(4), CUDA, 0)]
     torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=0, check_device=False)
 
 
@@ -63,9 +61,9 @@ def error(ours, theirs):
     return ((ours - theirs).norm() / theirs.norm()).item()
 
 
-@pytest.mark.parametrize(("recipe", "method"), ROWS)
+@pytest.mark.parametrize(("recipe", "method"), OUR_RECIPES)
 def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("twoview.runs.run.as_it_comes", lambda *_: None)  # a verdict at 224 px would take the most time
+    monkeypatch.setattr(verdict, "give", lambda *_: None)  # at 224 px, it would take the most time
     words = ["--recipe", recipe, "--eval-every", 1, *(["--teacher", checkpoint] if method == "distill" else [])]
     words += ["--bound", "jsd"] if method == "dim" else []  # InfoNCE leaves a bias no gradient, but Muon takes its sign
     with in_float64():
@@ -94,7 +92,7 @@ def small(method, **more):
     if method == "cpc":
         return config.resolve(method, steps_ahead=2, **more), [torch.randn(16, 1600) / 20, torch.full((16,), 1600)]
     c = config.resolve(method, batch_size=32, **more)
-    return c, next(TrainingBatches(sources.load("sample").train, c)(range(1), CPU, 0))[0]
+    return c, next(TrainingBatches(load("sample").train, c)(range(1), CPU, 0))[0]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -124,7 +122,7 @@ def test_mixed_precision_trains_from_streamed_files(method, precision, request, 
     assert metrics(tmp_path)[-1]["effective_rank"] > 2
 
 
-@pytest.mark.parametrize(("recipe", "method"), [*ROWS, *(("cifar", method) for method in IMAGE_METHODS)])
+@pytest.mark.parametrize(("recipe", "method"), [*OUR_RECIPES, *(("cifar", method) for method in IMAGE_METHODS)])
 def test_a_step_never_waits_for_the_gpu(recipe, method):
     c = config.resolve(method, recipe, batch_size=16, steps_ahead=2)
     precision = "bf16" if hardware.pick_precision("auto", CUDA) == "bf16" else "fp32"

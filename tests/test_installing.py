@@ -8,11 +8,12 @@ import sys
 import zipfile
 from importlib.metadata import Distribution
 
+import numpy as np
 import pytest
 
 import losses
 import train
-from twoview.data.cache import ImageCache
+from twoview.data.cache import Cache
 
 from helpers import ENVIRONMENT, ROOT
 
@@ -22,8 +23,8 @@ from twoview.losses import nt_xent
 modules = {name: importlib.import_module("twoview." + name) for name in sys.argv[1:]}
 assert config.MINE and set(sys.modules) & set(modules) == {"config"}
 assert modules["train"].Method is modules["models"].Method
-from twoview.data.cache import ImageCache
-print(ImageCache().entry("the same").name)
+from twoview.data.cache import Cache
+print(Cache().cached("shared", lambda: numpy.zeros(3, "uint8")))
 print(twoview.load("run").embed([numpy.zeros((9, 7, 3), "uint8")]).shape)
 """
 
@@ -51,6 +52,8 @@ def test_the_commands_and_modules_work_from_anywhere(kind, tmp_path):
     (tmp_path / "utils.py").write_text("raise SystemExit('the wrong utils')")
     (tmp_path / "config.py").write_text("MINE = True")
 
+    Cache().cached("shared", lambda: np.array([1, 2, 3], "uint8"))
+
     commands = {
         "twoview-train": ["--max-steps", "1", "--eval-every", "0", "--out", "run"],
         "twoview-eval": ["run", "--label-fraction", "0.02", "--json"],
@@ -61,7 +64,7 @@ def test_the_commands_and_modules_work_from_anywhere(kind, tmp_path):
     calls = [f"import {e.module}; {e.module}.{e.attr}({commands[e.name]})" for e in map(entries.__getitem__, commands)]
     said = python("\n".join([*calls, PROGRAM]), *(file.stem for file in ROOT.glob("*.py")), cwd=tmp_path)
     assert '"n_train": 200' in said and "| simclr | 0 |" in said and said.endswith("(1, 256)\n")
-    assert ImageCache().entry("the same").name in said  # so the checkout and the installed copy share their entries
+    assert "\n[1 2 3]\n" in said  # so the checkout and the installed copy share their entries
     assert json.loads((tmp_path / "backbone.json").read_text())["arch"] == "quick"
 
 

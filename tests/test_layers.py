@@ -7,22 +7,24 @@ import subprocess
 import sys
 from graphlib import TopologicalSorter
 
+import numpy as np
 import pytest
 
-from helpers import ENVIRONMENT, METHODS, ROOT, slow
+from helpers import ENVIRONMENT, METHODS, ROOT
 
 CORE = ["losses", "models", "augment", "utils", "networks", "config", "recipes"]
 SCRIPTS = ["train", "linear_eval", "export", "compare"]
-FOLDERS = ["data", "weights", "evaluation", "runs"]  # from the bottom up
-# The imports that may run upwards, inside a function.
-LAZY = {("networks", "twoview.weights.hubs"), ("twoview", "train"), ("twoview", "linear_eval")}
+FOLDERS = ["data", "weights", "evaluation", "training"]  # from the bottom up
+# The imports that may run upwards, and never as a module loads.
+LAZY = {("networks", "twoview.weights.hubs"), ("twoview", "twoview.api")}
 
 
 def layer(module):
-    _, *inside = module.split(".")
-    if module in CORE or module in SCRIPTS or not inside:
-        return 0 if module in CORE else 6 if module == "twoview" else 7
-    return 2 + FOLDERS.index(inside[0]) if inside[0] in FOLDERS else 1
+    """The core, what has no topic, the folders, the scripts, and last `pretrain` and `evaluate`, which call those."""
+    folder = module.removeprefix("twoview.").partition(".")[0]
+    if folder in FOLDERS:
+        return 2 + FOLDERS.index(folder)
+    return 0 if module in CORE else 6 if module in SCRIPTS else 7 if module == "twoview.api" else 1
 
 
 def imports(file, modules):
@@ -41,8 +43,15 @@ def test_eleven_files_are_at_the_top_and_no_import_runs_upwards_or_in_a_circle()
     modules = {".".join(f.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): f for f in files}
     edges = {(module, *found) for module, file in modules.items() for found in imports(file, modules)}
     assert {(a, b, at_top) for a, b, at_top in edges if layer(b) > layer(a)} == {(a, b, False) for a, b in LAZY}
-    graph = {module: {b for a, b, _ in edges if a == module and (a, b) not in LAZY} for module in modules}
+    graph = {module: {b for a, b, _ in edges if a == module} for module in modules}
     assert len(list(TopologicalSorter(graph).static_order())) == len(modules)  # a circle raises
+
+
+def test_importing_a_loss_loads_few_of_our_modules():
+    program = "import sys; from twoview.losses import nt_xent; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=ENVIRONMENT, text=True).split()
+    ours = [name for name in modules if name.partition(".")[0] in ("twoview", *CORE, *SCRIPTS)]
+    assert "losses" in ours and len(ours) <= 12
 
 
 @pytest.fixture
@@ -69,13 +78,19 @@ for method in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_core_alone_trains_every_method(alone):
     assert alone("-c", EVERY_METHOD, *METHODS) == "True False\n" * len(METHODS)
 
 
-@pytest.mark.parametrize(("method", "steps"), [("simclr", 13), slow("byol", 21), slow("moco", 401)])
-def test_the_minimal_example_lowers_its_loss_beside_the_core_alone(method, steps, alone):
-    """MoCo's loss first rises, as real keys replace the random ones."""
-    said = alone("minimal.py", method, "--steps", str(steps), "--data", ROOT / "assets" / "sample.npz")
-    losses, accuracies = (list(map(float, re.findall(rf"{word} ([\d.]+)", said))) for word in ("loss", "accuracy"))
-    assert losses[-1] < max(losses) - 0.3 and len(accuracies) == 2 and min(accuracies) > 60
+@pytest.mark.slow
+def test_the_minimal_example_lowers_its_loss_beside_the_core_alone(alone, tmp_path):
+    """MoCo's loss first rises, as real keys replace the random ones. test_train.py shows that it learns."""
+    with np.load(ROOT / "assets" / "sample.npz") as sample:
+        np.savez(tmp_path / "few.npz", **{name: array[::5] for name, array in sample.items()})
+    program = "import minimal\nfor case in ('simclr', 13), ('byol', 21), ('moco', 2): minimal.main(*case, 'few.npz')"
+    simclr, byol, moco = alone("-c", program).split("untrained")[1:]
+    for said in simclr, byol, moco:
+        losses, accuracies = (list(map(float, re.findall(rf"{word} ([\d.]+)", said))) for word in ("loss", "accuracy"))
+        assert len(accuracies) == 2 and min(accuracies) > 60
+        assert said is moco or losses[-1] < max(losses) - 0.3

@@ -14,7 +14,7 @@ import models
 import networks
 from networks import build_backbone
 
-from helpers import assert_identical
+from helpers import assert_identical, slow
 
 
 def moco(encoder, dim, queue_size=8, symmetric=False):
@@ -113,7 +113,7 @@ def test_byol_predicts_the_other_view_and_stops_the_gradient():
     torch.testing.assert_close(torch.autograd.grad(ours, x1), torch.autograd.grad(expected, x1))
 
 
-@pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50"])
+@pytest.mark.parametrize("arch", ["resnet18", slow("resnet34"), slow("resnet50")])
 def test_a_resnet_is_torchvisions(arch):
     ours, theirs, x = build_backbone(arch), torchvision.models.get_model(arch), torch.randn(2, 3, 64, 64)
     theirs.fc = nn.Identity()

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from twoview.runs import monitor
-from twoview.runs.monitor import Monitor, has_collapsed, spread
+from twoview.training import monitor
+from twoview.training.monitor import Monitor, has_collapsed, spread
 
 from helpers import metrics
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import config
+import train
 import utils
 from models import build_method
 from twoview import optim
@@ -16,7 +17,7 @@ from helpers import metrics, run
 def test_lars_follows_its_formula():
     w, velocity = np.array([[3.0, -4.0]]), 0
     parameter = nn.Parameter(torch.tensor(w))
-    lars = optim.LARS([parameter], lr=0.5, weight_decay=0.1)
+    lars = utils.LARS([parameter], lr=0.5, weight_decay=0.1)
     for gradient in np.random.default_rng(0).normal(size=(3, 1, 2)):
         parameter.grad = torch.tensor(gradient)
         lars.step()
@@ -40,7 +41,7 @@ def test_muon_keeps_the_gradients_directions_and_evens_out_their_sizes(shape):
 def test_lars_moves_a_zero_parameter():
     parameter = nn.Parameter(torch.zeros(1, 1))
     parameter.grad = torch.ones(1, 1)
-    optim.LARS([parameter], lr=0.1).step()
+    utils.LARS([parameter], lr=0.1).step()
     assert parameter.item() == pytest.approx(-0.1)
 
 
@@ -51,7 +52,9 @@ def test_decay_excludes_exactly_the_norm_layers_and_biases(name, exclude):
     for parameter in model.parameters():
         nn.init.ones_(parameter)
         parameter.grad = torch.zeros_like(parameter)
-    optim.build_optimizer(model, name, 0.1, 0.1, exclude).step()
+    model.parameter_groups = dict
+    c = config.Config(optimizer=name, lr=0.1, weight_decay=0.1, spare_norm_and_bias=exclude)
+    train.build_optimizer(model, c).step()
     moved = {key for key, parameter in model.named_parameters() if (parameter != 1).any()}
     assert moved == (
         {"downsample.0.weight", "head.weight"}
@@ -61,8 +64,8 @@ def test_decay_excludes_exactly_the_norm_layers_and_biases(name, exclude):
 
 
 def test_the_optimiser_leaves_the_slow_encoder_alone():
-    model = build_method(config.resolve("moco"))
-    groups = optim.build_optimizer(model, "sgd", 0.1, 0.1).param_groups
+    model = build_method(c := config.resolve("moco"))
+    groups = train.build_optimizer(model, c).param_groups
     assert {p for group in groups for p in group["params"]} == set(model.encoder.parameters())
 
 
@@ -86,9 +89,9 @@ def test_the_default_learning_rate_follows_the_batch_as_the_sources_say():
 
 def test_simclrs_lars_has_the_learning_rate_inside_the_momentum():
     parameter = nn.Parameter(torch.zeros(1))
-    lars = optim.LARS([{"params": [parameter], "adapt": False, "lr_scale": 1}], lr=1.0, lr_in_momentum=True)
+    lars = utils.LARS([{"params": [parameter], "adapt": False}], lr=1.0, lr_in_momentum=True)
     for lr in 1.0, 0.1:
-        optim.set_learning_rate(lars, lr)
+        lars.param_groups[0]["lr"] = lr
         parameter.grad = torch.ones(1)
         lars.step()
     assert parameter.item() == pytest.approx(-1 - (0.9 * 1 + 0.1))

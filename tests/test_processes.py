@@ -16,7 +16,7 @@ import torch
 
 import config
 from recipes import RECIPES
-from twoview.runs import checks
+from twoview.training import checks
 
 import demanding
 from helpers import (
@@ -38,6 +38,7 @@ from helpers import (
 
 MICRO = ("moco", "byol", "barlow", "dino", "lejepa", "dim", "demanding")
 SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
+SMALL = ["--image-size", 12, "--hidden-dim", 64]  # float64 is slow
 JOBS = {method: (method, SGD) for method in (*METHODS, "demanding")}
 JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
 JOBS |= {f"crops-{method}": (method, [*SGD, "--local-views", 2]) for method in ("simclr", "moco", "dino", "lejepa")}
@@ -45,8 +46,9 @@ JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", 
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
 JOBS |= {"distill": ("distill", SGD), "micro-distill": ("distill", [*SGD, "--micro-batch-size", 4])}
 # Each launch is a number of processes and its jobs. Four are slow, so they take one job for each way of sharding.
-FIRST = [*(method for method in METHODS if method not in RELATIVES), "demanding", "micro-moco", "streamed"]
-FOR_FOUR = ["simclr", "moco", "vicreg", "dim", "cpc", "demanding", "crops-dino", "crops-lejepa", "micro-moco"]
+FIRST = [method for method in METHODS if method not in RELATIVES]
+FOR_FOUR = ["simclr", "vicreg", "dim", "cpc", "demanding", "crops-dino", "micro-moco"]
+STOPPED = [*FIRST, "dino"]  # test_resume.py stops every method in one process
 LAUNCHES = {"first": (2, FIRST), "rest": (2, [job for job in JOBS if job not in FIRST]), "four": (4, FOR_FOUR)}
 CASES = [
     pytest.param(processes, job, marks=[] if launch == "first" else pytest.mark.slow)
@@ -64,13 +66,14 @@ def as_on_each_rank(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def teacher(checkpoint):
-    """The flag that `distill` needs."""
-    return {"distill": ["--teacher", checkpoint]}
+def extra(checkpoint):
+    """A method's further flags: small sizes, and the teacher that `distill` needs."""
+    special = {"cpc": [], "distill": [*SMALL, "--teacher", checkpoint]}
+    return lambda method: special.get(method, SMALL)
 
 
 @pytest.fixture(scope="module")
-def launch(request, tmp_path_factory, images, photos, teacher):
+def launch(request, tmp_path_factory, images, photos, extra):
     """launch(processes, job) gives the folder of that job's run, and the flags to train it with here."""
     root = tmp_path_factory.mktemp("processes")
     sounds = find_spec("soundfile") and request.getfixturevalue("sounds")
@@ -85,23 +88,27 @@ def launch(request, tmp_path_factory, images, photos, teacher):
             jobs = {}
             for name in LAUNCHES[launch][1]:
                 (method, more), source = JOBS[name], data.get(name, images)
-                more = [*more, *teacher.get(method, [])]
+                more = [*more, *extra(method)]
                 if source:
                     jobs[str(here / name)] = flags(method, source, here / name, *more), None
-                if source and processes == 2 and name in METHODS:
+                if source and processes == 2 and name in STOPPED:
                     jobs[str(here / f"stopped-{name}")] = flags(method, source, here / f"stopped-{name}", *more), 2
             here.mkdir()
             (here / "jobs.json").write_text(json.dumps(jobs))
-            torchrun(processes, ROOT / "tests" / "on_each_rank.py", here / "jobs.json")
+            words = [ROOT / "tests" / "on_each_rank.py", here / "jobs.json"]
+            if launch == "rest" or sys.platform != "linux":
+                torchrun(processes, *words)
+            else:
+                subprocess.run([sys.executable, *words, str(processes)], env=ENVIRONMENT, check=True, timeout=600)
         return here / job, data.get(job.removeprefix("stopped-"), images)
 
     return folder
 
 
 @pytest.mark.parametrize(("processes", "job"), CASES)
-def test_several_processes_train_the_same_model_as_one(processes, job, launch, teacher, tmp_path):
+def test_several_processes_train_the_same_model_as_one(processes, job, launch, extra, tmp_path):
     (out, data), (method, more) = launch(processes, job), JOBS[job]
-    more = [*more, *teacher.get(method, [])]
+    more = [*more, *extra(method)]
     alone, together = run(method, data, tmp_path, *more), torch.load(out / "checkpoint.pt")
     assert relative_error(together["model"], alone["model"]) < 1e-9
     torch.testing.assert_close(together["probe"]["weight"], alone["probe"]["weight"], rtol=0, atol=1e-7)
@@ -114,7 +121,7 @@ def test_several_processes_train_the_same_model_as_one(processes, job, launch, t
         assert ours.get("knn_top1") == theirs.get("knn_top1")  # over an odd number of queries
 
 
-@pytest.mark.parametrize("method", sweep(METHODS))
+@pytest.mark.parametrize("method", sweep(STOPPED))
 def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(method, launch):
     out, data = launch(2, f"stopped-{method}")
     assert torch.load(out / "checkpoint.pt")["step"] == 2

@@ -1,4 +1,4 @@
-"""Where a published row follows a detail of its source's code, against that detail written out."""
+"""Where a published recipe follows a detail of its source's code, against that detail written out."""
 
 from dataclasses import asdict
 
@@ -13,7 +13,7 @@ import utils
 from benchmarks.launches import stepper
 from config import Schedule
 from models import build_method
-from twoview import optim
+from recipes import RECIPES
 from twoview.weights.upgrade import upgrade
 
 from helpers import in_float64, relative_error
@@ -80,18 +80,31 @@ def test_imagenet_dino_alone_decays_the_tokens(method, decayed):
     model.parameter_groups = dict
     for parameter in model.values():
         parameter.grad = torch.zeros_like(parameter)
-    optim.for_method(model, config.resolve(method, "imagenet", weight_decay=1.0)).step()
+    train.build_optimizer(model, config.resolve(method, "imagenet", weight_decay=1.0)).step()
     assert {name for name, parameter in model.items() if (parameter != 1).any()} == decayed
 
 
 def test_deep_infomax_has_its_sources_adam_at_a_constant_learning_rate():
     c = config.resolve("dim", "cifar", arch="quick")
-    assert optim.for_method(build_method(c), c).defaults["betas"] == (0.5, 0.999)
+    assert train.build_optimizer(build_method(c), c).defaults["betas"] == (0.5, 0.999)
     assert {utils.learning_rate(step, 100, c.lr, 0, c.lr_decay) for step in range(100)} == {1e-4}
 
 
-def test_a_saved_run_keeps_the_row_that_it_began_with(tmp_path):
+def test_a_saved_run_keeps_the_recipe_that_it_began_with(tmp_path):
     new = {"adam_beta1": 0.9, "decay_tokens": False, "embedding_shift": False, "local_solarize_prob": 0.0}
     saved = {name: value for name, value in asdict(config.resolve("dino", "imagenet")).items() if name not in new}
     opened = upgrade({"format_version": 2, "config": saved | {"loss_weight": 3.0}}, tmp_path)["config"]
     assert opened == saved | new | {"loss_weight": 3.0}
+
+
+def test_deleting_any_recipe_leaves_the_others_settings_and_views_as_they_were(monkeypatch):
+    def meaning(recipe, method):
+        c = config.resolve(method, recipe)
+        return c, c.in_use(), c.view_policies()
+
+    meanings = {key: meaning(*key) for key in RECIPES}
+    assert len(meanings["imagenet", "dino"][2]) == 10
+    for deleted in meanings:
+        rest = {key: recipe for key, recipe in RECIPES.items() if key != deleted}
+        monkeypatch.setattr(config, "RECIPES", rest)
+        assert [key for key in rest if meaning(*key) != meanings[key]] == [], deleted

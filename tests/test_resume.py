@@ -2,19 +2,23 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train
+from recipes import RECIPES
 from twoview.weights.tensors import save_tensors
 
+import demanding
 from helpers import (
     ENVIRONMENT,
     METHODS,
@@ -47,10 +51,12 @@ def test_stopping_in_mid_epoch_the_monitor_and_the_online_probe_change_no_bit(me
 
 
 @pytest.mark.parametrize(
-    "more", [slow(["--precision", "fp16"]), ["--optimizer", "lars", "--micro-batch-size", 4], ["--workers", 2]], ids=str
+    "more",
+    [slow(["--precision", "fp16"]), slow(["--optimizer", "lars", "--micro-batch-size", 4]), ["--workers", 2]],
+    ids=str,
 )
 def test_resuming_keeps_the_scaler_and_ignores_the_worker_count(more, photos, tmp_path):
-    words = ["--max-steps", 6, "--resume", *more]
+    words = ["--max-steps", 6, "--image-size", 8, "--resume", *more]
     unbroken = run("moco", photos, tmp_path / "unbroken", *words, "--workers", 0)
     with stop_at(4), pytest.raises(SystemExit):
         run("moco", photos, tmp_path / "broken", *words)
@@ -74,18 +80,18 @@ def test_after_a_kill_the_logs_show_no_step_twice(images, tmp_path):
 
 
 @pytest.mark.slow
-def test_sigkill_among_constant_saves_loses_nothing(images, tmp_path):
-    def start(out):
-        words = flags("moco", images, out, "--max-steps", 30, "--resume", "--save-every", 0)
-        return subprocess.Popen([sys.executable, ROOT / "train.py", *words], env=ENVIRONMENT)
-
-    unbroken, doomed = start(tmp_path / "unbroken"), start(tmp_path / "killed")
-    while not (tmp_path / "killed" / "checkpoint.pt").exists() and doomed.poll() is None:
-        time.sleep(0.01)
-    time.sleep(0.1)
-    doomed.kill()
-    assert doomed.wait() == -signal.SIGKILL and start(tmp_path / "killed").wait() == 0 == unbroken.wait()
-    assert_identical(*(torch.load(tmp_path / name / "checkpoint.pt")["model"] for name in ("killed", "unbroken")))
+def test_sigkill_among_constant_saves_loses_nothing(images, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as in the other process, so that both round alike
+    out, words = tmp_path / "killed", ["--max-steps", 20, "--optimizer", "sgd", "--resume"]
+    command = [sys.executable, ROOT / "train.py", *flags("moco", images, out, *words, "--save-every", 0)]
+    with subprocess.Popen(command, env=ENVIRONMENT) as doomed:
+        while not (out / "checkpoint.pt").exists() and doomed.poll() is None:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        doomed.kill()
+    assert doomed.returncode == -signal.SIGKILL and torch.load(out / "checkpoint.pt")["step"] < 20
+    assert_identical(*(run("moco", images, folder, *words)["model"] for folder in (out, tmp_path / "unbroken")))
 
 
 def test_a_full_disk_leaves_the_previous_file_whole(tmp_path, monkeypatch):
@@ -98,11 +104,16 @@ def test_a_full_disk_leaves_the_previous_file_whole(tmp_path, monkeypatch):
     assert torch.load(tmp_path / "checkpoint.pt") == {"step": 1} and len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.fixture
-def stopped(images, tmp_path):
+@pytest.fixture(scope="module")
+def after_one_step(images, tmp_path_factory):
     with stop_at(1), pytest.raises(SystemExit):
-        run("simclr", images, tmp_path / "run")
-    return tmp_path / "run"
+        run("simclr", images, out := tmp_path_factory.mktemp("stopped"))
+    return out
+
+
+@pytest.fixture
+def stopped(after_one_step, tmp_path):
+    return shutil.copytree(after_one_step, tmp_path / "run")
 
 
 def test_out_and_resume_alone_continue_a_run_and_a_finished_run_stays_as_it_is(stopped):
@@ -150,10 +161,31 @@ def test_like_must_agree_with_the_run_that_resumes(stopped, checkpoint, images, 
     assert torch.load(stopped / "checkpoint.pt")["step"] == 3
 
 
-def test_keep_every_counts_the_runs_own_epochs_and_is_remembered(images, tmp_path):
-    words = ["--data", images, "--recipe", "quick", "--batch-size", 16, "--eval-every", 0, "--optimizer", "sgd"]
-    with stop_at(1), pytest.raises(SystemExit):  # four epochs of three steps, stretched to 18 steps
-        call(train, *words, "--epochs", 4, "--min-steps", 18, "--keep-every", 2, "--out", tmp_path)
-    call(train, "--out", tmp_path, "--resume", "--eval-every", 0)
+def test_an_epoch_that_min_steps_stretches_has_one_meaning_and_is_remembered(images, tmp_path, capsys, monkeypatch):
+    """Four epochs of three steps are stretched to 24 steps, so each has six."""
+    monkeypatch.setitem(RECIPES, ("quick", "demanding"), demanding.ROW)  # a method that logs its `epochs_done`
+    words = ["--method", "demanding", "--data", images, "--recipe", "quick", "--batch-size", 16, "--optimizer", "sgd"]
+    words += ["--epochs", 4, "--min-steps", 24, "--warmup-epochs", 1, "--lr", 0.006, "--keep-every", 2]
+    watching = ["--out", tmp_path, "--log-every", 1, "--eval-every", 3, "--workers", 0]
+    with stop_at(1), pytest.raises(SystemExit):
+        call(train, *words, *watching)
+    assert re.search(r"\nsteps +24 of 16 items.* an epoch is 2 passes\n", capsys.readouterr().out)
+    call(train, *watching, "--resume")
+    lines = metrics(tmp_path)[1:]
+    assert [line["epoch"] for line in lines] == pytest.approx([step / 6 for step in range(24)])
+    assert [line["lr"] for line in lines[:7]] == pytest.approx([0.001, 0.002, 0.003, 0.004, 0.005, 0.006, 0.006])
+    assert [line["step"] for line in lines if "knn_top1" in line] == [18, 24]
     kept = {path.name: torch.load(path)["step"] for path in tmp_path.glob("checkpoint-*")}
-    assert kept == {"checkpoint-0002.pt": 9, "checkpoint-0004.pt": 18}
+    assert kept == {"checkpoint-0002.pt": 12, "checkpoint-0004.pt": 24}
+
+
+@pytest.mark.parametrize(("method", "flag"), [slow("simclr", "--init"), ("distill", "--teacher")])
+def test_the_same_command_resumes_once_the_folder_of_its_weights_has_gone(method, flag, checkpoint, images, tmp_path):
+    weights = shutil.copytree(checkpoint.parent, tmp_path / "weights")
+    unbroken = run(method, images, tmp_path / "unbroken", flag, weights, "--resume")
+    with stop_at(1), pytest.raises(SystemExit):
+        run(method, images, tmp_path / "broken", flag, weights, "--resume")
+    shutil.rmtree(weights)
+    assert flag in refusal(train.main, flags(method, images, tmp_path / "broken", flag, checkpoint, "--resume"))
+    assert_identical(run(method, images, tmp_path / "broken", flag, weights, "--resume")["model"], unbroken["model"])
+    assert (tmp_path / "broken" / "verdict.json").exists()

@@ -17,9 +17,9 @@ from benchmarks.launches import stepper, whole_stepper
 from config import Schedule
 from models import build_method
 from recipes import RECIPES
-from twoview import batching, optim
-from twoview.runs import settings
+from twoview import batching
 from twoview.scaler import LossScaler
+from twoview.training import settings
 
 from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
 
@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 
 def small(method, **more):
     own = {"moco": {"bn_groups": 4, "queue_size": 40}, "cpc": {"steps_ahead": 2}}.get(method, {})
-    return config.resolve(method, batch_size=16, **own, **more)
+    return config.resolve(method, batch_size=16, image_size=16, **own, **more)
 
 
 def views(c):
@@ -37,36 +37,50 @@ def views(c):
     return list(torch.randn(len(c.view_policies()), 16, 3, c.image_size, c.image_size))
 
 
-ROWS = [row if RECIPES[row]["arch"] in ("quick", "fast") else slow(*row) for row in RECIPES]
+CASES = [key if RECIPES[key]["arch"] in ("quick", "fast") else slow(*key) for key in RECIPES]
 
 
-@pytest.mark.parametrize(("recipe", "method"), ROWS)
+@pytest.mark.parametrize(("recipe", "method"), CASES)
 def test_every_recipe_takes_real_steps(recipe, method):
-    """With its own network, views and optimiser, on few and small images."""
-    row, smaller = RECIPES[recipe, method], {"moco": {"bn_groups": 2}, "cpc": {"window": 3200}}.get(method, {})
-    if row["arch"].startswith("timm:"):
+    """With its own views and optimiser, on few and small images. One method tries each recipe's ResNet."""
+    named, smaller = RECIPES[recipe, method], {"moco": {"bn_groups": 2}, "cpc": {"window": 3200}}.get(method, {})
+    if named["arch"].startswith("timm:"):
         pytest.importorskip("timm")
-    if row["arch"].startswith(("resnet", "timm:")):
-        smaller |= {"image_size": 48 if row["image_size"] > 32 else 16, "small_stem": row["image_size"] <= 64}
-    if row.get("hidden_dim", 0) > 4096:
+    if named["arch"].startswith("resnet") and method not in ("simclr", "distill"):
+        smaller |= {"arch": "quick", "image_size": 16}
+    elif named["arch"].startswith(("resnet", "timm:")):
+        smaller |= {"image_size": 48 if named["image_size"] > 32 else 16, "small_stem": named["image_size"] <= 64}
+    if named.get("hidden_dim", 0) > 4096:
         smaller |= {"hidden_dim": 64, "embedding_dim": 64}
-    if row.get("zero_init_residual"):  # a branch must wake up
+    if named.get("zero_init_residual"):  # a branch must wake up
         smaller |= {"lr": 0.5}
-    c = settings.resolve(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if "teacher" in row else {})
+    c = settings.of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if "teacher" in named else {})
     model, *_ = parts = train.build(c, CPU, "fp32")
     if c.teacher:
         model.set_targets(torch.randn(9, c.embedding_dim))
-        model.set_batch(torch.arange(4), torch.zeros(4))
     start, step = copy.deepcopy(model.encoder.backbone.state_dict()), stepper(parts, c, schedule=Schedule(2, 2, 0))
     images = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8)
     for seed in 0, 1:
         sounds = [torch.randn(4, c.window) / 20, torch.full((4,), c.window)]
-        loss = step(sounds if c.audio else augment.random_views(images, c.view_policies(), np.random.default_rng(seed)))
+        batch = sounds if c.audio else augment.random_views(images, c.view_policies(), np.random.default_rng(seed))
+        loss = step(batch, torch.arange(4))
     assert loss.isfinite() and loss != 0
     for name, parameter in model.encoder.backbone.named_parameters():
         assert torch.equal(parameter, start[name]) != parameter.requires_grad, name
     for name, statistic in model.encoder.backbone.named_buffers():
         assert torch.equal(statistic, start[name]) == c.freeze_statistics, name
+
+
+def test_the_loop_alone_trains_a_method_that_needs_to_know_its_items():
+    """Each batch has eight of the images, in another order. The student learns which target is whose."""
+    c = config.resolve("distill", batch_size=8, embedding_dim=16, optimizer="adamw", lr=3e-3)
+    model, *_ = parts = train.build(c, CPU, "fp32")
+    images, chosen = torch.randn(12, 3, 16, 16), [torch.randperm(12)[:8] for _ in range(20)]
+    model.set_targets(torch.eye(12, 16))
+    batches = [(step, [images[items]], items, items % 2) for step, items in enumerate(chosen)]
+    assert len(list(train.training_loop(*parts, batches, c, Schedule(1, 20, 0), "fp32"))) == 20
+    assert model.encoder(images).argmax(dim=1).tolist() == list(range(12))
+    assert torch.equal(model.labels, chosen[-1] % 2)
 
 
 class NoFloat64(TorchDispatchMode):
@@ -80,7 +94,8 @@ class NoFloat64(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     ("method", "optimizer"),
-    [*((method, "lars") for method in [*METHODS, "distill"]), ("simclr", "muon"), ("dino", "lamb")],
+    [("moco", "lars"), slow("simclr", "muon"), slow("dino", "lamb")]
+    + [slow(method, "lars") for method in [*METHODS, "distill"] if method not in ("moco", "simclr", "dino")],
 )
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer, monkeypatch):
     """With views and online probe. Fake tensors have a device and no values, so a CPU operand or .item() raises."""
@@ -89,7 +104,7 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, optimizer, mo
     monkeypatch.setattr(torch.optim, "Adam", lambda weights, fused: torch.optim.SGD(weights))  # meta has no fused Adam
     with meta:
         model = build_method(c)
-    step = whole_stepper((model, optim.for_method(model, c), LossScaler(model, CPU, False)), c, meta)
+    step = whole_stepper((model, train.build_optimizer(model, c), LossScaler(model, CPU, False)), c, meta)
     with FakeTensorMode(allow_non_fake_inputs=True), NoFloat64():
         assert step().device == meta
 
@@ -105,7 +120,7 @@ def test_every_trained_parameter_gets_a_gradient(method):
     assert all(gradient is not None for gradient in gradients(build_method(c), views(c)).values())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sweep(METHODS))
 def test_without_batch_norm_micro_batches_give_the_whole_batchs_gradient(method):
     c = small(method)
     whole = build_method(c).double()
@@ -135,7 +150,7 @@ def test_running_statistics_move_once_towards_the_mean_of_the_micro_batches():
     assert micro[1].num_batches_tracked == 1
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [method if method == "simclr" else slow(method) for method in METHODS])
 def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method):
     c = small(method, micro_batch_size=8, optimizer="sgd")
     batch = views(c)

@@ -15,12 +15,11 @@ import export
 import linear_eval
 import train
 from twoview import cli, hardware
-from twoview.data import sources
-from twoview.evaluation import verdict
+from twoview.data.readers import Reader
 from twoview.evaluation.knn import KnnCheck
 from utils import UserError
 
-from helpers import ENVIRONMENT, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run, stop_at
+from helpers import ENVIRONMENT, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run, slow, stop_at
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
 
@@ -28,7 +27,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's si
 @contextmanager
 def live_run(data, out, *more):
     """A long run in another process, which has saved its first step and will not save again unasked."""
-    words = [sys.executable, ROOT / "train.py", *flags("simclr", data, out, "--max-steps", 10**6, *more)]
+    words = [
+        sys.executable,
+        ROOT / "train.py",
+        *flags("simclr", data, out, "--max-steps", 10**6, "--batch-size", 4, *more),
+    ]
     with subprocess.Popen(words, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
         try:
             while job.poll() is None and not ((out / "metrics.jsonl").exists() and '"step": 20' in log_of(out)):
@@ -62,14 +65,14 @@ def test_a_run_that_finishes_while_another_starts_is_not_overwritten(images, tmp
     def slowly(*arguments, **options):
         monkeypatch.undo()
         run("byol", images, tmp_path)
-        return sources.load(*arguments, **options)
+        return Reader.read(*arguments, **options)
 
-    monkeypatch.setattr(sources, "load", slowly)
+    monkeypatch.setattr(Reader, "read", slowly)
     assert "while this one was starting" in refusal(train.main, flags("simclr", images, tmp_path))
     assert torch.load(tmp_path / "checkpoint.pt")["config"]["method"] == "byol"
 
 
-@pytest.mark.parametrize("how", ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+@pytest.mark.parametrize("how", ["SIGHUP", slow("SIGUSR1"), slow("SIGUSR2"), slow("SIGXCPU")])
 def test_every_ordinary_signal_saves(how, images, tmp_path):
     number = getattr(signal, how)
     with stop_at(2, number, handler=signal.SIG_DFL), pytest.raises(SystemExit) as stopped:
@@ -151,31 +154,6 @@ def test_the_workers_follow_the_cores_that_are_granted(monkeypatch):
     assert cli.Parser("").parse_args([]).workers == 1
 
 
-def test_init_warns_of_other_settings_and_like_takes_them(images, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(verdict, "give", lambda *_: True)  # which is slow on the bundled sample
-    first = run("byol", images, tmp_path / "first", "--momentum", 0.7, "--lr", 0.003)["config"]
-    call(
-        train,
-        "--init",
-        tmp_path / "first",
-        "--out",
-        tmp_path / "plain",
-        "--max-steps",
-        1,
-        "--batch-size",
-        4,
-        "--eval-every",
-        0,
-    )
-    assert f"--data sample (it had {images})" in (said := capsys.readouterr().err) and "--like" in said
-    call(train, "--init", tmp_path / "first", "--like", tmp_path / "first", "--out", tmp_path / "more", "--epochs", 2)
-    more = torch.load(tmp_path / "more" / "checkpoint.pt")
-    assert {name for name in first if first[name] != more["config"][name]} == {"init", "epochs", "max_steps"}
-    assert more["step"] == 6 and "--like" not in capsys.readouterr().err
-    message = refusal(call, train, "--out", tmp_path / "first", "--resume", "--epochs", 9)
-    assert "--like" in message and "--init" in message
-
-
 def test_a_run_inside_the_data_never_becomes_data(images, tmp_path):
     folder = shutil.copytree(images, tmp_path / "data")
     for out in folder, folder / "train" / "red":
@@ -218,9 +196,3 @@ def test_evaluation_makes_its_gpu_the_current_one_before_it_computes(checkpoint,
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
     assert refusal(call, linear_eval, checkpoint, "--device", "cuda:1").endswith("set cuda:1")
     assert refusal(call, export, checkpoint, "--device", "cuda:1", "--weights", "unused.pt").endswith("set cuda:1")
-
-
-def test_like_with_eval_data_holds_nothing_out_of_the_training_data(checkpoint, images, tmp_path):
-    assert (
-        run("simclr", images / "train", tmp_path, "--like", checkpoint, "--eval-data", images)["config"]["holdout"] == 0
-    )

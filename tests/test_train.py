@@ -1,10 +1,12 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
 import functools
+import itertools
 import json
 import re
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,51 +19,52 @@ import losses
 import train
 from benchmarks.launches import stepper
 from config import Schedule
-from twoview.data import sources
+from recipes import RECIPES
 from twoview.data.loader import TrainingBatches
 from twoview.evaluation.knn import KnnCheck
-from twoview.runs import monitor
+from twoview.training import monitor
 
-from helpers import IMAGE_METHODS, RELATIVES, call, flags, metrics, refusal, run, slow
+from helpers import IMAGE_METHODS, adapt, call, flags, load, metrics, names, refusal, run, slow
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(monitor, "_ESTIMATE_AFTER", 0.1)
-    call(train, "--method", "simclr", "--batch-size", 128, "--max-steps", 90, "--eval-every", 2)
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    call(train, "--method", "simclr", "--batch-size", 64, "--image-size", 16, "--max-steps", 80)
     out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
-    lines = [line for line in metrics(out) if "loss" in line]
-    assert [line["step"] for line in lines] == [1, 20, 40, 60, 80, 90]
+    lines, logged = [line for line in metrics(out) if "loss" in line], [1, 20, 40, 60, 80]
+    assert [line["step"] for line in lines] == logged
     assert all(line["images_per_second"] > 0 and line["effective_rank"] > 5 for line in lines)
     assert 0 <= lines[0]["positive_wins"] < lines[-1]["positive_wins"] - 0.2 < 0.8
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
     assert after > before + 2
     assert json.loads((out / "settings.json").read_text())["temperature"] == 0.1 and "temperature" not in said
-    assert re.match(r"data +sample.*\nmethod +simclr.* quick .*\nnetwork +quick.*\nsteps +90 ", said)
+    assert re.match(r"data +sample.*\nmethod +simclr.* quick .*\nnetwork +quick.*\nsteps +80 ", said)
     assert len(re.findall(r"\ntime +about \d+ (seconds|minutes) more", said)) == 1
     assert "linear_eval.py runs/simclr-1/checkpoint.pt" in said
-    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == [1, 20, 40, 60, 80, 90]
+    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == logged
     assert Image.open(out / "views.png").width > 500
     saved = torch.load(out / "checkpoint.pt")
-    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (3, 90, 128)
+    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (4, 80, 64)
 
 
 @functools.cache
 def knn_after_training(method, lr):
     """A few small steps on the bundled sample, evaluated on 1,000 other training images."""
     steps = 180 if method in ("dim", "dino") else 60  # these learn less in a step
-    c, sample = config.resolve(method, batch_size=64, lr=lr), sources.load("sample").train
+    c, sample = config.resolve(method, batch_size=64, lr=lr), load("sample").train
     model, *_ = parts = train.build(c, cpu := torch.device("cpu"), "fp32")
     step = stepper(parts, c, schedule=Schedule(steps // 10, steps, 6))
-    sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0))]
+    sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0)).numpy()]
     for views, _ in TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0):
         step(views)
     check = KnnCheck(sample[1000:3000], sample[:1000], 10, c)
     return check.accuracies(model.get_submodule(model.evaluated_backbone), 0, "fp32")["knn_top1"]
 
 
-@pytest.mark.parametrize("method", [slow(m) if m in (*RELATIVES, "simclr") else m for m in IMAGE_METHODS])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", IMAGE_METHODS)
 def test_every_image_method_learns(method):
     """The control has a learning rate of 0, as batch norm's statistics alone move the accuracy."""
     assert knn_after_training(method, 0.01) > knn_after_training("simclr", 0.0) + 3
@@ -164,30 +167,16 @@ def test_init_starts_both_encoders_from_the_given_backbone(source, checkpoint, i
         path, more, key = tmp_path / "resnet.pt", ["--arch", "resnet18", "--no-small-stem"], "conv1.weight"
         torch.save(weights := torchvision.models.resnet18().state_dict(), path)
         expected = weights[key]
-    model = run(
-        "byol",
-        images,
-        tmp_path / "run",
-        "--init",
-        path,
-        "--optimizer",
-        "sgd",
-        "--max-steps",
-        1,
-        "--lr",
-        1e-9,
-        "--seed",
-        5,
-        *more,
-    )["model"]
+    words = ["--init", path, "--optimizer", "sgd", "--max-steps", 1, "--lr", 1e-9, "--seed", 5, *more]
+    model = run("byol", images / "train" / "red", tmp_path / "run", *words)["model"]  # no labels, so no verdict
     for network in "encoder", "target":
         torch.testing.assert_close(model[f"{network}.backbone.{key}"], expected)
 
 
 @pytest.mark.parametrize(("more", "whole"), [([], True), (["--hidden-dim", 32], False)])
 def test_init_takes_the_heads_too_unless_their_settings_differ(more, whole, checkpoint, images, tmp_path):
-    before = torch.load(checkpoint)["model"]
-    after = run("simclr", images, tmp_path, "--init", checkpoint, "--lr", 1e-20, "--seed", 5, *more)["model"]
+    before, words = torch.load(checkpoint)["model"], ["--lr", 1e-20, "--seed", 5, "--max-steps", 1, *more]
+    after = run("simclr", images / "train" / "red", tmp_path, "--init", checkpoint, *words)["model"]
     assert torch.equal(*(model["encoder.backbone.layer1.0.weight"] for model in (before, after)))
     assert torch.equal(*(model["encoder.head.0.weight"] for model in (before, after))) == whole
 
@@ -211,7 +200,54 @@ def test_the_default_recipe_follows_the_data(images, tmp_path):
     for path in (tmp_path / "large").iterdir():
         Image.open(path).resize((200, 150)).save(path)
     for folder, recipe in (images, "cifar"), (tmp_path / "large", "photos"):
-        call(
-            train, "--data", folder, "--out", tmp_path / recipe, "--batch-size", 2, "--max-steps", 1, "--eval-every", 0
-        )
-        assert torch.load(tmp_path / recipe / "checkpoint.pt")["config"]["recipe"] == recipe
+        saved = adapt("simclr", folder, tmp_path / recipe, "--arch", "quick", "--batch-size", 2, "--max-steps", 1)
+        assert saved["config"]["recipe"] == recipe
+
+
+@pytest.mark.slow
+def test_init_warns_of_other_settings_and_like_takes_them(images, tmp_path, capsys):
+    first = run("byol", images, tmp_path / "first", "--momentum", 0.7, "--lr", 0.003)["config"]
+    init, other = ["--init", tmp_path / "first", "--workers", 0], images / "train" / "red"
+    words = ["--data", other, "--recipe", "quick", "--max-steps", 1, "--batch-size", 4]
+    call(train, *init, *words, "--out", tmp_path / "plain")
+    assert "--method simclr (it had byol)" in (said := capsys.readouterr().err) and "--like" in said
+    call(train, *init, "--like", tmp_path / "first", "--out", tmp_path / "more", "--epochs", 2)
+    more = torch.load(tmp_path / "more" / "checkpoint.pt")
+    assert {name for name in first if first[name] != more["config"][name]} == {"init", "epochs", "max_steps"}
+    assert more["step"] == 6 and "--like" not in capsys.readouterr().err
+    message = refusal(call, train, "--out", tmp_path / "first", "--resume", "--epochs", 9)
+    assert "--like" in message and "--init" in message
+
+
+def test_like_with_eval_data_holds_nothing_out_of_the_training_data(checkpoint, images, tmp_path):
+    saved = run("simclr", images / "train", tmp_path, "--like", checkpoint, "--eval-data", images)
+    assert saved["config"]["holdout"] == 0
+
+
+def like(earlier, out, *more):
+    call(train, "--like", earlier, "--out", out, "--eval-every", 0, "--workers", 0, *more)
+    return torch.load(out / "checkpoint.pt")
+
+
+@pytest.mark.slow
+def test_like_at_another_size_keeps_the_stem_of_the_initial_weights(images, tmp_path):
+    torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "resnet18.pt")
+    words = ["--init", tmp_path / "resnet18.pt", "--image-size", 72, "--batch-size", 2, "--max-steps", 1]
+    adapt("simclr", images / "test" / "red", tmp_path / "first", *words)
+    saved = like(tmp_path / "first", tmp_path / "smaller", "--image-size", 48)
+    assert saved["config"]["image_size"] == 48
+    assert saved["model"]["encoder.backbone.conv1.weight"].shape == (64, 3, 7, 7)
+
+
+def test_like_with_another_method_takes_the_data_split_network_sizes_and_length(images, tmp_path, loaded):
+    shared = {"holdout": 0.4, "seed": 3, "arch": "fast", "image_size": 16, "batch_size": 8, "max_steps": 2}
+    words = [word for name, value in shared.items() for word in ("--" + name.replace("_", "-"), value)]
+    first = run("simclr", images / "train", tmp_path / "simclr", *words, "--embedding-dim", 7, "--min-crop", 0.9)
+    second = like(tmp_path / "simclr", tmp_path / "byol", "--method", "byol")
+    assert {name: second["config"][name] for name in shared} == shared and second["step"] == 2
+    assert all(second["config"][name] == first["config"][name] for name in ("data", "eval_size", "eval_resize"))
+    assert names(loaded[0].test) == names(loaded[1].test) != []
+    byols = "embedding_dim", "hidden_dim", "min_crop", "momentum"
+    assert all(second["config"][name] == RECIPES["quick", "byol"][name] for name in byols)
+    assert any(name.startswith("predictor.") for name in second["model"])
+    assert like(tmp_path / "simclr", tmp_path / "byol", "--method", "byol", "--resume")["step"] == 2
