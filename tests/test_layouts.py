@@ -272,3 +272,10 @@ def test_a_table_among_the_files_loses_neither_its_groups_nor_its_split(tmp_path
     assert sorted(Counter(file[:3] for file in names(load(tmp_path).test)).values()) == [4, 4]
     write_table(tmp_path / "metadata.csv", "file_name,label,split", [(file, file[0], "train") for file, _ in rows])
     assert "give that table" in refusal(load, tmp_path)
+
+
+def test_only_roboflows_own_word_means_no_class(tmp_path):
+    write(tmp_path, ["1.png", "2.png", "3.png"])
+    rows = [("1.png", 1, 0, 0), ("2.png", 0, 1, 0), ("3.png", 0, 0, 1)]
+    write_table(tmp_path / "_classes.csv", "filename,can,Unlabeled,Unlabeled bottle", rows)
+    assert load(tmp_path, holdout=0).classes == ["Unlabeled bottle", "can"]

@@ -98,3 +98,24 @@ def test_what_people_have_in_hand(classifier, photos, tmp_path, monkeypatch):
         np.testing.assert_array_equal(model.probabilities(paths), expected)
     gray = garments(0)[0]
     np.testing.assert_array_equal(model.embed(gray), model.embed(np.dstack([gray] * 3)))
+
+
+def test_embedding_refuses_values_in_other_units_than_the_model_found(tmp_path):
+    values = garments(0)[:20].astype("u2")
+    model = twoview.pretrain(3 * values, batch_size=8, max_steps=1, out=tmp_path, workers=0, device="cpu")
+    with pytest.raises(twoview.UserError, match="mostly outside the model's pixel range"):
+        model.embed(30_000 + 60 * values)
+    told = twoview.load(tmp_path, pixel_range=(30_000, 45_300), device="cpu")
+    np.testing.assert_allclose(told.embed(30_000 + 60 * values), model.embed(3 * values), atol=1e-5)
+    assert not told.config.found_pixel_range
+
+
+def test_load_checks_its_keywords_and_a_teacher_keeps_the_size_that_it_was_loaded_at(checkpoint, images, tmp_path):
+    for size in -3, 32.5:
+        with pytest.raises(twoview.UserError, match="image_size"):
+            twoview.load(checkpoint, image_size=size)
+    teacher, image = twoview.load(checkpoint, image_size=12), garments(0)[0]
+    np.testing.assert_array_equal(teacher.embed((image, "shirt")), teacher.embed(image))
+    few = images / "train" / "red"
+    twoview.pretrain(few, teacher=teacher, recipe="quick", batch_size=8, max_steps=1, out=tmp_path, workers=0)
+    assert twoview.load(tmp_path / "teacher.pt").config.eval_size == 12

@@ -10,23 +10,16 @@ from torch import nn
 
 import linear_eval
 import train
-from twoview import calls, console, distributed, flags, hardware
+from twoview import calls, cli, console, distributed, flags, hardware
 from twoview.evaluation.model import Model, as_model, open_to_use
 from twoview.signals import Stopped
 from twoview.weights.checkpoint import open_checkpoint
 from utils import UserError
 
 
-class _Unsaid(str):
-    """A default that yields to the settings of a resumed run, as a flag that is left out does."""
-
-
-_SAMPLE, _SIMCLR = _Unsaid("sample"), _Unsaid("simclr")
-
-
 def pretrain(
-    data: Any = _SAMPLE,
-    method: str = _SIMCLR,
+    data: Any = None,
+    method: str | None = None,
     *,
     backbone: nn.Module | str | None = None,
     transform: Callable[[Any], Any] | None = None,
@@ -37,7 +30,8 @@ def pretrain(
 ) -> Model:
     """Train as train.py does, and return the model as `load` would. Ctrl-C, or a notebook's stop, saves and returns.
 
-    data            what --data takes; an array of images; or a `Dataset` whose items are `x` or `(x, label)`
+    data            what --data takes (default: the sample); an array of images; or a `Dataset` of `x` or `(x, label)`
+    method          by default SimCLR
     backbone        any module that maps a batch to (N, D), of which a copy is trained; or what --arch takes
     transform       `x` -> one view, or a list of all the views. Without it, `x` is an image and gets our views.
     eval_transform  `x` -> the backbone's input for `embed` and the monitor
@@ -47,8 +41,12 @@ def pretrain(
         raise UserError("backbone and arch both name the network: give one")
     settings |= {"data": data, "method": method, "arch" if isinstance(backbone, str) else "backbone": backbone}
     settings |= {"transform": transform, "eval_transform": eval_transform, "out": out, "resume": resume}
+    if isinstance(teacher := settings.get("teacher"), Model):  # as it was loaded
+        arch = teacher.config.arch if teacher.checkpoint.kind == "foreign" else None
+        settings = {"teacher_arch": arch, "teacher_size": teacher.config.eval_size} | settings
+    if isinstance(init := settings.get("init"), Model) and init.checkpoint.kind == "foreign":
+        settings.setdefault("arch", init.config.arch)
     settings = {name: value.checkpoint.path if isinstance(value, Model) else value for name, value in settings.items()}
-    settings = {name: value for name, value in settings.items() if not isinstance(value, _Unsaid)}
 
     with console.call(is_from_python=True):
         options = train.build_parser().parse_keywords(**settings | {"workers": calls.workers_for(settings)})
@@ -106,9 +104,11 @@ def load(
     Another tool's weights need `arch` unless they are a ResNet's. `image_size` and `pixel_range` replace the model's.
     """
     with console.call(is_from_python=True):
-        flags.check_pixel_range(pixel_range)
-        checkpoint = open_to_use(_saved(source), arch, image_size, backbone)
-        config = replace(checkpoint.config, pixel_range=pixel_range or checkpoint.config.pixel_range)
+        keywords = {"checkpoint": _saved(source), "arch": arch, "image_size": image_size, "pixel_range": pixel_range}
+        flags.add_source(parser := cli.Parser(None))
+        options = parser.parse_keywords(**keywords)
+        checkpoint = open_to_use(options.checkpoint, options.arch, options.image_size, backbone)
+        config = flags.with_data_flags(checkpoint.config, options, is_its_data=True)
         return as_model(replace(checkpoint, config=config), eval_transform, hardware.pick_device(str(device)))
 
 

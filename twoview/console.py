@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -55,10 +55,9 @@ def warn(message: str, once: str | None = None) -> None:
 
 
 def _is_new(key: str | None) -> bool:
-    said = already_said()
-    if key is None or key in said or _is_quiet.get():
+    if key is None or key in already_said() or _is_quiet.get():
         return key is None
-    said.add(key)
+    already_said().add(key)
     return True
 
 
@@ -102,18 +101,13 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def turned_on(switch: ContextVar[bool]) -> Iterator[None]:
-    """For this thread alone."""
-    token = switch.set(True)
+def quiet() -> Iterator[None]:
+    """Drops this thread's notes and warnings, for work that is about to be done again."""
+    token = _is_quiet.set(True)
     try:
         yield
     finally:
-        switch.reset(token)
-
-
-def quiet() -> AbstractContextManager[None]:
-    """Drops the notes and warnings of work that is about to be done again."""
-    return turned_on(_is_quiet)
+        _is_quiet.reset(token)
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

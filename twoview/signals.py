@@ -1,6 +1,5 @@
 """Being told to stop, by a signal or by a closed output."""
 
-import io
 import os
 import signal
 import sys
@@ -73,7 +72,7 @@ class Interruptions:
         return bool(due), stop
 
 
-class _Output(io.TextIOBase):
+class _Output:
     """A text stream that calls `on_closed` when its reader has gone, and from then on writes to nowhere."""
 
     def __init__(self, stream: Any, on_closed: Callable[[], None]) -> None:
@@ -88,12 +87,8 @@ class _Output(io.TextIOBase):
             self._on_closed()
         return len(text)
 
-    def isatty(self) -> bool:
-        return self._stream.isatty()
+    def flush(self) -> None:
+        self.write("")
 
-    def fileno(self) -> int:
-        return self._stream.fileno()
-
-    @property
-    def encoding(self) -> str:  # type: ignore[override]
-        return self._stream.encoding
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

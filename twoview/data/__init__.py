@@ -6,6 +6,6 @@ survey.py       what the items show: their pixel range and shapes
 inputs.py       an item -> its views, or its evaluation input
 loader.py       those, in batches, by workers.py
 
-In a step, a streamed file goes by `TrainingBatches.read` -> `Images.views` -> `Items.image`, which takes its pixels from
-cache.py or else from images.py. Small images are in memory instead, and go straight to `augment.make_view`.
+In a step, a streamed file goes by `TrainingBatches.read` -> `Images.views` -> `Items.image`, which takes its pixels
+from cache.py or else from images.py. Small images are in memory instead, and go straight to `augment.make_view`.
 """

@@ -43,6 +43,10 @@ def media_suffixes(audio: bool) -> tuple[str, ...]:
     return AUDIO_SUFFIXES if audio else IMAGE_SUFFIXES + HEIF_SUFFIXES
 
 
+def is_media(file: str) -> bool:
+    return file.lower().endswith(media_suffixes(audio=False) + AUDIO_SUFFIXES)
+
+
 def suffix_of(file: str) -> str:
     return os.path.splitext(file)[1].lower()
 
@@ -114,7 +118,7 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
 
     splits: dict[str, str] = {}  # of the files that are not for training
     if not _are_splits(tops := _tops(paths)):
-        labels, doubt = classes_of(paths), _splits_among_classes(paths) or _split_beside_no_class(tops)
+        labels, doubt = classes_of(paths), _splits_among_classes(paths)
     else:
         trains = sorted(top for top in tops if split_name(top).role == "train")
         doubt = f"{some(trains)} are all training splits: merge them, or rename all but one" if len(trains) > 1 else ""
@@ -132,17 +136,6 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
     return file_table(root, root, entries, left_out, doubt)
 
 
-def _split_beside_no_class(tops: set[str]) -> str:
-    """As in IMAGES beside Validation_Images. A bare word, such as train or valid, may well be a class."""
-    for top in sorted(tops):
-        role, other_words = split_name(top)
-        if role and not other_words and re.search("|".join(FILLERS), top.lower()):
-            return (
-                f"{top} looks like a split, but would be a class: rename to train/CLASS and test/CLASS, or add a table"
-            )
-    return ""
-
-
 def _splits_among_classes(paths: _Paths) -> str:
     """Why folders that would be classes look like splits, if they do."""
     children = defaultdict(set)
@@ -155,6 +148,8 @@ def _splits_among_classes(paths: _Paths) -> str:
         holds_classes = len(subfolders) > 1 and (not other_words or like_a_sibling)
         if role and (holds_classes or top.lower() in ("test", "testing", "val", "validation")):
             return f"{top} looks like a split, but would be a class: call the splits train and test, or rename {top}"
+        if role and not other_words and re.search("|".join(FILLERS), top.lower()):  # IMAGES and Validation_Images
+            return f"{top} looks like a split, but would be a class: rename to train/CLASS and test/CLASS"
     for parent, names in sorted(children.items()):
         if parent and _are_splits(names):
             return f"{'/'.join(parent)} holds splits ({some(sorted(names))}): rename to train/CLASS and test/CLASS"

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from twoview import console
 from twoview.console import flag, some
-from twoview.data.audio import AUDIO_SUFFIXES
-from twoview.data.images import IMAGE_SUFFIXES
+from twoview.data.folders import is_media
 from utils import UserError
 
 USUAL_HEADINGS = {
@@ -132,7 +131,7 @@ def _from_one_hot(
         if len(labels) > 1 or set(marks.values()) - {"0", "1", ""}:
             raise UserError(f"{path}, line {line}, does not mark one class with a 1: give each file at most one")
         if name := _text(row.get(files or "?", "")):
-            rows.append(Row(line, name, "".join(labels).replace("Unlabeled", ""), "", ""))  # Roboflow's word for none
+            rows.append(Row(line, name, "" if labels == ["Unlabeled"] else "".join(labels), "", ""))  # Roboflow's none
     return rows
 
 
@@ -141,7 +140,7 @@ def refuse_doubts(sheet: Sheet, given: dict[str, list[str]], labelled: bool) -> 
     path, _, used, ignored, sample = sheet
 
     def has_file_names(name: str | None) -> bool:
-        return any(row.get(name or "?", "").lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES) for row in sample)
+        return any(is_media(row.get(name or "?", "")) for row in sample)
 
     if absent := [names[0] for kind, names in given.items() if names and not used[kind]]:
         headings = [*filter(None, used.values()), *ignored]

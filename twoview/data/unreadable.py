@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from twoview import console
 from utils import UserError
 
-must_read_all = ContextVar("must_read_all", default=False)  # as `Model.embed` must, which owes a row for each item
 _SKIPPING = "skipping "
 
 
@@ -33,11 +31,9 @@ def skipping_unreadable() -> Iterator[None]:
 
 def report_unreadable(problem: str) -> None:
     """Name a skipped file once in each process that meets it. `problem` is an `UnreadableError`'s message."""
-    if must_read_all.get():
-        raise UserError(f"cannot read {problem}")
     console.warn(_SKIPPING + problem, once=_SKIPPING + problem)
 
 
 def skipped_files() -> set[str]:
-    """Those that this process has named in this command or call."""
-    return {key for key in console.already_said() if key.startswith(_SKIPPING)}
+    """The problems of those that this process has named in this command or call."""
+    return {key.removeprefix(_SKIPPING) for key in console.already_said() if key.startswith(_SKIPPING)}

@@ -17,7 +17,8 @@ from twoview.evaluation.features import Embedded
 from twoview.evaluation.metrics import accuracy, guessing
 
 
-def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+@torch.no_grad()
+def nearest(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For one chunk of the queries at a time: its rows, and the cosines and indices of their k nearest in the bank.
 
     The bank is never copied, and all chunks share one buffer, so memory does not grow with the queries.
@@ -32,13 +33,6 @@ def _neighbours(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[slice, 
 
 
 @torch.no_grad()
-def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The cosines and the indices of each query's k nearest rows of the bank, (Q, k) each."""
-    _, cosines, indices = zip(*_neighbours(queries, bank, k), strict=True)
-    return torch.cat(cosines), torch.cat(indices)
-
-
-@torch.no_grad()
 def knn_scores(
     queries: Tensor,
     bank: Tensor,
@@ -49,7 +43,7 @@ def knn_scores(
 ) -> Tensor:
     """(Q, classes): each of the k nearest neighbours votes for its class with the weight exp(cosine / T)."""
     votes, bank_labels = queries.new_zeros(len(queries), n_classes), bank_labels.to(queries.device)
-    for rows, cosines, indices in _neighbours(queries, bank, k or usual_k(bank_labels)):
+    for rows, cosines, indices in nearest(queries, bank, k or usual_k(bank_labels)):
         highest = cosines[:, :1] if temperature < 0.05 else 1  # or all of a row's weights could underflow to 0
         votes[rows].scatter_add_(1, bank_labels[indices], ((cosines - highest) / temperature).exp())
     return votes

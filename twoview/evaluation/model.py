@@ -20,8 +20,9 @@ from twoview.data import inputs, readers, survey
 from twoview.data.images import Array, DecodeOptions, as_numpy, is_path
 from twoview.data.items import Items, Source
 from twoview.data.python_data import Collections, without_label
+from twoview.data.records import examine
 from twoview.data.transforms import Transforms, copied, with_eval_transform
-from twoview.data.unreadable import must_read_all
+from twoview.data.unreadable import skipped_files
 from twoview.evaluation import features, verdict
 from twoview.files import read_lines
 from twoview.weights.checkpoint import BACKBONE, Checkpoint, open_checkpoint
@@ -82,13 +83,16 @@ class Model:
         rows, c = [torch.empty(0, self.network.width)], self.config
         options, transforms = DecodeOptions.of(c), Transforms(eval_transform=self.eval_transform)
         no_autocast = torch.autocast(self.device.type, enabled=False)  # the caller's is for the caller's own network
-        with console.call(is_from_python=True), console.turned_on(must_read_all), no_autocast:
+        with console.call(is_from_python=True), no_autocast:
             for batch in _batches(images, c):
-                if c.pixel_range and inputs.decodes_images(c):
-                    _refuse_cut_colours(batch)
                 items = Items.of(_Batch(batch), torch.zeros(len(batch)), options=options, transforms=transforms)
-                rows.append(features.embed(self.network, items, c, workers=0)[0].cpu())
-                features.check_finite(rows[-1])
+                if c.pixel_range and inputs.decodes_images(c):
+                    _check_values(batch, items, c)
+                vectors, _ = features.embed(self.network, items, c, workers=0)
+                if len(vectors) < len(batch):  # each item is owed a row
+                    raise UserError(f"cannot read {min(skipped_files(), default='an item')}")
+                features.check_finite(vectors)
+                rows.append(vectors.cpu())
         return torch.cat(rows).numpy()
 
     def probabilities(self, images: Any) -> np.ndarray:
@@ -116,8 +120,12 @@ class _Batch(Source):
         return copied(self._items[index])  # as an eval_transform may work in place
 
 
-def _refuse_cut_colours(batch: list[Any]) -> None:
-    """Pillow keeps only the high byte of 16-bit colour, which is not what the model's pixel range gives."""
+def _check_values(batch: list[Any], items: Items, config: Config) -> None:
+    """Refuse other units than the model's, and 16-bit colour of which Pillow has kept only the high byte."""
+    some = items[:8]
+    some.records[:] = [examine(x, items.options)["record"] for x in batch[:8]]
+    with console.quiet():
+        survey.check_range(survey.span_of(some), config)
     for image in (x for x in batch if isinstance(x, Image.Image) and x.mode in ("RGB", "RGBA")):
         path = os.fsdecode(getattr(image, "filename", ""))
         if not os.path.isfile(path) or not isinstance(DecodeOptions().decode(path).values, Image.Image):
@@ -147,7 +155,8 @@ def _batches(items: Any, config: Config) -> Iterator[list[Any]]:
 def _first_of_two(first: Any, second: Any, config: Config) -> Any:
     """A tuple may be an item with its label, all the items with their labels or second views, or just two items."""
     is_many = isinstance(first, list | Array) and not _is_one(first, config)
-    is_a_label = isinstance(second, int | np.integer) or getattr(second, "ndim", 1) == 0
+    is_a_name = isinstance(second, str) and not os.path.isfile(second) and not is_path(first)
+    is_a_label = is_a_name or isinstance(second, int | np.integer) or getattr(second, "ndim", 1) == 0
     return first if is_many or is_a_label else (first, second)
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
-from torchvision.utils import save_image
+from torchvision.utils import make_grid
 
 from augment import Policy
 from config import Config
@@ -35,10 +35,8 @@ def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
     """Each row is (N, 3, H, W), normalised. Small images are enlarged."""
     side = max(64, rows[0].shape[-1])
     tiles = torch.cat([F.interpolate(row, (side, side), mode="nearest-exact") for row in rows])
-    buffer = io.BytesIO()
     pixels = tiles * torch.tensor(c.std)[:, None, None] + torch.tensor(c.mean)[:, None, None]
-    save_image(pixels, buffer, nrow=len(rows[0]), pad_value=1, format="png")
-    write_atomically(path, buffer.getbuffer())
+    _save(path, to_pil_image((255 * make_grid(pixels, nrow=len(rows[0]), pad_value=1)).round().clamp(0, 255).byte()))
 
 
 def save_views(path: Path, items: Items, config: Config, policies: list[Policy] | None = None) -> None:
@@ -50,7 +48,7 @@ def save_views(path: Path, items: Items, config: Config, policies: list[Policy] 
 def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: Config) -> None:
     """Each row is a test image, and then its nearest training images: green + in its class, red x in another."""
     chosen = np.random.default_rng(0).permutation(len(test.items))[:10]
-    _, neighbours = nearest(test.vectors[chosen], bank.vectors, k=8)
+    neighbours = torch.cat([indices for *_, indices in nearest(test.vectors[chosen], bank.vectors, k=8)])
     rows = []
     for row, near in zip(chosen, neighbours.cpu().numpy(), strict=True):
         label, labels = test.items.labels[row], bank.items.labels[near]

@@ -107,6 +107,8 @@ def check_shards(c: Config, processes: int) -> None:
 
 def check_data_size(c: Config, n: int) -> None:
     """Refuse a batch, and warn of a queue, that n training items cannot fill."""
+    if n < 2:
+        raise UserError(f"{c.data} leaves {n} items to train on, beside any that are kept for testing: add others")
     if n < c.batch_size:
         raise UserError(f"{flag('batch_size', c.batch_size)} is more than the {n} training items: use {n} or less")
     if c.reads("queue_size") and n < c.queue_size:

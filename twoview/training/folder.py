@@ -9,9 +9,7 @@ import filelock
 from config import Config
 from twoview import console
 from twoview.console import flag
-from twoview.data.audio import AUDIO_SUFFIXES
-from twoview.data.folders import RUN_LOCK, walk
-from twoview.data.images import IMAGE_SUFFIXES
+from twoview.data.folders import RUN_LOCK, is_media, walk
 from twoview.data.label_tables import is_table
 from twoview.evaluation.verdict import VERDICT
 from twoview.files import check_new_files, read_lines
@@ -117,5 +115,5 @@ def check_apart(out: Path | None, data: str | None) -> None:
     if not out.resolve().is_relative_to(root) or (out.resolve() != root and (out / RUN_LOCK).exists()):
         return
     files = (file for file in walk(str(out)) if file not in ("views.png", "neighbours.png", "confusion.png"))
-    if any(file.lower().endswith(IMAGE_SUFFIXES + AUDIO_SUFFIXES) for file in files):
+    if any(map(is_media, files)):
         raise UserError(f"{flag('out', out)} holds files of {data}: give the run a new folder of its own")

@@ -29,19 +29,14 @@ class Teacher(NamedTuple):
 
 def open_teacher(config: Config) -> Teacher:
     """With its own preprocessing, and by default at its own size."""
-    try:
-        checkpoint = open_checkpoint(str(config.teacher), config.teacher_arch, config.teacher_size)
-        theirs = checkpoint.config
-        if not inputs.are_images(theirs) or is_custom(theirs.arch):
-            raise UserError(f"the teacher {config.teacher} is for audio, or needs your code: use a network for images")
-        teacher = Teacher(replace(checkpoint, model={}, optimizer=None), load_backbone(checkpoint))
-    except UserError as error:
-        which = f". A teacher's is {flag('teacher_arch')}" if flag("arch") in str(error).split() else ""
-        raise UserError(f"{error}{which}") from None
+    checkpoint = open_checkpoint(str(config.teacher), config.teacher_arch, config.teacher_size)
+    theirs = checkpoint.config
+    if not inputs.are_images(theirs) or is_custom(theirs.arch):
+        raise UserError(f"the teacher {config.teacher} is for audio, or needs your code: use a network for images")
     if theirs.pixel_range and config.pixel_range not in (None, theirs.pixel_range):
         fix = flag("pixel_range", theirs.pixel_range)
         raise UserError(f"the teacher knows images by another range than the student: give {fix}")
-    return teacher
+    return Teacher(replace(checkpoint, model={}, optimizer=None), load_backbone(checkpoint))
 
 
 def targets(folder: Path, train: Items, device: torch.device, workers: int, opened: Teacher | None) -> Tensor:

@@ -85,7 +85,8 @@ def unknown_network(tensors: Weights, path: Path) -> UserError:
     if not tensors:
         return UserError(f"{path} holds no tensors: give a file of weights")
     is_of_transformers = path.with_name("config.json").exists()
-    fix = f"give hf:{path.parent} in its place" if is_of_transformers else f"name its network with {flag('arch')}"
+    fix = f"name its network with {flag('arch')}, or a teacher's with {flag('teacher_arch')}"
+    fix = f"give hf:{path.parent} in its place" if is_of_transformers else fix
     example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
     return UserError(f"{path} holds none of {', '.join(IMAGE_ARCHS)}, but tensors such as {example}: {fix}")
 
