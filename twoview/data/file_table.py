@@ -42,7 +42,7 @@ class Files(Source):
         self.groups = np.array([e.group.encode() for e in entries], dtype=bytes)
 
     def read(self, index: int) -> ImageFile:
-        return ImageFile(os.path.join(self.root, self.name(index)))
+        return ImageFile(self.root + os.sep + self.name(index))
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.files[index])
@@ -66,7 +66,7 @@ def file_table(title: str, root: str, entries: list[Entry], left_out: list[str],
 
 
 def place_of(root: str, file: str) -> int:
-    return hash_of(b"place", os.fsencode(os.path.normpath(os.path.join(root, file))))
+    return hash_of(b"place", os.fsencode(os.path.normpath(root + os.sep + file)))
 
 
 class SplitName(NamedTuple):

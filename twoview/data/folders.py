@@ -53,9 +53,9 @@ def suffix_of(file: str) -> str:
 
 def usable_files(root: str, found: list[str], audio: bool) -> tuple[list[str], list[str]]:
     """The images or sounds among the files that were `found`, and a phrase that counts any others."""
-    usable = set(media_suffixes(audio))
-    files = [file for file in found if suffix_of(file) in usable]
-    others = Counter(suffix_of(file) or "without a suffix" for file in found if suffix_of(file) not in usable)
+    usable = media_suffixes(audio)
+    files = [file for file in found if file.lower().endswith(usable)]
+    others = Counter(suffix_of(file) or "without a suffix" for file in sorted(set(found) - set(files)))
     kinds = some((f"{count:,} {suffix}" for suffix, count in others.most_common()), most=12)
     kind = "audio" if audio else "images"
     if not files and set(others) & set(media_suffixes(not audio)):

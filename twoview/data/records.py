@@ -66,7 +66,7 @@ def stamp_of(path: Any, if_settled: bool = False) -> int:
         file = os.stat(path := os.path.expanduser(path))
     except OSError:
         return 0
-    if if_settled and any(abs(time.time() - then) < _SETTLING_SECONDS for then in (file.st_mtime, file.st_ctime)):
+    if if_settled and min(abs(time.time() - file.st_mtime), abs(time.time() - file.st_ctime)) < _SETTLING_SECONDS:
         return 0
     return hash_of(os.fsencode(path), b"%d %d %d %d" % (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino))
 
