@@ -106,7 +106,7 @@ def write_table(
 
 def _check_enough(count: int, available: int) -> None:
     if count > available:
-        raise UserError(f"--to-label {count} is more than the {available:,} readable files with no label: lower it")
+        raise UserError(f"--to-label {count} is over the {available:,} readable files with no label: ask for fewer")
 
 
 def _path_from(folder: Path, file: str) -> str:
