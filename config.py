@@ -88,6 +88,8 @@ class Config:
     holdout: float = _experiment(
         0.2, Range(float, 0, 0.9),
         "the fraction of a labelled folder with no split that is held out (default: 0.2; 0 with --eval-data)")
+    group_similar: bool = _experiment(
+        True, bool, "find repeat shots of an object, and keep them on one side of a split as a group is kept")
     seed: int = _experiment(0, SEED, "fixes the initial weights, the order of the data and the views")
     columns: tuple[str, ...] = _experiment(
         (), str, "a label table's headings, as in: path=image_name label=target group=patient split=fold")
@@ -215,6 +217,7 @@ class Config:
 
     teacher: str | None = _method(None, str, "distil this network: anything that --init takes", "distill")
     teacher_arch: str | None = _method(None, str, "its network, if it is another tool's file and no ResNet", "distill")
+    unlabelled_only: bool = _method(False, None, "it learns from the unlabelled images alone", "distill")
     teacher_size: int | None = _method(None, _PIXELS, "feed it this size, to save time (default: its own)", "distill")
 
     bound: str = _method("jsd", ("jsd", "infonce"), "the bound on mutual information", "dim")
@@ -242,7 +245,7 @@ class Config:
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have a value and that this method reads."""
-        idle = ["arch_config", "item_rms", "found_pixel_range"]
+        idle = ["arch_config", "item_rms", "unlabelled_only", "found_pixel_range"]
         idle += [] if self.local_views else ["local_size", "local_crop", "local_solarize_prob"]
         values = {name: value for name, value in vars(self).items() if value is not None and name not in idle}
         return {name: value for name, value in values.items() if self.reads(name)}

@@ -42,13 +42,13 @@ def export(args: cli.Options) -> None:
     files: Any = args.data and read_files(args, config)  # first, so that a mistake in it leaves nothing half written
 
     if args.weights:
-        exports.write_weights(args.weights, backbone, head, checkpoint.classes, config)
+        exports.write_weights(args.weights, backbone, head, checkpoint, config)
     backbone = hardware.place(backbone, device)
     if args.to_label:
         count, table = args.to_label
         labelling.write_table(table, count, files, backbone, config, args.workers, precision)
-        next_step = args.checkpoint, "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
-        console.note("Then: " + cli.command("linear_eval.py", *next_step))
+        next_step = "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
+        console.note("Then: " + cli.command("linear_eval.py", *flags.source_words(args), *next_step))
     if not (args.embeddings or args.predictions):
         return
     embedded = features.embed_checked(backbone, files, config, args.workers, precision)

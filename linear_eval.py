@@ -182,23 +182,27 @@ def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
     return Classifier(tuned, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
 
 
+def fit_and_score(task: Task) -> tuple[Classifier, Embedded, Tensor]:
+    """A classifier, the test items, and its scores (N, classes) of those."""
+    if task.options.folds:
+        return cross_validate(task, fit)
+    classifier = fit(task, task.data.train)
+    test = task.embed(classifier.backbone, task.data.test)  # each image resized, and cut to its central square
+    return classifier, test, classifier.head(test.vectors)
+
+
 def evaluate(options: cli.Options, opened: Checkpoint | None = None) -> dict[str, Any]:
     """Load, fit and score. Returns what `--json` prints, and writes the files that were asked for."""
     task = load_task(options, opened)  # the backbone, and the labelled training and test splits
-
-    if options.folds:
-        classifier, test, scores = cross_validate(task, fit)
-    else:
-        classifier = fit(task, task.data.train)
-        test = task.embed(classifier.backbone, task.data.test)  # each image resized, and cut to its central square
-        scores = classifier.head(test.vectors)  # (N, classes)
+    classifier, test, scores = fit_and_score(task)
     result = scoring.result_of(task, classifier, scores, test.items)  # top-1 is how often the highest score is right
+    result |= scoring.ungrouped(task, opened, fit_and_score, result)  # if the data seems to have many repeat shots
 
     if not console.is_first_process():
         return result
     if options.save:  # with the items that the model has seen, so that it is never tested on one of them
-        head, classes = classifier.head.state_dict(), task.data.classes
-        save_backbone(options.save, classifier.backbone, task.config, task.history, head=head, classes=classes)
+        head, classes, seen = classifier.head.state_dict(), task.data.classes, task.history_afterwards()
+        save_backbone(options.save, classifier.backbone, task.config, seen, head=head, classes=classes)
     if task.is_run:
         records.record(options.checkpoint, result)
     show_mistakes(task, scores, test, classifier.backbone, classifier.bank)
@@ -220,6 +224,7 @@ def build_parser() -> cli.Parser:
     add("--folds", type=cli.number(int, 2), metavar="K", help="test on every label once; --save then fits them all")
     seed = cli.number(*astuple(SEED))
     add("--seed", type=seed, default=0, help="fixes which training labels are used, and which choose the settings")
+    flags.add_settings(parser, ["group_similar"])
 
     add = parser.add_argument_group("the classifier").add_argument
     add(

@@ -26,9 +26,10 @@ import train
 import utils
 from recipes import RECIPES
 from twoview import distributed
+from twoview.data.readers import Reader
 
 import demanding
-from helpers import stop_at
+from helpers import refusal, save_image, stop_at
 
 
 def main(jobs):
@@ -52,6 +53,14 @@ def main(jobs):
     rows, eye = utils.my_rows(4), torch.eye(4)
     loss = losses.nt_xent(utils.gather(eye[rows]), utils.gather(eye[rows]), 0.5, anchors=rows)
     jobs.with_name(f"loss{rank}.json").write_text(json.dumps(loss.item()))
+
+    # Each process draws its own split of the same images; or has its own folder, as nodes do.
+    images, refusals = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype="u1"), []
+    for i in range(40 - 4 * rank):
+        save_image(jobs.with_name(f"node{rank}") / f"{i}.png", images[i])
+    for data in np.random.default_rng(rank).permutation(images)[:30], jobs.with_name(f"node{rank}"):
+        refusals.append(refusal(Reader().read, data))
+    jobs.with_name(f"refusals{rank}.json").write_text(json.dumps(refusals))
 
     def fill_cache():
         """Whether this process had to. It is slow enough for all to try if nothing keeps them apart."""

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -172,14 +173,24 @@ class Pixels(nn.Module):
         return self.scale * F.adaptive_avg_pool2d(x[:, :1], self.side).flatten(1) + 3
 
 
-@pytest.mark.parametrize(("student", "use"), [(2, "teacher.pt"), (14, "checkpoint.pt")])
+@pytest.mark.parametrize(
+    ("student", "n_test", "use", "reason"),
+    [
+        (2, 400, "teacher.pt", "more than 5"),
+        (14, 400, "checkpoint.pt", "less than 5"),
+        (7, 30, "teacher.pt", "cannot tell"),
+    ],
+)
 @pytest.mark.slow
-def test_the_verdict_names_the_teacher_only_if_it_is_clearly_better(student, use, tmp_path, monkeypatch, capsys):
+def test_the_verdict_names_the_student_only_if_it_is_shown_to_be_near_its_teacher(
+    student, n_test, use, reason, tmp_path, monkeypatch, capsys
+):
     work = []  # the clock counts pixels, so the teacher is the slowest on any machine
     monkeypatch.setattr(verdict, "time", SimpleNamespace(perf_counter=lambda: sum(work) / 1e6))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "classifier.pt").touch()
-    sample = load("sample").map(lambda split: split[:200])
+    sample = load("sample").map(lambda split: split[:400])
+    sample = replace(sample, train=sample.train[:200], test=sample.test[:n_test])
 
     def candidate(name, side, size):
         (network := Pixels(side)).register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].numel()))
@@ -189,8 +200,9 @@ def test_the_verdict_names_the_teacher_only_if_it_is_clearly_better(student, use
     starts = [candidate("initial", 1, 14), candidate("original", 2, 28)]
     verdict.weigh(starts, candidate("checkpoint", student, 14), sample, None, 0, candidate("teacher", 14, 56))
     facts = json.loads((tmp_path / "verdict.json").read_text())
-    assert facts["use"] == use and facts.get("try_image_size") == (28 if use == "teacher.pt" else None)
-    assert re.search(f"{use} .*--save classifier-2.pt", capsys.readouterr().out)
+    said = capsys.readouterr().out
+    assert facts["use"] == use and reason in said and (facts.get("labels_needed", 0) > 230) == (n_test == 30)
+    assert re.search(f"{use} --save classifier-2.pt", said)  # with no --folds, as the data has its own test split
 
 
 def test_mistakes(checkpoint, images, tmp_path):

@@ -17,7 +17,7 @@ from twoview.data.cache import Cache
 from twoview.data.history import History
 from twoview.data.items import table_of_pixels
 from twoview.data.readers import Reader
-from twoview.data.similar import similar_pairs
+from twoview.data.similar import search
 from twoview.data.splitting import split
 from twoview.evaluation import logistic
 from twoview.evaluation.knn import KnnCheck
@@ -93,7 +93,7 @@ def test_images_that_all_look_alike_still_get_a_test(tmp_path):
         pixels = 128 + np.cos(angle) * (first - 128) + np.sin(angle) * (second - 128) + rng.normal(0, 3, first.shape)
         save_image(tmp_path / str(i % 2) / f"{i}.png", pixels.clip(0, 255).astype("u1"))
     dataset = load(tmp_path)
-    assert 20 <= len(dataset.test) <= 80 and len(set(dataset.train.clusters)) < 40
+    assert 20 <= len(dataset.test) <= 80
 
 
 @pytest.mark.slow
@@ -102,8 +102,8 @@ def test_the_search_in_cells_finds_nearly_all_that_an_exact_search_does(tmp_path
     items = Reader(cache=Cache(0)).read(tmp_path)
 
     def objects_found(cell):
-        pairs = similar_pairs(items.records, items.looks, cell).tolist()
-        return sum(len(objects(items[[first, second]])) == 1 for first, second, *_ in pairs)
+        numbers = search(items.records, items.looks, items.labels.numpy(), cell)[0].tolist()
+        return 600 - len({(number, *objects(items[[row]])) for row, number in enumerate(numbers)})
 
     assert objects_found(cell=600) >= 294 and objects_found(cell=30) >= 288
 

@@ -140,6 +140,12 @@ def test_each_process_masks_its_own_rows(launch):
     assert [json.loads((folder / f"loss{rank}.json").read_text()) for rank in (0, 1)] == pytest.approx([0.594438] * 2)
 
 
+def test_processes_with_other_data_are_all_refused(launch):
+    folder = launch(2, "simclr")[0].parent
+    first, second = (json.loads((folder / f"refusals{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second and "seed any random split" in first[0] and "(36 items and 40)" in first[1]
+
+
 def test_one_process_downloads_while_the_others_wait_past_a_steps_timeout(launch):
     folder = launch(2, "simclr")[0].parent
     assert [json.loads((folder / f"filled{rank}.json").read_text()) for rank in (0, 1)] == [True, False]

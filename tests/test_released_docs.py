@@ -217,7 +217,8 @@ def test_the_readmes_way_from_photos_to_an_onnx_classifier(shell, hub):
     assert settings("runs/small", "method", "recipe", "image_size") == ("distill", "adapt", 64)
     assert Path("runs/small/verdict.json").exists()
     without_pictures(Path("runs/small"))
-    assert json.loads(shell(classify, "--folds", 2, "--json"))["n_test"] == 18
+    result = json.loads(shell(classify, "--json"))
+    assert (result["n_train"], result["n_test"]) == (18, 3)  # it has seen the others, as the unlabelled were too few
     shell(to_onnx)
 
     # The lines of files.md: how to prepare an image, and then the indented ones for ONNX.

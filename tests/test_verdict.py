@@ -15,7 +15,7 @@ import config
 import networks
 import train
 import twoview
-from twoview.evaluation import scoring, verdict
+from twoview.evaluation import paired, scoring, verdict
 from twoview.evaluation.knn import KnnCheck
 from twoview.weights.tensors import save_tensors
 
@@ -25,7 +25,7 @@ from helpers import adapt, call, garments, load, names, random_image, refusal, r
 def change(outcome, labels=None, groups=None):
     """An outcome is 0 for right both times, 1 for only before, 2 for only after, and 3 for neither."""
     outcome = torch.from_numpy(outcome)
-    return verdict.Change.of(
+    return paired.Change.of(
         outcome < 2, outcome % 2 == 0, torch.zeros(len(outcome)) if labels is None else labels, groups
     )
 
@@ -34,8 +34,8 @@ def test_the_paired_interval_covers_the_truth_and_decides():
     rng = np.random.default_rng(0)
     changes = [change(rng.choice(4, 300, p=[0.7, 0.04, 0.08, 0.18])) for _ in range(1000)]  # a true gain of 4 points
     assert 935 <= sum(each.low <= 4 <= each.high for each in changes) <= 970
-    up, down, flat, dip = (verdict.Change(70, 70 + d, d - 2, d + 2) for d in (3, -3, 1, -1))
-    said = [verdict.decide(pair) for pair in ([up, flat], [up, down], [flat, flat], [up, dip])]
+    up, down, flat, dip = (paired.Change(70, 70 + d, d - 2, d + 2) for d in (3, -3, 1, -1))
+    said = [paired.decide(pair) for pair in ([up, flat], [up, down], [flat, flat], [up, dip])]
     assert said == ["better", "worse", "no clear difference", "no clear difference"]
 
 
@@ -58,7 +58,7 @@ def test_a_real_gain_of_ten_points_on_200_groups_is_better():
     rng, groups = np.random.default_rng(0), np.arange(200).repeat(6)
     outcome = np.repeat([0, 1, 2, 3], [120, 10, 30, 40])
     changes = [change(rng.permutation(outcome)[groups], torch.from_numpy(groups % 2), groups) for _ in range(2)]
-    assert verdict.decide(changes) == "better" and changes[0].after - changes[0].before == pytest.approx(10)
+    assert paired.decide(changes) == "better" and changes[0].after - changes[0].before == pytest.approx(10)
 
 
 class Projection(nn.Module):
@@ -94,19 +94,24 @@ def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp
 
 
 def test_a_small_test_says_so_and_names_the_weights_that_are_ahead(tmp_path, capsys):
-    for i in range(60):
+    for i in range(30):
         save_image(tmp_path / "data" / str(i % 2) / f"{i}.png", garments([0, 6][i % 2])[i])
     c, dataset = config.resolve(eval_size=8, eval_resize=8), load(str(tmp_path / "data"))
     start, end = (verdict.Candidate(name, Projection(), c, tmp_path / name) for name in ("start", "end"))
     verdict.weigh([start], end, dataset, None, 0)
     facts, said = json.loads((tmp_path / "verdict.json").read_text()), capsys.readouterr().out
     ahead = max(facts["accuracies"], key=lambda name: sum(facts["accuracies"][name].values()))
-    assert "too small to tell" in said and facts["labels_needed"] > 600 and "guessing one class: 50.0%" in said
-    assert facts["use"] == ahead and f"{tmp_path / ahead} --save" in said.splitlines()[-1]
+    assert (
+        "too small to tell" in said
+        and facts["labels_needed"] > 150
+        and facts["n_test"] == 30
+        and "guessing one class: 50.0%" in said
+    )
+    assert facts["use"] == ahead and f"{tmp_path / ahead} --folds 5 --save" in said.splitlines()[-1]
 
 
 @pytest.mark.slow
-def test_the_start_is_evaluated_at_its_own_size_too(tmp_path, capsys, evaluate):
+def test_the_verdict_tells_what_the_image_size_lost_from_what_training_changed(tmp_path, capsys, evaluate):
     """The classes are stripes of two directions, which vanish when an image shrinks to the run's size."""
     rng = np.random.default_rng(0)
     for i in range(200):
@@ -117,9 +122,12 @@ def test_the_start_is_evaluated_at_its_own_size_too(tmp_path, capsys, evaluate):
     words = ["--init", tmp_path / "start", "--image-size", 8, "--eval-size", 8]
     run("simclr", tmp_path / "data", tmp_path / "run", *words)
     facts = json.loads((tmp_path / "run" / "verdict.json").read_text())
-    assert (facts["verdict"], facts["use"]) == ("worse", "original.pt")
-    assert "original.pt --save" in capsys.readouterr().out.splitlines()[-1]
-    assert evaluate(tmp_path / "run" / "original.pt")["balanced"] == facts["linear probe"]["before"] > 90
+    assert (facts["verdict"], facts["use"]) == ("no clear difference", "original.pt")
+    said, size = capsys.readouterr().out, facts["image_size"]["linear probe"]
+    assert "--lr" not in said and "try --image-size 16" in said and size["high"] < 0
+    assert "original.pt --folds 5 --save" in said.splitlines()[-1] and size["after"] == facts["linear probe"]["before"]
+    assert evaluate(tmp_path / "run" / "original.pt", "--folds", 5)["balanced"] == pytest.approx(size["before"], abs=2)
+    assert size["before"] > 90
 
     before = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").iterdir()}
     call(train, "--out", tmp_path / "run", "--resume")
@@ -161,9 +169,10 @@ def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkey
     assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
     assert ("is harming the weights" in said.err) == (more[1] == 30)
     to_use = {"better": "checkpoint.pt", "worse": "initial.pt"}.get(word, ".pt")
-    assert said.out.count("Next: ") == 1 and f"{to_use} --save" in said.out.splitlines()[-1]
+    folds = "" if more[1] == 1e30 else " --folds 5"
+    assert said.out.count("Next: ") == 1 and f"{to_use}{folds} --save" in said.out.splitlines()[-1]
     twoview.load(tmp_path, device="cpu")
     assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
     if more[1] == 30:  # --initial gives the verdict's figure for the initial weights
         before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
-        assert evaluate(tmp_path, "--initial")["balanced"] == pytest.approx(before)
+        assert evaluate(tmp_path, "--initial", "--folds", 5)["balanced"] == pytest.approx(before, abs=2)

@@ -65,6 +65,17 @@ def gather_objects(value: Any) -> list[Any]:
     return values
 
 
+def check_same_data(count: int | None, signature: int | None) -> None:
+    """The first process splits the data for all, so they must have the same. A process with nothing to add has None."""
+    first, *others = gather_objects((count, signature))
+    for number, theirs in enumerate(others, start=1):
+        if theirs not in (first, (None, None)):
+            raise UserError(
+                f"process {number} has other data than process 0 ({theirs[0]:,} items and {first[0]:,}): give all the "
+                "same items in the same order, and seed any random split"
+            )
+
+
 def on_rank_zero(action: Callable[[], Any]) -> Any:
     """Only rank 0 does it. Every process gets the result, or ends with the same error."""
     outcome: list[Any] = [None]

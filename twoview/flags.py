@@ -7,6 +7,7 @@ from dataclasses import Field, astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from config import AUDIO_ARCHS, IMAGE_ARCHS, Config, Range
@@ -117,9 +118,21 @@ def add_source(parser: cli.Parser) -> Any:
     return group
 
 
+def source_words(options: cli.Options) -> list[str]:
+    """Those flags again, for a command that is to feed the same network in the same way, from a table of ours."""
+    names = "arch", "image_size", "pixel_range", "ignore_alpha", "eval_whole"
+    words = [str(options.checkpoint)]
+    for name in (name for name in names if getattr(options, name, None) is not None):
+        value = getattr(options, name)
+        words += [flag(name, value)] if isinstance(value, bool) else [flag(name), *map(str, np.ravel(value))]
+    return words
+
+
 def with_data_flags(config: Config, options: cli.Options, is_its_data: bool = False) -> Config:
     """A saved model's settings, with those that `add_source`'s flags override. Headings are for its own table."""
-    given = {name: value for name, value in given_settings(options).items() if name in _DATA_SETTINGS}
+    given = {
+        name: value for name, value in given_settings(options).items() if name in (*_DATA_SETTINGS, "group_similar")
+    }
     check_pixel_range(given.get("pixel_range"))
     found_pixel_range = config.found_pixel_range and "pixel_range" not in given
     config = replace(config, columns=config.columns if is_its_data else (), found_pixel_range=found_pixel_range)

@@ -8,7 +8,7 @@ import torch
 
 from twoview.data.items import Items
 
-SETS = ("trained", "held_out", "pretrained", "labelled")
+SETS = ("trained", "held_out", "pretrained", "labelled", "taught")
 TODAYS_FORMAT = 4  # the first whose keys are those of `keys_of`
 
 
@@ -21,9 +21,10 @@ def keys_of(items: Items) -> np.ndarray:
     return np.stack([items.records[name] for name in ("id", "place", "group")], axis=1)
 
 
-def among(items: Items, keys: np.ndarray) -> np.ndarray:
+def among(items: Items, keys: np.ndarray, by_group: bool = True) -> np.ndarray:
     """Which of the items have one of these keys."""
-    return np.isin(keys_of(items), keys).sum(axis=1) > 0
+    names = ["id", "place", "position"] + ["group"] * by_group
+    return np.logical_or.reduce([np.isin(items.records[name], keys) for name in names])
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class History:
     held_out: np.ndarray = field(default_factory=_no_keys)  # those that were kept for testing, and stay so
     pretrained: np.ndarray = field(default_factory=_no_keys)  # from a run that held nothing out: they test it, warned
     labelled: np.ndarray = field(default_factory=_no_keys)  # those of `trained` whose labels the backbone has learnt
+    taught: np.ndarray = field(default_factory=_no_keys)  # and those of which it has learnt a teacher's features
     incomplete: bool = False  # it may have trained on more
     oldest_format: int = TODAYS_FORMAT  # among its keys; legacy.py recognises the older ones
 
@@ -50,6 +52,17 @@ class History:
         labelled = np.union1d(self.labelled, keys) if in_backbone else self.labelled
         return replace(self, trained=np.union1d(self.trained, keys), labelled=labelled)
 
+    def with_teacher_on(self, keys: np.ndarray) -> Self:
+        """A student's score on these items would be partly its teacher's."""
+        return replace(self, trained=np.union1d(self.trained, keys), taught=np.union1d(self.taught, keys))
+
+    def has_trained_on(self, items: Items) -> np.ndarray:
+        return among(items, np.concatenate([self.trained, self.pretrained]))
+
+    def answered_clusters(self, items: Items) -> np.ndarray:
+        """Those for which the backbone has learnt from a label or from a teacher. No fold may test on them."""
+        return items.clusters[among(items, np.concatenate([self.labelled, self.taught]))]
+
     def __or__(self, other: "History") -> "History":
         """A student knows what its initial weights and its teacher knew."""
         sets = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in SETS}
@@ -65,4 +78,4 @@ class History:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {name: saved[name].numpy() for name in SETS})
+        return cls(**saved | {name: saved[name].numpy() for name in SETS if name in saved})

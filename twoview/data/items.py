@@ -38,6 +38,10 @@ class Source:
         """`read`, but a `Dataset` that draws random numbers gets them from the process's generators as they are."""
         return self.read(index)
 
+    def is_random(self) -> bool:
+        """Whether `draw` gives other items from one time to the next."""
+        return False
+
     def name(self, index: int) -> str:
         """What the user knows it by."""
         return str(index)
@@ -55,8 +59,8 @@ class Items:
     labels: Tensor  # (N,) places in `classes`, or UNLABELLED
     splits: np.ndarray  # (N,) TRAIN, or the name of one of the user's test and val splits
     records: np.ndarray  # (N,) of `records.RECORD`: its identity, its group and what it is like
+    clusters: np.ndarray  # (N,) from the split on: equal within a group, and for copies and repeat shots
     looks: np.ndarray | None = None  # (N,) of `records.LOOK`, until the split is made, and in the first process alone
-    clusters: np.ndarray | None = None  # (N,) from the split on: equal within a group, and for near-duplicates
     pixels: Tensor | None = None  # (N, 3, H, W) uint8, if the images are in memory
 
     left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
@@ -72,7 +76,7 @@ class Items:
         """All of the source, for training and with blank records unless `more` says otherwise."""
         n = len(labels)
         blank: dict[str, Any] = {"splits": np.array([TRAIN], object).repeat(n), "records": np.zeros(n, RECORD)}
-        return cls(source=source, index=np.arange(n), labels=labels, **blank | more)
+        return cls(source=source, index=np.arange(n), clusters=np.arange(n), labels=labels, **blank | more)
 
     def __len__(self) -> int:
         return len(self.index)

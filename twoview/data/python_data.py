@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
 from torchvision.datasets import DatasetFolder, VisionDataset
 
@@ -18,7 +19,7 @@ import utils
 from twoview import console, distributed, randomness
 from twoview.data.images import Array, DecodeOptions, describe
 from twoview.data.items import TRAIN, UNLABELLED, Items, Source
-from twoview.data.records import EXAMINED, as_bytes, examine
+from twoview.data.records import EXAMINED, as_bytes, content_of, examine, hash_of
 from twoview.data.transforms import copied
 from twoview.data.workers import one_thread, stream
 from utils import UserError
@@ -57,6 +58,19 @@ class Collections(Source):
     def draw(self, index: int) -> Any:
         return self._with_label(index)[0]
 
+    def is_random(self) -> bool:
+        with randomness.borrowed():
+            readings = [(self.seeded(index)[0], self.draw(index)) for index in self._some()]
+        return any(_hash(first) != _hash(second) for first, second in readings)
+
+    def signature(self, with_content: bool) -> int:
+        """Tells it from another process's data, by some of its items."""
+        with randomness.borrowed():
+            return _hash([(x if with_content else None, label) for x, label in map(self.seeded, self._some())])
+
+    def _some(self) -> list[int]:
+        return np.linspace(0, len(self) - 1, 24).astype(int).tolist()
+
     def seeded(self, index: int) -> tuple[Any, Any]:
         randomness.seed_all(0, 0, utils.ITEM_STREAM, index)
         return self._with_label(index)
@@ -76,10 +90,20 @@ class Collections(Source):
         return data.data[place] if is_in_memory and len(data.data) == len(data) else None
 
 
+def _hash(x: Any) -> int:
+    return hash_of(*map(content_of, tree_leaves(x)))
+
+
 def read_python(data: Any, options: DecodeOptions | None, workers: int) -> Items:
     """Reads every item once, for its label and its record. Sounds have no `options`."""
     source = Collections(data)
-    return replace(distributed.on_rank_zero(lambda: _table(source, options, workers)), source=source)
+    is_random = any(distributed.gather_objects(source.is_random()))
+    if utils.world_size() > 1:
+        distributed.check_same_data(len(source), source.signature(with_content=not is_random))
+    items = replace(distributed.on_rank_zero(lambda: _table(source, options, workers)), source=source)
+    items.records["position"] = hash_of(b"position", items.labels.numpy().tobytes()) ^ items.index
+    items.records["place"] = items.records["position" if is_random else "id"]  # random pixels are not seen again
+    return items
 
 
 def _table(source: Collections, options: DecodeOptions | None, workers: int) -> Items:
@@ -91,7 +115,7 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
         as_bytes(examined)[job.start : job.stop] = chunk.numpy()
         given += labels.tolist()
     records = examined["record"].copy()
-    records["place"] = records["group"] = records["id"]
+    records["group"] = records["id"]
 
     names, classes = _class_names(source, given)
     number_of = {name: number for number, name in enumerate(classes)}

@@ -94,9 +94,24 @@ class Reader:
                 "this run's data came from a program: pass it to twoview.pretrain or twoview.evaluate again"
             )
         else:
+            self._compare_nodes(name)
             items = distributed.on_rank_zero(lambda: self._read_files(name, must_compare))
         decoder = replace(items.options, **vars(options))  # the reader of an earlier release may bring its own kind
         return replace(items, options=decoder, cache=self.cache, transforms=self.transforms)
+
+    def _compare_nodes(self, name: str) -> None:
+        """By their files' names and some sizes. Each node's first process looks, as does any with another path."""
+        names, count, signature = distributed.gather_objects(name), None, None
+        is_a_node = os.environ.get("LOCAL_RANK", "0") == "0"
+        if sum(distributed.gather_objects(is_a_node)) == len(set(names)) == 1:
+            return
+        if is_a_node or name != names[0]:
+            with console.quiet():
+                items = self.list_files(name, self.config)
+            count, files = len(items), list(map(items.name, range(len(items))))
+            sizes = [len(records.read_or_nothing(items.read(row))) for row in range(0, count, count // 24 + 1)]
+            signature = records.hash_of(repr((files, sizes)).encode())
+        distributed.check_same_data(count, signature)
 
     def _read_files(self, name: str, must_compare: bool) -> Items:
         items = self.list_files(name, self.config)

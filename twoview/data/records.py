@@ -24,6 +24,7 @@ RECORD = np.dtype(
         ("id", "i8"),  # a hash of its pixels; or, if it is no image, of all of its values or bytes
         ("place", "i8"),  # of its path, which still matches after it has been edited
         ("group", "i8"),  # of its group's name; its place again, if it has none
+        ("position", "i8"),  # of its row in a program's data, which is the `place` of a Dataset that augments its items
         # The cache goes by these.
         ("content", "i8"),  # a hash of all that there is to it, which for a file is its bytes
         ("stamp", "i8"),  # a file's `stamp_of` when it was read
@@ -45,7 +46,7 @@ LOOK = np.dtype(
     ]
 )
 EXAMINED = np.dtype([("record", RECORD), ("look", LOOK)])
-VERSION = 1  # of `examine`, whose results the cache keeps
+VERSION = 2  # of `examine`, whose results the cache keeps
 _LEAST_DECODED_SIDE = 256  # a large JPEG is known by a reduced decoding
 _LEAST_SEARCHED_SIDE = 16  # what has fewer rows, such as a few sensors' signals, gets no thumbnail
 _SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer file could still change unnoticed

@@ -1,5 +1,7 @@
 """Seeded choices among labelled items: a fraction of each class, a validation split, and folds."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -26,13 +28,16 @@ def validation_rows(labels: Tensor, groups: np.ndarray | None, seed: int) -> np.
     return chosen[firsts][group_of]
 
 
-def fold_numbers(labels: Tensor, groups: np.ndarray | None, n_folds: int, seed: int) -> np.ndarray:
-    """A seeded fold for each item. Whole groups go, the largest first, to the fold that has least of their classes."""
-    _, group_of = np.unique(np.arange(len(labels)) if groups is None else groups, return_inverse=True)
+def fold_numbers(labels: Tensor, groups: np.ndarray | None, n_folds: int, seed: int, spared: Any = ()) -> np.ndarray:
+    """A seeded fold for each item. Whole groups go, the largest first, to the fold that has least of their classes.
+
+    The `spared` groups are in no fold, and get -1.
+    """
+    names, group_of = np.unique(np.arange(len(labels)) if groups is None else groups, return_inverse=True)
     classes = labels.numpy()
     members = np.split(np.argsort(group_of, kind="stable"), np.bincount(group_of).cumsum()[:-1])
-    shuffled = (members[i] for i in np.random.default_rng(seed).permutation(len(members)))
-    folds, counts = np.zeros(len(labels), dtype=int), np.zeros((n_folds, classes.max() + 1), dtype=int)
+    shuffled = (members[i] for i in np.random.default_rng(seed).permutation(np.flatnonzero(~np.isin(names, spared))))
+    folds, counts = np.full(len(labels), -1), np.zeros((n_folds, classes.max() + 1), dtype=int)
     for rows in sorted(shuffled, key=len, reverse=True):
         folds[rows] = fold = np.lexsort([counts.sum(axis=1), counts[:, classes[rows]].sum(axis=1)])[0]
         np.add.at(counts[fold], classes[rows], 1)

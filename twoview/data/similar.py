@@ -1,103 +1,121 @@
-"""Clusters of near-duplicates: finding near-identical images, such as repeat shots of one object, by their thumbnails.
+"""Finding repeat shots of one object, and copies of one image, by their thumbnails.
 
 Each thumbnail gets zero mean and unit length, which takes away the exposure. Then the data set's mean thumbnail is
-taken away, so that what all the images have in common does not count. Two images' similarity is the cosine of what is
-left, at the best of some small shifts, and their distance is 1 minus that.
+taken away, so that what all the images have in common does not count. Two images' distance is 1 minus the cosine of
+what is left, at the best of some small shifts. Only each image's likeliest partners are compared, at a linear cost.
 
-No one distance tells shots of an object from different objects that look alike. So a pair must also stand out, by
-being far nearer than the other neighbours of both. Only each image's likeliest partners are compared, at a linear cost.
+No one distance tells shots of an object from objects that look alike. Shots are far nearer to each other than to a
+typical classmate, a gap parts them from all other images, and they have one label.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from twoview.data.items import UNLABELLED
 from twoview.data.records import SIDE
 
-NEAR, COPY = 0.8, 0.995  # the least similarities: of another shot, and of the same image saved anew
-# A pair's greatest distance, over that to its images' last partners; or, for an object with more shots than there are
-# partners, over that to the nearest twentieth of the data.
-_OF_LAST_PARTNER, _OF_THE_DATA = 0.4, 0.12
-_ALIKE = 0.98  # a pair this similar need not stand out, as the frames of a video do not
-PAIR = np.dtype([("first", "i4"), ("second", "i4"), ("similarity", "f4"), ("is_copy", "?")])
+_NEAR, _COPY = 0.3, 0.005  # the greatest distances: of a pair that is looked at, and of one image saved anew
+_OF_CLASSMATES = 0.15  # the longest link among an object's shots, over the median distance within its class
+_GAP = 1.5  # no link leaves those shots that is under this many times as long
+_NOISE = 0.01  # is added to each link, so that a class with one look has no short ones
+_CROWD = 6  # more images than this that are nearly copies, or are of one scene and two labels, are a fixed camera's
 _FREQUENCIES = 10  # cycles across a thumbnail; finer detail does not survive a shift
 _SHIFTS = torch.arange(-5, 6) / 2  # in pixels of a thumbnail
-_PARTNERS = 12  # for each image, by each of two descriptors
+_PARTNERS = 12  # for each image: by each of two descriptors, and at random among its classmates
 _CELL, _CHUNK = 500, 4096  # rows
-_LARGEST_CLUSTER, _LEAST_LIMIT = 0.02, 40  # near-identical images join up to this fraction of the data, or this many
-VERSION = 2  # of `similar_pairs`, whose results the cache keeps
+VERSION = 3  # of `search`, whose results the cache keeps
 
 
-def clusters_of(records: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def clusters_of(records: np.ndarray, *guesses: np.ndarray) -> np.ndarray:
     """A number for each item, which is equal for those that must stay on one side of a split.
 
-    Copies and the members of a group always join, and so do chains of them. Near-identical `pairs` then join, the most
-    similar first, up to a limit: where all the images look alike, they would otherwise become one cluster.
+    Items are tied by equal pixels, by their group, by an equal number in any of the `guesses`, and by chains of those.
     """
-    leader, size = list(range(len(records))), [1] * len(records)
+    ties = [np.unique(x, return_index=True, return_inverse=True) for x in (records["id"], records["group"], *guesses)]
+    links = np.hstack([np.stack([firsts[kinds], np.arange(len(records))]) for _, firsts, kinds in ties])
+    return _components(len(records), links)
 
-    def find(row: int) -> int:
-        while leader[row] != row:
-            leader[row] = leader[leader[row]]
-            row = leader[row]
-        return row
 
-    def join(first: int, second: int, limit: float = math.inf) -> None:
-        first, second = find(first), find(second)
-        if first != second and size[first] + size[second] <= limit:
-            leader[second] = first
-            size[first] += size[second]
-
-    for name in "id", "group":
-        _, firsts, kinds = np.unique(records[name], return_index=True, return_inverse=True)
-        for row in np.flatnonzero(firsts[kinds] != np.arange(len(records))).tolist():
-            join(int(firsts[kinds[row]]), row)
-    limit = max(_LARGEST_CLUSTER * len(records), _LEAST_LIMIT)
-    for first, second, similarity, _ in pairs.tolist():
-        join(first, second, math.inf if similarity >= COPY else limit)
-    return np.array([find(row) for row in range(len(records))], dtype=np.int64)
+def _components(n: int, links: np.ndarray) -> np.ndarray:
+    """For each of n nodes, the lowest that it reaches by these (2, L) links."""
+    lowest = np.arange(n)
+    while ((ends := lowest[links])[0] != ends[1]).any():
+        np.minimum.at(lowest, ends.max(axis=0), ends.min(axis=0))
+        while (lowest != lowest[lowest]).any():
+            lowest = lowest[lowest]
+    return lowest
 
 
 @torch.no_grad()
-def similar_pairs(records: np.ndarray, looks: np.ndarray, cell: int = _CELL) -> np.ndarray:
-    """The `PAIR`s of these items that are near-identical, the most similar first.
+def search(records: np.ndarray, looks: np.ndarray, labels: np.ndarray, cell: int = _CELL) -> np.ndarray:
+    """(2, N) numbers. The first row's are equal for shots of one object, and the second's for copies of one image.
 
     Partners are sought among about `cell` neighbours. With a `cell` of all the items, that search is exact.
     """
-    _, rows = np.unique(records["id"], return_index=True)  # equal pixels need no search
-    rows = rows[looks["tone"][rows, 3] > 0]  # and a plain colour is like nothing else
-    rows = rows[np.argsort(records["pattern"][rows], kind="stable")]  # so the order of the data has no say
+    labelled_first = np.argsort(-labels, kind="stable")
+    _, firsts, kinds = np.unique(records["id"][labelled_first], return_index=True, return_inverse=True)
+    found, rows = np.tile(np.arange(len(records)), (2, 1)), labelled_first[firsts]  # equal pixels need no search
+    originals = rows[kinds][labelled_first.argsort()]
+    rows = rows[looks["tone"][rows, 3] > 0]  # a plain colour is like nothing else
+    rows = rows[np.lexsort([records["pattern"][rows], labels[rows]])]  # by class, and shuffled whatever their order
     if len(rows) < 3:
-        return np.zeros(0, PAIR)
+        return found[:, originals]
+
     chunks = np.array_split(rows, math.ceil(len(rows) / _CHUNK))
     mean = torch.stack([_unit(looks, chunk).sum(dim=0) for chunk in chunks]).sum(dim=0) / len(rows)
     spectra, mean_spectrum = torch.cat([_spectrum(_unit(looks, chunk)) for chunk in chunks]), _spectrum(mean[None])
 
-    # The coarsest waves find a shot in the same position, and their sizes alone find one that is shifted.
-    coarse = _waves()[0].abs().amax(dim=1) <= 5
-    sizes = spectra[:, coarse].abs().sqrt()
-    descriptors = (
-        torch.view_as_real(spectra[:, coarse] - mean_spectrum[:, coarse]).flatten(1),
-        sizes - sizes.mean(dim=0),
-    )
-    codes = torch.cat([_partners(F.normalize(x, dim=1), cell) for x in descriptors]).unique()
-    first, second = codes // len(rows), codes % len(rows)
+    def distances_of(pairs: np.ndarray) -> np.ndarray:
+        parts = torch.from_numpy(pairs).split(_CHUNK, dim=1)
+        return 1 - torch.cat([_best_cosine(spectra[i], spectra[j], mean_spectrum) for i, j in parts]).numpy()
 
-    parts = zip(first.split(_CHUNK), second.split(_CHUNK), strict=True)
-    similarity = torch.cat([_best_cosine(spectra[i], spectra[j], mean_spectrum) for i, j in parts])
-    is_near = _stands_out(first, second, similarity, torch.view_as_real(spectra).flatten(1), mean_spectrum)
-    order = similarity.masked_fill(~is_near, -1).argsort(descending=True, stable=True)[: int(is_near.sum())]
-    pairs = np.zeros(len(order), PAIR)
-    pairs["first"], pairs["second"] = rows[first[order].numpy()], rows[second[order].numpy()]
-    pairs["similarity"] = similarity[order]
-    for start in range(0, int((similarity >= COPY).sum()), _CHUNK):
-        part = pairs[start : start + _CHUNK]
-        part["is_copy"] = _are_copies(looks, part["first"], part["second"], mean)
-    return pairs
+    distances = distances_of(pairs := _likely_pairs(spectra, mean_spectrum, cell))
+    pairs, distances = pairs[:, distances <= _NEAR], distances[distances <= _NEAR]
+    if len(distances):
+        scenes = _scenes(pairs, distances, labels[rows], distances_of)
+        classes = np.unique(np.stack([scenes, labels[rows]])[:, labels[rows] != UNLABELLED], axis=1)
+        is_no_object = np.bincount(classes[0], minlength=len(rows))[scenes] > 1  # but a fixed camera's view of many
+        found[0, rows] = np.where(is_no_object, rows, rows[scenes])
+
+        is_of_a_camera = is_no_object & (np.bincount(scenes)[scenes] > _CROWD)
+        pairs = pairs[:, _may_be_copies(pairs, distances, len(rows)) & ~is_of_a_camera[pairs].any(axis=0)]
+        parts = np.array_split(rows[pairs], pairs.shape[1] // _CHUNK + 1, axis=1)
+        are_copies = np.concatenate([_are_copies(looks, first, second, mean) for first, second in parts])
+        found[1, rows] = rows[_components(len(rows), pairs[:, are_copies])]
+    return found[:, originals]
+
+
+def _scenes(
+    pairs: np.ndarray, distances: np.ndarray, labels: np.ndarray, distances_of: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Equal numbers for images that stand apart together. The `labels` are sorted, and UNLABELLED is one class."""
+    n, paired = len(labels), np.unique(pairs)
+    start, end = (np.searchsorted(labels, labels[paired, None], side) for side in ("left", "right"))
+    steps = 1 + np.arange(_PARTNERS) % np.maximum(1, end - start - 1)
+    following = start + (paired[:, None] - start + steps) % (end - start)  # in its class, which is in a random order
+    classmates = np.stack([paired.repeat(_PARTNERS), following.ravel()])
+    to_classmates, typical, nearest = distances_of(classmates), np.zeros(n), np.ones(n)
+    for label in np.unique(labels[paired]):
+        typical[labels == label] = np.median(to_classmates.reshape(-1, _PARTNERS)[labels[paired] == label])
+    np.minimum.at(nearest, pairs.ravel(), np.tile(distances, 2))
+
+    # Two classes are linked only where one image is the other's nearest, as a flawed piece's is a good one.
+    pairs, distances = np.hstack([pairs, classmates]), np.concatenate([distances, to_classmates])
+    may_link = (labels[pairs[0]] == labels[pairs[1]]) | (labels[pairs] == UNLABELLED).any(axis=0)
+    may_link = (may_link | (distances <= nearest[pairs]).any(axis=0)) & (distances <= _NEAR)
+    links = pairs[:, may_link]
+    lengths = (distances[may_link] + _NOISE) / typical[links].min(axis=0).clip(min=1e-6)
+
+    scenes = np.arange(n)
+    for longest in np.geomspace(_NOISE, _OF_CLASSMATES, 20):
+        near, further = (_components(n, links[:, lengths <= limit]) for limit in (longest, _GAP * longest))
+        scenes = np.where(np.bincount(near)[near] == np.bincount(further)[further], near, scenes)
+    return scenes
 
 
 def _unit(looks: np.ndarray, rows: np.ndarray) -> Tensor:
@@ -132,43 +150,35 @@ def _best_cosine(x: Tensor, y: Tensor, mean: Tensor) -> Tensor:
     return ((shifted_x_dot(y) - dot(mean, y)) * squared_lengths.clamp(min=1e-6).rsqrt()).amax(dim=1)
 
 
-def _stands_out(first: Tensor, second: Tensor, similarity: Tensor, spectra: Tensor, mean: Tensor) -> Tensor:
-    def unit(rows: Tensor) -> Tensor:
-        return F.normalize(rows - torch.view_as_real(mean).flatten(1), dim=1)
-
-    sample = unit(spectra[np.random.default_rng(0).permutation(len(spectra))[:256]])
-    rank = max(min(_PARTNERS, len(sample) // 2), len(sample) // 20) + 1
-    to_data = 1 - torch.cat([(unit(part) @ sample.T).topk(rank).values[:, -1] for part in spectra.split(_CHUNK)])
-
-    # Each image's pairs in a run, the most similar first.
-    images, distances = torch.cat([first, second]), 1 - similarity.repeat(2)
-    order = distances.argsort(stable=True)
-    order = order[images[order].argsort(stable=True)]
-    images, distances = images[order], distances[order]
-    is_last = torch.arange(len(images)) - torch.searchsorted(images, images) == _PARTNERS - 1
-    to_last_partner = to_data.index_put((images[is_last],), distances[is_last])
-
-    allowed = torch.maximum(_OF_LAST_PARTNER * to_last_partner, _OF_THE_DATA * to_data)
-    stands_out = 1 - similarity <= torch.minimum(allowed[first], allowed[second])
-    return (stands_out & (similarity >= NEAR)) | (similarity >= _ALIKE)
+def _may_be_copies(pairs: np.ndarray, distances: np.ndarray, n: int) -> np.ndarray:
+    """Among a crowd of images that are all nearly copies, a pair must be far nearer than either's next neighbour."""
+    ends, lengths = pairs.ravel(), np.tile(distances, 2)
+    order = np.lexsort([lengths, ends])
+    seconds = order[np.arange(len(ends)) - np.searchsorted(ends[order], ends[order]) == 1]
+    to_second = np.ones(n)
+    to_second[ends[seconds]] = lengths[seconds]
+    is_crowded = np.bincount(ends[lengths <= 2 * _COPY], minlength=n) > _CROWD
+    return (distances <= _COPY) & (~is_crowded[pairs] | (4 * distances < to_second[pairs])).all(axis=0)
 
 
 def _are_copies(looks: np.ndarray, first: np.ndarray, second: np.ndarray, mean: Tensor) -> np.ndarray:
     """Alike with no shift, in all the thumbnail's detail, and in colour and contrast too."""
     cosine = F.cosine_similarity(_unit(looks, first) - mean, _unit(looks, second) - mean).numpy()
     tones = looks["tone"][first], looks["tone"][second]
-    return (cosine >= COPY) & (np.abs(tones[0] - tones[1]).max(axis=1) <= 0.05 * tones[0][:, 3])
+    return (cosine >= 1 - _COPY) & (np.abs(tones[0] - tones[1]).max(axis=1) <= 0.05 * tones[0][:, 3])
 
 
-def _partners(x: Tensor, cell: int) -> Tensor:
-    """Each row i with its nearest rows j, as min(i, j) N + max(i, j), where they are alike at all."""
-    codes = [torch.zeros(0, dtype=torch.long)]
-    for members in _cells(x, cell):
-        for rows in members.split(1024):
-            cosines, nearest = (x[rows] @ x[members].T).topk(min(1 + _PARTNERS, len(members)))
-            i, j = rows[:, None].expand_as(nearest), members[nearest]
-            codes.append((i.minimum(j) * len(x) + i.maximum(j))[(cosines > 0.6) & (i != j)])
-    return torch.cat(codes)
+def _likely_pairs(spectra: Tensor, mean: Tensor, cell: int) -> np.ndarray:
+    """(2, P). The coarsest waves find a shot in the same position, and their sizes alone find one that is shifted."""
+    coarse, n = _waves()[0].abs().amax(dim=1) <= 5, len(spectra)
+    sizes, codes = spectra[:, coarse].abs().sqrt(), [torch.zeros(0, dtype=torch.long)]
+    for descriptor in torch.view_as_real(spectra[:, coarse] - mean[:, coarse]).flatten(1), sizes - sizes.mean(dim=0):
+        for members in _cells(x := F.normalize(descriptor, dim=1), cell):
+            for rows in members.split(1024):
+                cosines, nearest = (x[rows] @ x[members].T).topk(min(1 + _PARTNERS, len(members)))
+                i, j = rows[:, None].expand_as(nearest), members[nearest]
+                codes.append((i.minimum(j) * n + i.maximum(j))[(cosines > 0.6) & (i != j)])
+    return np.stack(np.divmod(torch.cat(codes).unique().numpy(), n))
 
 
 def _cells(x: Tensor, cell: int) -> Iterator[Tensor]:

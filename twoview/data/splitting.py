@@ -36,6 +36,11 @@ class Splits:
     def classes(self) -> list[str]:
         return self.train.classes
 
+    @property
+    def is_the_users(self) -> bool:
+        """Whether the test split came with the data, and was not held out by us."""
+        return bool((self.test.splits != TRAIN).any())
+
     def map(self, change: Callable[[Items], Items]) -> Self:
         return replace(self, train=change(self.train), test=change(self.test), copies=change(self.copies))
 
@@ -57,16 +62,18 @@ def split(
     reserved: np.ndarray | None = None,
     pooled: bool = False,
     may_grow: bool = True,
+    group_similar: bool = True,
 ) -> Splits:
     """Split the items for a model with this history, and say how. Every process calls it.
 
-    holdout     the fraction to test on, for labelled data with no split of the user's
-    prefer_val  for data with both val and test
-    reserved    which items must not be trained on, as `reserved_in` finds them
-    pooled      for cross-validation: every item is in the training split, with its cluster
-    may_grow    whether more items may be held out than the history has, which is not so for a run that resumes
+    holdout        the fraction to test on, for labelled data with no split of the user's
+    prefer_val     for data with both val and test
+    reserved       which items must not be trained on, as `reserved_in` finds them
+    pooled         for cross-validation: every item is in the training split, with its cluster
+    may_grow       whether more items may be held out than the history has, which is not so for a run that resumes
+    group_similar  whether to search for repeat shots, and for copies that were saved anew
     """
-    items = _without_doubt(items, holdout)
+    items = _without_doubt(items if group_similar else replace(items, looks=None), holdout)
     if pooled:
         items = replace(items, splits=np.array([TRAIN], object).repeat(len(items)))
     reserved = np.zeros(len(items), dtype=bool) if reserved is None else reserved
@@ -88,16 +95,15 @@ def split(
 
 
 def reserved_in(items: Items, history: History, other: Items | None = None) -> np.ndarray:
-    """Which items the history keeps for testing, or are near-identical to those that it keeps of the `other` data."""
+    """Which items the history keeps for testing, or are shots of those that it keeps of the `other` data."""
     found = among(items, history.held_out)
     if other is None or items.looks is None or other.looks is None:  # the first process alone has those, and decides
         return found
-    kept = other[is_kept := among(other, history.held_out)]
-    records, looks = np.concatenate([kept.records, items.records]), np.concatenate([other.looks[is_kept], items.looks])
-    pairs = _similar_pairs(items.cache, records, looks)
-    ends = np.sort(np.stack([pairs["first"], pairs["second"]]), axis=0)
-    near = items.records["id"][ends[1, (ends[0] < len(kept)) & (ends[1] >= len(kept))] - len(kept)]
-    return found | np.isin(items.records["id"], np.setdiff1d(near, other.records["id"][~is_kept]))
+    records, looks = np.concatenate([other.records, items.records]), np.concatenate([other.looks, items.looks])
+    labels = np.concatenate([other.labels.numpy(), np.full(len(items), UNLABELLED)])
+    theirs, ours = np.split(similar.clusters_of(records, *_search(items.cache, records, looks, labels)), [len(other)])
+    is_kept = among(other, history.held_out)
+    return found | (np.isin(ours, theirs[is_kept]) & ~np.isin(items.records["id"], other.records["id"][~is_kept]))
 
 
 def _without_doubt(items: Items, holdout: float) -> Items:
@@ -119,10 +125,11 @@ def _plan(
     left_out = [f"{name} ({size:,} items)" for name, size in sizes.items() if name != test_name]
     makes_a_test = holdout is not None and not test_name and is_labelled.any()
 
-    pairs = np.zeros(0, similar.PAIR)
+    shots = copies = items.records["id"]
     if items.looks is not None and (test_name or makes_a_test or pooled):
-        pairs = _similar_pairs(items.cache, items.records, items.looks)
-    clusters = similar.clusters_of(items.records, pairs)
+        shots, copies = _search(items.cache, items.records, items.looks, items.labels.numpy())
+    clusters = similar.clusters_of(items.records, shots, copies)
+    _warn_of_two_labels(items.labelled())
 
     fates, copies_list = np.where(items.splits == TRAIN, _TRAIN, _WITHHELD), None
     reserved = reserved & (fates == _TRAIN)
@@ -133,10 +140,10 @@ def _plan(
         _say_what_is_held_out(fates, clusters, history)
     elif test_name:
         fates[items.splits == test_name] = _TEST
-        copies_list = _take_copies(items, fates, pairs, test_name, left_out)
+        copies_list = _take_copies(items, fates, copies, test_name, left_out)
         if (was_trained := (fates == _TEST) & among(items, history.trained)).any():
             fates[was_trained] = _WITHHELD
-            left_out.append(f"{was_trained.sum():,} items of {test_name} that this model has trained on")
+            left_out += _why_trained(items[was_trained], history, test_name)
     if count := ((fates == _WITHHELD) & (items.splits == TRAIN)).sum():
         left_out.append(f"{count:,} items that are kept for testing, or are tied to such items by group or likeness")
     if count := among(items, history.pretrained)[fates == _TEST].sum():
@@ -152,9 +159,25 @@ def _best_test(names: list[str], prefer_val: bool) -> str:
     return by_merit[0][2] if names else ""
 
 
-def _similar_pairs(cache: Cache, records: np.ndarray, looks: np.ndarray) -> np.ndarray:
-    key = "pairs", similar.VERSION, hash_of(records["id"].tobytes())
-    return cache.cached(key, lambda: similar.similar_pairs(records, looks).view(np.uint8)).view(similar.PAIR)
+def _search(cache: Cache, records: np.ndarray, looks: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    key = "similar", similar.VERSION, hash_of(records["id"].tobytes(), labels.tobytes())
+    return cache.cached(key, lambda: similar.search(records, looks, labels).copy().view(np.uint8)).view(np.int64)
+
+
+def _warn_of_two_labels(items: Items) -> None:
+    _, firsts, kinds = np.unique(items.records["id"], return_index=True, return_inverse=True)
+    if rows := np.flatnonzero(items.labels != items.labels[firsts[kinds]]).tolist():
+        pairs = some((f"{items.name(firsts[kinds[row]])} and {items.name(row)}" for row in rows), most=10)
+        console.warn(f"these are the same item under two labels, so one of each is likely wrong: {pairs}")
+
+
+def _why_trained(tested: Items, history: History, name: str) -> list[str]:
+    by_group = ~among(tested, history.trained, by_group=False)
+    reasons = {
+        "that this model has trained on": len(tested) - by_group.sum(),
+        "in groups with the names of those that this model trained on: if they are others, rename them": by_group.sum(),
+    }
+    return [f"{count:,} items of {name} {reason}" for reason, count in reasons.items() if count]
 
 
 def _hold_out(
@@ -217,16 +240,11 @@ def _say_what_is_held_out(fates: np.ndarray, clusters: np.ndarray, history: Hist
         )
 
 
-def _take_copies(items: Items, fates: np.ndarray, pairs: np.ndarray, name: str, left_out: list[str]) -> Path | None:
-    """Mark the test items that are training images again, as they are or saved anew. Returns a list of them."""
-    ids, tested = items.records["id"].tolist(), np.flatnonzero(fates == _TEST).tolist()
-    trained = {ids[row]: row for row in np.flatnonzero((fates == _TRAIN) & ~items.records["is_broken"]).tolist()}
-    originals = dict(trained)
-    for first, second, *_ in pairs[pairs["is_copy"]].tolist():
-        for copy, original in (first, second), (second, first):
-            if ids[original] in trained:
-                originals.setdefault(ids[copy], trained[ids[original]])
-    if not (copies := {row: originals[ids[row]] for row in tested if ids[row] in originals}):
+def _take_copies(items: Items, fates: np.ndarray, images: np.ndarray, name: str, left_out: list[str]) -> Path | None:
+    """Mark the test items that are training `images` again, as they are or saved anew. Returns a list of them."""
+    tested = np.flatnonzero(fates == _TEST).tolist()
+    trained = {images[row]: row for row in np.flatnonzero((fates == _TRAIN) & ~items.records["is_broken"]).tolist()}
+    if not (copies := {row: trained[images[row]] for row in tested if images[row] in trained}):
         return None
     fates[list(copies)] = _COPY
 
@@ -272,5 +290,5 @@ def check_labelled(splits: Splits, pooled: bool = False) -> None:
         raise UserError(f"every test item of {title} is a copy of a training image: give it a test split of others")
     raise UserError(
         f"{title} has too few items to test on. They must be new to the model, and neither in a group with a "
-        "training item nor near-identical to one: add some, or a test split"
+        "training item nor another shot of one: add some, or a test split"
     )

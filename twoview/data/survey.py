@@ -7,11 +7,11 @@ import numpy as np
 from torch.utils._pytree import tree_leaves
 
 from config import Config
-from twoview import console, randomness
+from twoview import console
 from twoview.console import flag
 from twoview.data.images import Oddity
 from twoview.data.items import Items
-from twoview.data.records import EIGHT_BITS, NEEDS_A_RANGE, content_of
+from twoview.data.records import EIGHT_BITS, NEEDS_A_RANGE
 from twoview.data.unreadable import UnreadableError
 from utils import UserError
 
@@ -138,7 +138,5 @@ def refuse_unclear_alpha(items: Items) -> None:
 
 def warn_if_random(items: Items) -> None:
     """For those who evaluate on them."""
-    with randomness.borrowed():
-        readings = items.read(0), items.source.draw(int(items.index[0]))
-    if len({tuple(map(content_of, tree_leaves(x))) for x in readings}) > 1:
+    if items.source.is_random():
         console.warn("this Dataset augments its items, so the features are those of random views: give a plain one")

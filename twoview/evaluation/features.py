@@ -56,6 +56,21 @@ def embed_frozen(backbone: Any, items: Items, config: Config, workers: int, prec
     return torch.from_numpy(vectors if is_read.all() else vectors[is_read]).to(device), np.flatnonzero(is_read)
 
 
+@torch.no_grad()
+def measure_statistics(backbone: Any, items: Items, config: Config, workers: int) -> None:
+    """Give an untrained network's batch norm the statistics of some of these items, in place of 0 and 1."""
+    layers = {layer: layer.momentum for layer in backbone.eval().modules() if isinstance(layer, _BatchNorm)}
+    for layer in layers:
+        layer.train().reset_running_stats()
+        layer.momentum = None  # the mean of all the batches
+    some = items[np.random.default_rng(0).permutation(len(items))[: 2048 if layers else 0]]
+    for batch, rows in plain_batches(some, config, next(backbone.parameters()).device, workers):
+        if len(rows) > 1:
+            backbone(*batch)
+    for layer, momentum in layers.items():
+        layer.eval().momentum = momentum
+
+
 def frozen_batch_size(config: Config, device: torch.device) -> int:
     """On a CPU, few enough images that their activations stay in its cache."""
     most, pixels = (32, 2**19) if device.type == "cpu" else (256, 2**22)

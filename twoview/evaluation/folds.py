@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from twoview import console
 from twoview.console import flag
 from twoview.data.items import Items
 from twoview.data.sampling import fold_numbers
@@ -16,26 +18,30 @@ from utils import UserError
 
 
 def cross_validate(task: Task, fit: Callable[..., Classifier]) -> tuple[Classifier, Embedded, Tensor]:
-    """Returns a classifier, the items and their scores. One that is to be saved has learnt from all of them."""
+    """Returns a classifier, the tested items and their scores. One that is to be saved has learnt from all."""
     everything = task.embed(task.backbone, task.data.train)
-    folds = _folds_of(everything.items, task.options.folds, task.options.seed)
+    folds = _folds_of(everything.items, task)
     scores = everything.vectors.new_zeros(len(folds), len(task.data.classes))
-    for fold in range(task.options.folds):
+    for fold in np.unique(folds[folds >= 0]):
         others, tested = everything[folds != fold], everything[folds == fold]
         classifier = fit(task, others.items, others)
         if classifier.backbone is not task.backbone:  # it was fine-tuned
             tested = task.embed(classifier.backbone, tested.items)
         scores[folds == fold] = classifier.head(tested.vectors)
-    if task.options.save:
-        return fit(task, everything.items, everything), everything, scores
-    return replace(classifier, n_train=len(folds), chosen={}), everything, scores
+    classifier = fit(task, everything.items, everything) if task.options.save else replace(classifier, chosen={})
+    return replace(classifier, n_train=len(folds)), everything[folds >= 0], scores[torch.from_numpy(folds >= 0)]
 
 
-def _folds_of(items: Items, n_folds: int, seed: int) -> np.ndarray:
-    count = len(items) if items.clusters is None else len(np.unique(items.clusters))
-    if count < n_folds:
+def _folds_of(items: Items, task: Task) -> np.ndarray:
+    n_folds, count = task.options.folds, len(np.setdiff1d(items.clusters, task.answered))
+    if unscored := np.isin(items.clusters, task.answered).sum():
+        why = f"this student has learnt its teacher's features of {unscored:,} of the {len(items):,} labelled images"
+        if not count:
+            raise UserError(f"{why}, so they cannot test it: label some that it has not seen")
+        console.note(f"  {why}, so it is tested on the others")
+    elif count < n_folds:
         raise UserError(f"{flag('folds', n_folds)} is more than the {count:,} independent items or groups: use fewer")
-    folds = fold_numbers(items.labels, items.clusters, n_folds, seed)
+    folds = fold_numbers(items.labels, items.clusters, n_folds, task.options.seed, task.answered)
     if any(len(items.labels[folds != fold].unique()) < 2 for fold in range(n_folds)):
         raise UserError("one fold holds all but one class, as those have a single item or group each: label more")
     return folds

@@ -101,7 +101,6 @@ def write_table(
     write_atomically(out, tables.as_csv(table))
     sheet = "" if config.audio else f" {sheet_path(out, data)} shows those images, by their rows."
     console.print0(f"Wrote {out}: fill in `label` in rows 2 to {count + 1:,}, and leave the others.{sheet}")
-    console.print0("They are typical images, so expect a higher accuracy on them than on the rest.")
 
 
 def _check_enough(count: int, available: int) -> None:

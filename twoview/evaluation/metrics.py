@@ -21,8 +21,10 @@ def accuracy_interval(percent: float, n: float) -> tuple[float, float]:
 
 
 def guessing(train_labels: Tensor, test_labels: Tensor) -> float:
-    """The accuracy of always naming the largest training class."""
-    return 100 * (test_labels == train_labels.bincount().argmax()).double().mean().item()
+    """The accuracy of always naming the largest training class, or the best of those that tie."""
+    sizes = train_labels.bincount()
+    hits = test_labels.bincount(minlength=len(sizes))[: len(sizes)]
+    return 100 * hits[sizes == sizes.max()].max().item() / len(test_labels)
 
 
 def class_weights(labels: Tensor) -> np.ndarray:

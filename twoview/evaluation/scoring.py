@@ -1,18 +1,23 @@
 """From a classifier's scores to the result that `--json` prints, with all that it should be read beside."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from twoview import console
+from twoview.cli import Options
 from twoview.data import inputs
 from twoview.data.items import Items
+from twoview.data.similar import clusters_of
 from twoview.evaluation import mistakes
 from twoview.evaluation.calibration import calibration_error
 from twoview.evaluation.heads import Classifier
 from twoview.evaluation.metrics import accuracy, accuracy_interval, effective_count, guessing
-from twoview.evaluation.task import Task
+from twoview.evaluation.task import Task, load_task, measures_statistics
+from twoview.weights.checkpoint import Checkpoint
 
 
 def result_of(task: Task, classifier: Classifier, scores: Tensor, test: Items) -> dict[str, Any]:
@@ -20,7 +25,7 @@ def result_of(task: Task, classifier: Classifier, scores: Tensor, test: Items) -
     result |= {"n_train": classifier.n_train, "chosen": classifier.chosen}
     if task.options.mode != "knn":  # whose votes are no probabilities
         result["calibration_error"] = calibration_error(scores, test.labels)
-    return result | _alternatives(task, classifier, scores, test.labels) | _conditions(task, classifier.protocol)
+    return result | _alternatives(task, classifier, scores, test) | _conditions(task, classifier.protocol)
 
 
 def accuracies(scores: Tensor, labels: Tensor, classes: list[str], clusters: np.ndarray | None) -> dict[str, Any]:
@@ -40,9 +45,9 @@ def accuracies(scores: Tensor, labels: Tensor, classes: list[str], clusters: np.
     }
 
 
-def _alternatives(task: Task, classifier: Classifier, scores: Tensor, labels: Tensor) -> dict[str, Any]:
+def _alternatives(task: Task, classifier: Classifier, scores: Tensor, test: Items) -> dict[str, Any]:
     """The top-1 accuracies to read this one beside."""
-    data = task.data
+    data, labels = task.data, test.labels
     found: dict[str, Any] = {"guess": guessing(data.train.labels, labels)}
     if classifier.probe and not task.options.folds:  # fine-tuning can do worse than leaving the backbone frozen
         frozen = task.embed(task.backbone, data.test)
@@ -51,7 +56,31 @@ def _alternatives(task: Task, classifier: Classifier, scores: Tensor, labels: Te
         copies = task.embed(classifier.backbone, data.copies)
         top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.items.labels]))
         found["with_copies"] = {"top1": top1, "n_copies": len(copies.items), "list": str(data.copies_list or "")}
+    is_new = torch.from_numpy(~np.isin(test.clusters, data.train.clusters))
+    if not (task.options.folds or is_new.all()):  # repeat shots lie on both sides of the user's split, or a saved one
+        of_new = accuracy(scores[is_new], labels[is_new]) if is_new.any() else None
+        found["without_twins"] = {"top1": of_new, "n_test": int(is_new.sum())}
     return found
+
+
+def ungrouped(
+    task: Task, opened: Checkpoint | None, run: Callable[[Task], Any], result: dict[str, Any]
+) -> dict[str, Any]:
+    """The figures by a split that makes no guess at repeat shots, if they differ from the `result` by over its noise.
+
+    `run` fits and scores a task. It is not repeated for a mode that trains for long, or for a few guessed shots.
+    """
+    train, (low, high), noise = task.data.train, result["top1_interval"], np.ptp(result["top1_interval"]) / 2
+    guessed = 100 * (len(np.unique(clusters_of(train.records))) - len(np.unique(train.clusters))) / len(train)
+    if task.options.mode not in ("linear", "knn") or task.data.is_the_users or guessed < noise / 2:
+        return {}
+    if task.history.has_trained_on(train).any():
+        return {}
+    with console.quiet():
+        _, test, scores = run(load_task(Options(**vars(task.options) | {"group_similar": False, "save": None}), opened))
+    plain = accuracies(scores, test.items.labels, test.items.classes, None)
+    differs = not low <= plain["top1"] <= high or abs(plain["balanced"] - result["balanced"]) > noise
+    return {"ungrouped": {name: plain[name] for name in ("top1", "balanced")}} if differs else {}
 
 
 def _conditions(task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +91,8 @@ def _conditions(task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
     settings = protocol | {
         **({"folds": options.folds} if options.folds else {}),
         **({"precision": task.precision} if task.precision != "fp32" or trains_as_told else {}),
+        **({} if config.group_similar else {"group_similar": False}),
+        **({"batch_norm": "measured"} if measures_statistics(options, config) else {}),
         "data": task.data_name,
         "train_data": task.data.train.fingerprint(with_labels=True),
         "test_data": task.data.test.fingerprint(with_labels=True),

@@ -17,14 +17,14 @@ from twoview import console, flags, hardware
 from twoview.cli import Options
 from twoview.console import flag
 from twoview.data import inputs, survey
-from twoview.data.history import History
+from twoview.data.history import History, among, keys_of
 from twoview.data.items import Items
 from twoview.data.loader import TrainingBatches
 from twoview.data.readers import Reader, locate
 from twoview.data.sampling import stratified
 from twoview.data.splitting import Splits, check_labelled, split
 from twoview.data.transforms import with_eval_transform
-from twoview.evaluation.features import Embedded, embed_checked
+from twoview.evaluation.features import Embedded, embed_checked, measure_statistics
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
 from twoview.weights.checkpoint import INITIAL, Checkpoint, open_checkpoint
@@ -39,7 +39,8 @@ class Task:
     config: Config  # how to feed it
     data: Splits  # with only those training items whose labels are used
     data_name: str
-    history: History  # that a classifier from this task has
+    history: History  # the backbone's
+    answered: np.ndarray  # its `answered_clusters` of the data
     untrained: bool
     origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
     options: Options
@@ -57,6 +58,12 @@ class Task:
     def training_precision(self) -> str:
         """bf16 where the hardware has it, unless another is given. fp16 would need a gradient scaler."""
         return "bf16" if hardware.pick_precision(self.options.precision or "auto", self.device) == "bf16" else "fp32"
+
+    def history_afterwards(self) -> History:
+        """That of a classifier from this task. Unlabelled items have had no part in it."""
+        learnt = np.unique(keys_of(self.data.train))
+        history = self.history.after(replace(self.data.used, trained=learnt))
+        return history.with_labels_of(learnt, in_backbone=self.options.mode == "finetune")
 
     def embed(self, backbone: Any, items: Items) -> Embedded:
         """The frozen features of the readable items."""
@@ -100,10 +107,18 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     backbone = hardware.place(_backbone(checkpoint, options, untrained), device)
     precision = hardware.pick_precision(options.precision or "fp32", device)
     data, name, config, history = _labelled_data(options, checkpoint)
+    if measures_statistics(options, c):
+        measure_statistics(backbone, data.train, config, options.workers)
+    answered = history.answered_clusters(data.train)
     data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
     origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
     origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
-    return Task(backbone, config, data, name, history, untrained, origin, options, precision)
+    return Task(backbone, config, data, name, history, answered, untrained, origin, options, precision)
+
+
+def measures_statistics(options: Options, config: Config) -> bool:
+    """Untrained batch norm that has seen the data makes a stronger baseline for kNN, and a weaker one for a probe."""
+    return options.random_init and options.mode == "knn" and not is_custom(config.arch)
 
 
 def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
@@ -132,7 +147,7 @@ def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
 
 
 def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, str, Config, History]:
-    """The data and its name, the settings with any pixel range that was found, and the history with this data in it."""
+    """The data and its name, the settings with any pixel range that was found, and what the model has seen."""
     if options.data is None and not checkpoint.config.data:
         raise UserError(f"{checkpoint.path} does not say which data it is for: add {flag('data')}")
     given, pooled = checkpoint.config.data if options.data is None else options.data, bool(options.folds)
@@ -142,7 +157,7 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
 
     items = Reader.of(replace(config, holdout=holdout), options).read(given, must_compare=pooled)
     history = checkpoint.history_on(items, name)
-    data = split(items, history, holdout, pooled=pooled)
+    data = split(items, history, holdout, pooled=pooled, group_similar=config.group_similar)
     survey.warn_if_random(items)
     _check_unseen(history, data, checkpoint, name, pooled)
     check_labelled(data, pooled)
@@ -156,24 +171,26 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
             survey.refuse_unclear_alpha(data.train)
         survey.warn_of_cut_edges(data.train if pooled else data.test, config)
         data = data.map(partial(survey.ready, pixel_range=config.pixel_range))
-    return data, name, config, history.after(data.used).with_labels_of(data.used.trained, options.mode == "finetune")
+    return data, name, config, history
 
 
 def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: str, pooled: bool) -> None:
     """What the split cannot see to: items that have been changed, and cross-validation, which tests on everything."""
-    known, used = history.everything(), data.used
+    known, labelled = history.everything(), data.train.labelled()
     may_be_its_data = len(known) and FROM_PYTHON in (name, checkpoint.config.data)
-    if may_be_its_data and not np.isin(used.everything(), known).any():
+    if may_be_its_data and not any(among(part, known).any() for part in (data.train, data.test)):
         console.warn(
             "the model knows none of these items. If they are its training items in another form, it is tested on "
             "some that it has seen: give the data as it was, and change it with an eval_transform"
         )
-    if pooled and np.isin(used.trained, history.labelled).any():
+    if pooled and among(labelled, history.labelled).any():
         raise UserError(
             f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: "
             f"leave {flag('folds')} out, or give the weights that it began with"
         )
-    if pooled and np.isin(used.trained, np.concatenate([history.trained, history.pretrained])).any():
+    if pooled and history.incomplete:
+        console.warn("this model does not record all the files that it trained on, so some may be among those tested")
+    if pooled and (history.has_trained_on(labelled) & ~among(labelled, history.taught)).any():
         console.warn(
             "this backbone trained on some of these images, though not on their labels. So the figure is for images "
             "like those that it has seen, such as the rest of this data, and new ones may score lower"

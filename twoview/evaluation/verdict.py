@@ -1,71 +1,37 @@
-"""Did it help? The weights that a run began with against those that it ended with, on the same held-out items."""
+"""Did it help, and which network should be used? A run's networks are compared on the same labelled items."""
 
 import json
-import math
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from config import Config
 from twoview import cli, console, distributed, hardware
 from twoview.console import flag
-from twoview.data import inputs, survey
+from twoview.data import inputs
+from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.data.loader import plain_batches
 from twoview.data.splitting import Splits
 from twoview.evaluation import features
-from twoview.evaluation.knn import KnnCheck, knn_scores
-from twoview.evaluation.logistic import logistic_regression
-from twoview.evaluation.metrics import accuracy_interval, class_weights, effective_count, group_sums
+from twoview.evaluation.knn import KnnCheck
+from twoview.evaluation.metrics import accuracy_interval, effective_count
+from twoview.evaluation.paired import FOLDS, Answers, Change, answers_of, decide
 from twoview.files import free_name, write_atomically
 from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, open_checkpoint
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
 
 VERDICT = "verdict.json"
-_MAX_BANK, _MAX_QUERIES = 5000, 5000
-_WORTH_KNOWING = 5  # points: a test whose intervals reach further than this is too small to tell
-_MEASURES = "kNN", "linear probe"
+_MAX_BANK, _MAX_QUERIES, _FEW_LABELS = 5000, 5000, 2000
+_WORTH_KNOWING = 5  # points: a smaller difference decides nothing
 _NAMES = {INITIAL: "the initial weights", ORIGINAL: "the original weights", TEACHER: "the teacher"}
-
-
-@dataclass(frozen=True)
-class Change:
-    """Two balanced accuracies, and the 95% interval of their paired difference, in per cent."""
-
-    before: float
-    after: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, right_before: Tensor, right_after: Tensor, labels: Tensor, groups: np.ndarray | None) -> Self:
-        """A group counts as one, and only those that one model gets right and the other wrong tell. A half is added
-        to each of the four outcomes (Agresti and Min, 2005), which keeps the interval honest when there are few."""
-        weights = class_weights(labels)
-        before, after = (right.double().numpy() * weights for right in (right_before, right_after))
-        count = effective_count(weights, groups)
-        gains, n = count * group_sums(after - before, groups), count + 2
-        std = math.sqrt(max(1, np.square(gains).sum() + 1 - gains.sum() ** 2 / n)) / n
-        centre, margin = gains.sum() / n, (1.959964 + 2.5 / count) * std  # Student's t, to the first order
-        return cls(
-            *(100 * float(x) for x in (before.sum(), after.sum(), max(-1, centre - margin), min(1, centre + margin)))
-        )
-
-
-def decide(changes: list[Change]) -> str:
-    """Worse if any measure clearly fell. Better if one clearly rose, and none fell at all."""
-    if any(change.high < 0 for change in changes):
-        return "worse"
-    if any(change.low > 0 for change in changes) and all(change.after >= change.before for change in changes):
-        return "better"
-    return "no clear difference"
 
 
 @dataclass(frozen=True)
@@ -76,29 +42,7 @@ class Candidate:
     backbone: nn.Module
     config: Config
     path: Path
-
-
-@dataclass(frozen=True)
-class _Answers:
-    tested: Items
-    right: dict[str, Tensor]  # for each measure, which of those it gets right
-
-    def balanced(self, measure: str) -> float:
-        return 100 * float(self.right[measure].double().numpy() @ class_weights(self.tested.labels))
-
-
-def _answers(candidate: Candidate, sample: KnnCheck, workers: int) -> _Answers:
-    bank, queries = replace(sample, config=candidate.config).features(candidate.backbone, workers)
-    labels, n_classes = bank.items.labels, sample.n_classes
-    if not all(x.vectors.norm(dim=1).isfinite().all() for x in (bank, queries)):
-        return _Answers(queries.items, dict.fromkeys(_MEASURES, torch.zeros(len(queries.items), dtype=torch.bool)))
-
-    def classify() -> dict[str, Tensor]:
-        head, _ = logistic_regression(bank.vectors, labels, n_classes, clusters=bank.items.clusters)
-        scores = knn_scores(queries.vectors, bank.vectors, labels, n_classes), head(queries.vectors)
-        return {name: x.argmax(dim=1).cpu() == queries.items.labels for name, x in zip(_MEASURES, scores, strict=True)}
-
-    return _Answers(queries.items, distributed.on_rank_zero(classify))
+    seen: History = field(default_factory=History)
 
 
 def adapts(config: Config) -> bool:
@@ -125,7 +69,7 @@ def give(folder: Path, labelled: Splits, eval_data: str | None, options: cli.Opt
         c, backbone = checkpoint.config, load_backbone(replace(checkpoint, module=options.backbone))
         name = _NAMES.get(file, "the student" if c.teacher else "the new weights")
         name += f" at {c.eval_size} px" if inputs.are_images(c) else ""
-        return Candidate(name, hardware.place(backbone, device), c, path)
+        return Candidate(name, hardware.place(backbone, device), c, path, checkpoint.seen)
 
     initial, original, end, teacher = map(candidate, (INITIAL, ORIGINAL, "checkpoint.pt", TEACHER))
     assert end
@@ -136,7 +80,8 @@ def give_up(folder: Path, config: Config, eval_data: str | None, step: int) -> N
     """The verdict on a run that has diverged."""
     files = distributed.on_rank_zero(lambda: [name for name in (INITIAL, ORIGINAL) if (folder / name).exists()])
     if gets_a_verdict(config) and files:
-        _announce("worse", _NAMES[files[-1]], folder / files[-1], eval_data, diverged_by_step=step)
+        advice = [f"Training diverged: try again with a lower {flag('lr')}"]
+        _announce("worse", advice, _NAMES[files[-1]], folder / files[-1], eval_data, None, diverged_by_step=step)
 
 
 def weigh(
@@ -147,59 +92,89 @@ def weigh(
     workers: int,
     teacher: Candidate | None = None,
 ) -> None:
-    """The one place that chooses among the networks. `starts` are the initial weights, at one size or two."""
-    sample = KnnCheck.limited(labelled, end.config, _MAX_BANK, _MAX_QUERIES)
-    assert sample
-    console.print0(f"Balanced accuracy with {len(sample.bank):,} labels, on {len(sample.queries):,} held-out items:")
-    answers, figures, speeds = {}, {}, {}
-    for each in *starts, end, *([teacher] if teacher else []):
-        answers[each.name] = _answers(each, sample, workers)
-        figures[each.name] = {measure: answers[each.name].balanced(measure) for measure in _MEASURES}
-        line = f"  {each.name}: " + ", ".join(f"{name} {x:.1f}%" for name, x in figures[each.name].items())
-        if teacher:
-            speeds[each.name] = _images_per_second(each, sample.queries)
-            line += f"; {speeds[each.name]:,.0f} images a second ({each.config.arch})"
-        console.print0(line)
-    tested = answers[end.name].tested
-    guess = 100 / len(tested.labels.unique())
-    console.print0(f"  always guessing one class: {guess:.1f}%")
+    """The one place that chooses. `starts` are the initial weights, and then any at their native resolution."""
+    answers, speeds = _test([*starts, end, *filter(None, [teacher])], end.seen, labelled, workers, bool(teacher))
+    figures, tested = {name: each.balanced() for name, each in answers.items()}, answers[end.name]
+    facts: dict[str, Any] = {"n_test": len(tested.labels), "guess": tested.guess, "accuracies": figures}
 
-    def merit(candidate: Candidate) -> float:
-        return sum(figures[candidate.name].values())
+    def compare(first: Candidate, second: Candidate, title: str = "") -> dict[str, Change]:
+        changes = answers[first.name].changes_to(answers[second.name])
+        if title:
+            console.print0(f"{title}: " + "; ".join(f"{name} {change}" for name, change in changes.items()))
+        return changes
 
-    def changes_between(first: Candidate, second: Candidate) -> dict[str, Change]:
-        before, after = answers[first.name].right, answers[second.name].right
-        return {name: Change.of(before[name], after[name], tested.labels, tested.clusters) for name in _MEASURES}
+    def ahead(first: Candidate, second: Candidate) -> Candidate:
+        by_sum = max(first, second, key=lambda each: sum(figures[each.name].values()))
+        return {"better": second, "worse": first}.get(decide(compare(first, second).values()), by_sum)
 
-    start = max(starts, key=merit)
-    changes = changes_between(start, end)
-    console.print0(f"Against {start.name}:")
-    for name, c in changes.items():
-        console.print0(f"  {name}: {c.after - c.before:+.1f} (95% interval {c.low:+.1f} to {c.high:+.1f})")
+    training = compare(starts[0], end, "What training changed")
+    word, best, advice = decide(training.values()), ahead(starts[0], end), []
+    facts |= {name: asdict(change) for name, change in training.items()}
+    if word == "worse":
+        advice.append(f"Training did harm: try again with a lower {flag('lr')}")
+    elif word != "better" and (reach := min(change.reach for change in training.values())) > _WORTH_KNOWING:
+        facts["labels_needed"] = needed = _labels_for(reach / _WORTH_KNOWING, labelled)
+        advice.append(f"The test is too small to tell: about {needed:,} labels would show {_WORTH_KNOWING} points")
 
-    word, reach = decide(list(changes.values())), min(c.high - c.low for c in changes.values()) / 2
-    best = end if word == "better" or (word != "worse" and merit(end) > merit(start)) else start
-    facts: dict[str, Any] = {"n_test": len(tested), "guess": guess, "accuracies": figures}
-    remark = ""
-    if word == "no clear difference" and reach > _WORTH_KNOWING:
-        n_labels = (len(labelled.train.labelled()) + len(labelled.test)) * (reach / _WORTH_KNOWING) ** 2
-        facts["labels_needed"] = int(float(f"{n_labels:.2g}"))
-        remark = ". The test is too small to tell: "
-        remark += f"about {facts['labels_needed']:,} labelled items would show a difference of {_WORTH_KNOWING} points"
+    for original in starts[1:]:
+        size = compare(original, starts[0], "What the image size changed")
+        facts["image_size"] = {name: asdict(change) for name, change in size.items()}
+        if decide(compare(best, original).values()) == "better" or not teacher:  # a student is for speed
+            best = ahead(best, original)
+        if decide(size.values()) == "worse" and end.config.eval_size < original.config.eval_size:
+            facts["try_image_size"] = side = min(2 * end.config.eval_size, original.config.eval_size)
+            advice.append(f"These images lose much at {end.config.eval_size} px: try {flag('image_size', side)}")
+
     if teacher:
-        facts["images_per_second"] = speeds
-        lead = changes_between(best, teacher)
-        is_slower = speeds[teacher.name] < speeds[best.name]
-        if decide(list(lead.values())) == "better" or (not is_slower and merit(teacher) >= merit(best)):
-            remark += _lead_of_teacher(lead, best, speeds[best.name] / speeds[teacher.name])
-            if size := _size_worth_trying(end, teacher, [merit(each) for each in starts], sample.bank):
-                remark += f"\nThe student may lack pixels, so {flag('image_size', size)} is worth a try"
-                facts["try_image_size"] = size
-            best = teacher
-        elif is_slower:
-            times = speeds[best.name] / speeds[teacher.name]
-            remark += f"\nThe teacher is not clearly better than {best.name}, and takes {times:,.1f} times as long"
-    _announce(word, best.name, best.path, data, remark, **facts, **{name: asdict(c) for name, c in changes.items()})
+        lead = compare(best, teacher, f"The teacher's lead over {best.name}")["linear probe"]
+        times = speeds[best.name] / speeds[teacher.name]
+        remark, needed_too = _on_the_lead(lead, labelled)
+        advice.append(f"{best.path} is {times:,.1f} times as fast as the teacher. {remark}")
+        facts |= {"images_per_second": speeds, "lead_of_teacher": asdict(lead)} | needed_too
+        best = teacher if lead.high > _WORTH_KNOWING or (times <= 1 and lead.after >= lead.before) else best
+
+    can_fold = not (labelled.is_the_users or len(end.seen.labelled)) and len(np.unique(tested.clusters)) >= FOLDS
+    _announce(word, advice, best.name, best.path, data, FOLDS if can_fold else None, **facts)
+
+
+def _test(
+    networks: list[Candidate], seen: History, labelled: Splits, workers: int, timed: bool
+) -> tuple[dict[str, Answers], dict[str, float]]:
+    """Each network's answers and speed, by its name. With few labels, all that can test the run do, by folds."""
+    sample, spared = (
+        KnnCheck.limited(labelled, Config(), _MAX_BANK, _MAX_QUERIES),
+        seen.answered_clusters(labelled.train),
+    )
+    assert sample
+    are_few = len(labelled.train.labelled()) + len(labelled.test) <= _FEW_LABELS
+    pools = are_few and not labelled.is_the_users and not np.isin(sample.bank.clusters, spared).all()
+    answers, speeds, lines = {}, {}, []
+    for each in networks:
+        its_sample = replace(sample, config=each.config)
+        answers[each.name] = tested = answers_of(each.backbone, its_sample, workers, spared if pools else None)
+        lines.append(f"  {each.name}: " + ", ".join(f"{name} {x:.1f}%" for name, x in tested.balanced().items()))
+        if timed:
+            speeds[each.name] = _images_per_second(each, sample.queries)
+            lines[-1] += f"; {speeds[each.name]:,.0f} images a second ({each.config.arch})"
+    how = f"by {FOLDS}-fold cross-validation" if pools else f"with {len(sample.bank):,} other labels"
+    console.print0(f"Balanced accuracy on {len(tested.labels):,} items, {how}:")
+    console.print0("\n".join([*lines, f"  always guessing one class: {tested.guess:.1f}%"]))
+    return answers, speeds
+
+
+def _on_the_lead(lead: Change, labelled: Splits) -> tuple[str, dict[str, int]]:
+    """An interval that is narrower than the lead's distance from the limit would settle which side it is on."""
+    if lead.high <= _WORTH_KNOWING or lead.low > _WORTH_KNOWING:
+        return f"It is {'more' if lead.low > _WORTH_KNOWING else 'less'} than {_WORTH_KNOWING} points behind", {}
+    distance = max(abs(lead.after - lead.before - _WORTH_KNOWING), _WORTH_KNOWING / 2)
+    needed = _labels_for(max(1.2, lead.reach / distance), labelled)
+    remark = f"The labels cannot tell whether it is within {_WORTH_KNOWING} points: about {needed:,} in all would"
+    return remark, {"labels_needed": needed}
+
+
+def _labels_for(narrowing: float, labelled: Splits) -> int:
+    """About how many labels make an interval this many times narrower."""
+    return int(float(f"{(len(labelled.train.labelled()) + len(labelled.test)) * narrowing**2:.2g}"))
 
 
 @torch.no_grad()
@@ -216,35 +191,17 @@ def _images_per_second(candidate: Candidate, items: Items) -> float:
     return distributed.on_rank_zero(lambda: len(rows) / min(times))
 
 
-def _lead_of_teacher(lead: dict[str, Change], best: Candidate, slower: float) -> str:
-    points = " and ".join(f"{c.after - c.before:+.1f} by {name}" for name, c in lead.items())
-    text = f"\nThe teacher is ahead of {best.name}: {points}"
-    return text + (f". If it is too slow, {best.path} is {slower:,.1f} times as fast" if slower > 1 else "")
-
-
-def _size_worth_trying(
-    student: Candidate, teacher: Candidate, merits_of_starts: list[float], items: Items
-) -> int | None:
-    """Twice the student's, if the original weights beat the initial ones; or with none, if the images are larger."""
-    size = student.config.eval_size
-    if student.config.custom_views or size >= teacher.config.eval_size:
-        return None
-    if len(merits_of_starts) > 1:
-        gains = merits_of_starts[1] > merits_of_starts[0]
-    else:
-        gains = bool((survey.sizes_of(items).min(axis=1) > 1.5 * size).any())
-    return min(2 * size, teacher.config.eval_size) if gains else None
-
-
-def _announce(word: str, name: str, path: Path, data: str | None, remark: str = "", **facts: Any) -> None:
-    """The verdict ends with the model to use, and the command for it."""
-    console.print0(f"Verdict: {word}{remark}")
-    console.print0(f"Use {name}" + (f", or try again with a lower {flag('lr')}:" if word == "worse" else ":"))
-    labels = ["--data", data] if data else []
+def _announce(
+    word: str, advice: list[str], name: str, path: Path, data: str | None, folds: int | None, **facts: Any
+) -> None:
+    """The verdict ends with the model to use, and the command for it. With `folds`, that learns from every label."""
+    console.print0("\n".join([f"Verdict: {word}", *advice, f"Use {name}:"]))
     if console.from_python.get():
-        console.print0(f'Next: twoview.evaluate({str(path)!r}, labelled_data, save="classifier.pt")')
+        keywords = f"folds={folds}, " * bool(folds) + 'save="classifier.pt"'
+        console.print0(f"Next: twoview.evaluate({str(path)!r}, labelled_data, {keywords})")
     else:
-        console.print0("Next: " + cli.command("linear_eval.py", path, *labels, "--save", free_name("classifier.pt")))
+        words = ["--data", data] * bool(data) + ["--folds", str(folds)] * bool(folds)
+        console.print0("Next: " + cli.command("linear_eval.py", path, *words, "--save", free_name("classifier.pt")))
     content = json.dumps({"verdict": word, "use": path.name, **facts}, indent=2) + "\n"
     distributed.on_rank_zero(lambda: write_atomically(path.with_name(VERDICT), content.encode()))
 

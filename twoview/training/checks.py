@@ -140,7 +140,7 @@ def check_alike(run: Checkpoint, like: Config, given: dict[str, Any]) -> None:
     """Refuse a --like that would change a resumed run. Some of its settings came from its data and its weights."""
     c, found = run.config, {*RELEASED_SETTINGS, "pixel_range", "custom_views", "custom_input", "item_form", *given}
     found |= {"holdout"} if run.eval_data else set()
-    found |= {"embedding_dim"} if c.teacher else set()
+    found |= {"embedding_dim", "unlabelled_only"} if c.teacher else set()
     if c.init or "arch" in given:
         found |= {"arch", "small_stem", "mean", "std", "ignore_alpha", "image_size", "eval_size", "eval_resize"}
     check_unchanged(c, {name: value for name, value in like.in_use().items() if name not in found})

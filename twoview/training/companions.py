@@ -16,7 +16,10 @@ from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, s
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
 
-_OF_THE_DATA = ("data", "holdout", "columns", "pixel_range", "found_pixel_range", "ignore_alpha", "data_rules")
+_OF_THE_DATA = (
+    *("data", "holdout", "group_similar", "columns"),
+    *("pixel_range", "found_pixel_range", "ignore_alpha", "data_rules"),
+)
 
 
 def for_the_runs_data(theirs: Config, run: Config) -> Config:

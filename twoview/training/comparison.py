@@ -1,5 +1,6 @@
 """Reading finished runs for `compare.py`, and finding which of them are one experiment."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,6 +11,7 @@ from config import Config
 from twoview import console
 from twoview.console import short
 from twoview.evaluation import records
+from twoview.evaluation.verdict import VERDICT
 from twoview.files import read_lines
 from twoview.training import settings
 from twoview.weights.checkpoint import open_checkpoint
@@ -35,6 +37,7 @@ class RunSummary:
     step: int
     total_steps: int
     diverged: bool
+    verdict: str | None
     figures: dict[Measure, float]  # of its last step
     guesses: dict[Measure, float]  # what always naming the largest class scores in those
     curves: dict[str, list[tuple[int, float, float]]]  # (step, seconds, value) for each logged term
@@ -76,6 +79,8 @@ def read_run(checkpoint: Path) -> RunSummary:
         for key, name in MONITORED.items():
             figures |= {Measure(name, protocol): last[key]} if key in last else {}
             guesses |= {} if saved.guess is None else {Measure(name, protocol): saved.guess}
+    facts = json.loads((folder / VERDICT).read_bytes()) if (folder / VERDICT).exists() else {}
+    figures |= _of_verdict(facts, f"{_input(vars(config))}; {saved.eval_data or data}")
     for result in records.read(folder):  # a later one replaces an earlier one of the same protocol
         if result["step"] == step or result["initial"] or result["random_init"]:
             figures[_measure(result)] = result["top1"]
@@ -85,7 +90,16 @@ def read_run(checkpoint: Path) -> RunSummary:
     for line in (line for line in lines if line["step"] in seconds):
         for name in line.keys() - {"step"}:
             curves[name].append((line["step"], seconds[line["step"]], line[name]))
-    return RunSummary(folder, config, data, step, saved.schedule.total_steps, diverged, figures, guesses, dict(curves))
+    progress = step, saved.schedule.total_steps, diverged, facts.get("verdict")
+    return RunSummary(folder, config, data, *progress, figures, guesses, dict(curves))
+
+
+def _of_verdict(facts: dict[str, Any], data: str) -> dict[Measure, float]:
+    """Its linear probe, with the initial weights beside the new ones."""
+    if not {"linear probe", "n_test"} <= set(facts):
+        return {}
+    protocol, probe = f"balanced accuracy on {facts['n_test']:,} items; {data}", facts["linear probe"]
+    return {Measure(f"verdict, {when}", protocol): probe[when] for when in ("before", "after")}
 
 
 def _input(facts: dict[str, Any]) -> str:

@@ -64,6 +64,9 @@ class OnlineProbe:
         floor = 1e-4 * self._variance.mean() + 1e-12  # a feature that is nearly constant must not blow up
         return F.linear((features - self._mean) * (self._variance + floor).rsqrt(), self._weight, self._bias)
 
+    def has_learnt(self) -> bool:
+        return bool(self._weight.any())
+
     def _tensors(self) -> dict[str, Tensor]:
         return {"weight": self._weight, "bias": self._bias, "mean": self._mean, "variance": self._variance}
 

@@ -1,7 +1,7 @@
 """A run's data: what it trains on, what its monitor tests on, and the history that keeps the two apart."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from config import Config
 from twoview.cli import Options
 from twoview.data import inputs, legacy, survey
-from twoview.data.history import History
+from twoview.data.history import History, among, keys_of
 from twoview.data.images import is_path
 from twoview.data.items import Items
 from twoview.data.readers import Reader, locate
@@ -23,13 +23,22 @@ class Data:
     splits: Splits  # to train on
     labelled: Splits  # for the monitor and the verdict: those of --eval-data, or the same again
     eval_data: str | None  # its name
-    history: History  # the model's, with this run in it
+    earlier: History  # the model's, before this run
     first_items: Items  # from before the split, to try custom transforms on
     span: survey.Range | None  # of the training images that are not 8-bit
 
     @property
     def train(self) -> Items:
         return self.splits.train
+
+    @cached_property
+    def history(self) -> History:
+        return self.earlier.after(self.splits.used)
+
+    def unlabelled(self) -> np.ndarray:
+        """Which training items have no label, here or in --eval-data, and are in no cluster with one that has."""
+        has_label = among(self.train, keys_of(self.labelled.train.labelled())) | (self.train.labels.numpy() >= 0)
+        return ~np.isin(self.train.clusters, self.train.clusters[has_label])
 
     def ready_for(self, config: Config) -> Self:
         """With the run's pixel range, and in memory if the images are small."""
@@ -38,6 +47,9 @@ class Data:
             splits = labelled = _decoded(splits, self.span, config)
             if self.eval_data:
                 labelled = _decoded(self.labelled, survey.span_of(self.labelled.train), config)
+        if config.unlabelled_only:
+            train = splits.train[replace(self, splits=splits).unlabelled()]
+            splits = replace(splits, train=train, used=replace(splits.used, trained=np.unique(keys_of(train))))
         if config.custom_input == "eval_transform" and not self.train.transforms.eval_transform:
             labelled = replace(labelled, test=labelled.test[:0])  # nothing can be evaluated
         splits = replace(splits, train=inputs.for_training(config).windows(splits.train))
@@ -67,20 +79,20 @@ def read_data(start: Start, options: Options) -> Data:
     items = other if other is not None and is_the_same and not resumed else reader.read(start.data, has_a_test_to_keep)
     history = legacy.recognising(resumed.seen, items) if resumed else _inherited_history(start, items)
 
-    labelled = None
+    labelled, split_up = None, partial(split, prefer_val=True, group_similar=asked.group_similar)
     if other is not None:  # its test items may lie among the training data too
         history = legacy.recognising(history, other)
-        labelled = split(other, history, Config.holdout, prefer_val=True)
+        labelled = split_up(other, history, Config.holdout)
         if options.eval_data is not None or not resumed:  # a stopped run goes on, even if its monitor cannot
             check_labelled(labelled)
         if not resumed:
             history = replace(history, held_out=np.union1d(history.held_out, labelled.used.held_out))
-    reserved = reserved_in(items, history, None if resumed else other)
-    splits = split(items, history, asked.holdout, prefer_val=True, reserved=reserved, may_grow=not resumed)
+    reserved = reserved_in(items, history, other if asked.group_similar and not resumed else None)
+    splits = split_up(items, history, asked.holdout, reserved=reserved, may_grow=not resumed)
 
     first_items = replace(items[np.arange(min(len(items), 160))], looks=None)
     span = None if asked.audio else survey.span_of(splits.train)
-    return Data(splits, labelled or splits, eval_data, history.after(splits.used), first_items, span)
+    return Data(splits, labelled or splits, eval_data, history, first_items, span)
 
 
 def _inherited_history(start: Start, items: Items) -> History:

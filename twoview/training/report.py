@@ -62,6 +62,8 @@ def markdown(groups: list[list[RunSummary]]) -> str:
                 notes.append(f"{run.folder} is not evaluated: run linear_eval.py on it")
             if seeds[run.config.seed] > 1:
                 notes.append(f"{run.folder} has the seed of another run in its row, so the std is too small")
+            if run.verdict:
+                notes.append(f"{run.folder}: the verdict on its training is {run.verdict}")
     table = tables.as_markdown([*columns, "seeds", *titles.values()], rows)
     legend = "Top-1 accuracy in per cent, as the mean ± the standard deviation of the seeds."
     return "\n".join([table, "", legend, "", *(f"- {tables.escaped(note)}" for note in notes)]).rstrip()

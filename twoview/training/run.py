@@ -23,6 +23,7 @@ from twoview import console, distributed
 from twoview.cli import Options
 from twoview.console import flag
 from twoview.data import inputs, legacy
+from twoview.data.history import History
 from twoview.data.items import UNLABELLED
 from twoview.data.loader import TrainingBatches
 from twoview.data.unreadable import skipped_files
@@ -234,9 +235,11 @@ class Run:
         return metrics
 
     def _save(self) -> None:
-        seen, model = self._data.history, self._model
+        seen, model, trained = self._data.history, self._model, self._data.splits.used.trained
         if model.has_read_labels and self._data.train.classes:  # those items can never test it, whatever was held out
-            seen = seen.with_labels_of(self._data.splits.used.trained, in_backbone=True)
+            seen = seen.with_labels_of(trained, in_backbone=True)
+        if self._config.teacher:
+            seen = seen.with_teacher_on(trained)
         state = {"model": model.state_dict(), "optimizer": self._optimizer.state_dict()}
         state |= {"scaler": self._scaler.state_dict(), **({"probe": self._probe.state_dict()} if self._probe else {})}
         checkpoint = replace(self._checkpoint, step=self._step, seen=seen, **state)  # type: ignore[arg-type]
@@ -248,7 +251,8 @@ class Run:
         """The accuracies of the kNN vote and of the online probe."""
         assert self._knn
         data, has_trained = self._data, self._step > 0
-        probe = self._probe if has_trained and data.labelled.classes == data.train.classes else None
+        probe = self._probe if self._probe and self._probe.has_learnt() else None
+        probe = probe if data.labelled.classes == data.train.classes else None
         knn = self._knn if has_trained else self._knn.with_less_cache()
         accuracies = knn.accuracies(self._backbone, self._options.workers, self._precision, probe)
         if verdict.adapts(self._config) and (earlier := self._monitor.accuracies()):
@@ -269,7 +273,8 @@ class Run:
         if inputs.are_images(config) and not (out / "views.png").exists():
             sheets.save_views(out / "views.png", self._data.train, config, self._model.view_policies(config))
         if self._step == 0:
-            companions.save(out, self._start, self._backbone, config, self._data.history)
+            history = self._data.earlier.after(History(held_out=self._data.splits.used.held_out))  # the run's test
+            companions.save(out, self._start, self._backbone, config, history)
 
     def _describe(self) -> None:
         c, train, knn, steps = self._config, self._data.train, self._knn, self.schedule.total_steps

@@ -52,11 +52,23 @@ def _new(start: Start, data: Data, options: Options) -> Config:
         wanted["eval_size"] = wanted["image_size"]  # a network that we do not know may take one size alone
 
     config = override(base, **wanted)
+    config = replace(config, unlabelled_only=bool(config.teacher) and _can_spare_the_labelled(data, config))
     checks.check_combination(config, given)
     custom.note_if_from_a_library(options.backbone, config)
     if start.init and start.init.kind == "run" and not start.like:
         _warn_of_other_settings(start.init.config, config, given)
     return config
+
+
+def _can_spare_the_labelled(data: Data, config: Config) -> bool:
+    """A student is tested only on images that it has not seen. So it leaves all the labelled ones, if they are few."""
+    if data.labelled.is_the_users or not len(data.labelled.test):
+        return False
+    count = int(data.unlabelled().sum())
+    if count < config.batch_size or count <= (len(data.train) + len(data.splits.test)) / 2:
+        return False
+    console.note(f"  the student learns from the {count:,} unlabelled images alone, so that every label can test it")
+    return True
 
 
 def of_recipe(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:

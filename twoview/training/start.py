@@ -19,7 +19,7 @@ from utils import UserError
 
 # What --like gives a run of another method.
 _NO_METHODS_OWN = (
-    *("data", "columns", "holdout", "seed", "pixel_range", "found_pixel_range", "ignore_alpha"),
+    *("data", "columns", "holdout", "group_similar", "seed", "pixel_range", "found_pixel_range", "ignore_alpha"),
     *("arch", "arch_config", "init", "small_stem", "mean", "std", "custom_views"),
     *("image_size", "eval_resize", "eval_size", "eval_whole", "eval_squash"),
     *("batch_size", "micro_batch_size", "epochs", "max_steps", "min_steps"),

@@ -15,7 +15,7 @@ from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.weights import foreign, hubs
 from twoview.weights.custom_backbone import is_custom
-from twoview.weights.description import read_description
+from twoview.weights.description import history_in, read_description
 from twoview.weights.tensors import Weights, load_tensors, save_tensors
 from twoview.weights.upgrade import FORMAT_VERSION, upgrade
 from utils import UserError
@@ -145,7 +145,7 @@ def _exported(tensors: Weights, description: dict[str, Any], path: Path) -> Chec
         backbone="",
         head={name: x.flatten(1) if name == "weight" else x for name, x in head.items()},
         classes=description.get("classes"),
-        seen=History(incomplete=True),  # exported weights carry no history
+        seen=history_in(description),
     )
 
 

@@ -1,10 +1,14 @@
 """The JSON file beside exported weights, which says how to feed them."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from config import Config
+from twoview.data.history import History
 from twoview.weights.upgrade import FORMAT_VERSION, upgrade
 from utils import UserError
 
@@ -21,13 +25,23 @@ def description_path(weights: Path) -> Path:
     return weights.parent / f"{weights.stem}.json"
 
 
-def describe(config: Config, width: int) -> dict[str, Any]:
+def describe(config: Config, width: int, seen: History) -> dict[str, Any]:
     facts = {"format_version": FORMAT_VERSION, "arch": config.arch, "features": width}
     for name in _AUDIO_SETTINGS if config.audio else _IMAGE_SETTINGS:
         facts[_KEYS.get(name, name)] = getattr(config, name)
     if config.arch_config:
         facts["arch_config"] = json.loads(config.arch_config)
+    if len(seen.labelled):
+        keys = base64.b64encode(seen.labelled.astype("<i8").tobytes()).decode()
+        facts["labelled"] = {"format": seen.oldest_format, "keys": keys}
     return facts
+
+
+def history_in(description: dict[str, Any]) -> History:
+    """Exported weights remember only the items whose labels the backbone has learnt."""
+    labelled = description.get("labelled", {"format": FORMAT_VERSION, "keys": ""})
+    keys = np.frombuffer(base64.b64decode(labelled["keys"]), "<i8").astype(np.int64)
+    return History(trained=keys, labelled=keys, incomplete=True, oldest_format=labelled["format"])
 
 
 def read_description(weights: Path) -> dict[str, Any] | None:

@@ -15,18 +15,19 @@ from config import Config
 from twoview import console
 from twoview.extras import import_extra
 from twoview.files import write_atomically
+from twoview.weights.checkpoint import Checkpoint
 from twoview.weights.custom_backbone import unwrapped
 from twoview.weights.description import describe, description_path
 from twoview.weights.tensors import Weights
 from utils import UserError
 
 
-def write_weights(path: Path, backbone: Any, head: nn.Linear | None, classes: list[str] | None, config: Config) -> None:
+def write_weights(path: Path, backbone: Any, head: nn.Linear | None, source: Checkpoint, config: Config) -> None:
     """The weights, and beside them their description, which an export in another format may share."""
-    facts = describe(config, backbone.width)
+    facts = describe(config, backbone.width, source.seen)
     if head:
         layers = list(dict.fromkeys(name.rpartition(".")[0] for name in _head_tensors(backbone, head)))
-        facts |= {"classes": classes, "head": layers[0] if len(layers) == 1 else layers}
+        facts |= {"classes": source.classes, "head": layers[0] if len(layers) == 1 else layers}
     description, text = description_path(path), (json.dumps(facts, indent=2) + "\n").encode()
     if description.exists() and description.read_bytes() != text:
         raise UserError(f"{description} exists already, and describes other weights: choose another name")

@@ -70,7 +70,10 @@ def _history(content: dict[str, Any], version: int) -> dict[str, Any]:
     if not (seen := content.get("seen")):
         return dict.fromkeys(SETS, torch.zeros(0, dtype=torch.long)) | {"oldest_format": 1}
     labelled = seen["trained"] if "classes" in content else seen["trained"][:0]  # format 2 may have been fine-tuned
-    return {"labelled": labelled, "oldest_format": version} | seen
+    was_taught = content["config"].get("teacher")
+    taught = torch.cat([seen["trained"], seen["pretrained"]]).unique() if was_taught else labelled[:0]
+    trained = torch.cat([seen["trained"], taught]).unique()
+    return {"labelled": labelled, "taught": taught, "oldest_format": version} | seen | {"trained": trained}
 
 
 def _lengths(c: dict[str, Any], n_items: int) -> dict[str, Any]:

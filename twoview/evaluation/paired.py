@@ -1,0 +1,95 @@
+"""Several networks' answers on the same items, and the intervals of their differences."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from twoview import distributed
+from twoview.data.sampling import fold_numbers
+from twoview.evaluation.knn import KnnCheck, knn_scores
+from twoview.evaluation.logistic import logistic_regression
+from twoview.evaluation.metrics import class_weights, effective_count, group_sums
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Change:
+    """Two balanced accuracies, and the 95% interval of their paired difference, in per cent."""
+
+    before: float
+    after: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, right_before: Tensor, right_after: Tensor, labels: Tensor, groups: np.ndarray | None) -> Self:
+        """A group counts as one, and only those that one model gets right and the other wrong tell. A half is added
+        to each of the four outcomes (Agresti and Min, 2005), which keeps the interval honest when there are few."""
+        weights = class_weights(labels)
+        before, after = (right.double().numpy() * weights for right in (right_before, right_after))
+        count = effective_count(weights, groups)
+        gains, n = count * group_sums(after - before, groups), count + 2
+        std = math.sqrt(max(1, np.square(gains).sum() + 1 - gains.sum() ** 2 / n)) / n
+        centre, margin = gains.sum() / n, (1.959964 + 2.5 / count) * std  # Student's t, to the first order
+        low, high = max(-1, centre - margin), min(1, centre + margin)
+        return cls(*(100 * float(x) for x in (before.sum(), after.sum(), low, high)))
+
+    @property
+    def reach(self) -> float:
+        return (self.high - self.low) / 2
+
+    def __str__(self) -> str:
+        return f"{self.after - self.before:+.1f} (95% interval {self.low:+.1f} to {self.high:+.1f})"
+
+
+def decide(changes: Collection[Change]) -> str:
+    """Worse if any measure clearly fell. Better if one clearly rose, and none fell at all."""
+    if any(change.high < 0 for change in changes):
+        return "worse"
+    if any(change.low > 0 for change in changes) and all(change.after >= change.before for change in changes):
+        return "better"
+    return "no clear difference"
+
+
+@dataclass(frozen=True)
+class Answers:
+    labels: Tensor  # of the tested items
+    clusters: np.ndarray
+    right: dict[str, Tensor]  # for each measure, which of those it gets right
+
+    @property
+    def guess(self) -> float:
+        return 100 / len(self.labels.unique())
+
+    def balanced(self) -> dict[str, float]:
+        return {name: 100 * float(x.double().numpy() @ class_weights(self.labels)) for name, x in self.right.items()}
+
+    def changes_to(self, other: "Answers") -> dict[str, Change]:
+        return {name: Change.of(x, other.right[name], self.labels, self.clusters) for name, x in self.right.items()}
+
+
+def answers_of(backbone: nn.Module, sample: KnnCheck, workers: int, spared: np.ndarray | None) -> Answers:
+    """On the sample's queries; or, given the clusters that are `spared` from testing, on all others by folds."""
+    bank, queries = sample.features(backbone, workers)
+    x, labels = torch.cat([bank.vectors, queries.vectors]), torch.cat([bank.items.labels, queries.items.labels])
+    clusters = np.concatenate([bank.items.clusters, queries.items.clusters])
+    folds = np.repeat([-1, 0], [len(bank.items), len(queries.items)])
+    folds = folds if spared is None else fold_numbers(labels, clusters, FOLDS, 0, spared)
+    rows = np.flatnonzero(folds >= 0).tolist()
+
+    def classify() -> dict[str, Tensor]:
+        by_knn, by_probe = torch.full((2, len(labels)), -1)  # a network that has diverged gets none right
+        for fold in np.unique(folds[rows]) if x.norm(dim=1).isfinite().all() else []:
+            tested, others = folds == fold, folds != fold
+            head, _ = logistic_regression(x[others], labels[others], sample.n_classes, clusters=clusters[others])
+            by_knn[tested] = knn_scores(x[tested], x[others], labels[others], sample.n_classes).argmax(dim=1).cpu()
+            by_probe[tested] = head(x[tested]).argmax(dim=1).cpu()
+        return {"kNN": (by_knn == labels)[rows], "linear probe": (by_probe == labels)[rows]}
+
+    return Answers(labels[rows], clusters[rows], distributed.on_rank_zero(classify))
