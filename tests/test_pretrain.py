@@ -334,7 +334,7 @@ def test_an_image_is_known_in_every_form_and_a_class_by_its_name(images, tmp_pat
     data = {"train": Subset(folder(images / "train", to_tensor), range(48)), "test": folder(without_blue, to_tensor)}
     assert twoview.evaluate(model, data, **KNN)["per_class"] == {"green": 100, "red": 100}
     assert "warning" not in capsys.readouterr().err
-    twoview.evaluate(model, [(x * 0.9, label) for x, label in floats], **KNN)
+    twoview.evaluate(model, [(x * 0.9, label) for x, label in floats[::-1]], **KNN)  # nor in their old places
     np.testing.assert_array_equal(model.embed(augmented), model.embed(augmented))
     assert re.search("knows none.*augments", capsys.readouterr().err, re.DOTALL)
     for wrong in floats[0][0] * 255, (floats[0][0] * 255).byte(), Image.new("RGB", (32, 32)):

@@ -28,7 +28,14 @@ class Change:
     high: float
 
     @classmethod
-    def of(cls, right_before: Tensor, right_after: Tensor, labels: Tensor, groups: np.ndarray | None) -> Self:
+    def of(
+        cls,
+        right_before: Tensor,
+        right_after: Tensor,
+        labels: Tensor,
+        groups: np.ndarray | None,
+        by_folds: bool = False,
+    ) -> Self:
         """A group counts as one, and only those that one model gets right and the other wrong tell. A half is added
         to each of the four outcomes (Agresti and Min, 2005), which keeps the interval honest when there are few."""
         weights = class_weights(labels)
@@ -36,6 +43,7 @@ class Change:
         count = effective_count(weights, groups)
         gains, n = count * group_sums(after - before, groups), count + 2
         std = math.sqrt(max(1, np.square(gains).sum() + 1 - gains.sum() ** 2 / n)) / n
+        std *= math.sqrt(2) if by_folds else 1  # two items then train each other's classifier, and tend to err together
         centre, margin = gains.sum() / n, (1.959964 + 2.5 / count) * std  # Student's t, to the first order
         low, high = max(-1, centre - margin), min(1, centre + margin)
         return cls(*(100 * float(x) for x in (before.sum(), after.sum(), low, high)))
@@ -62,6 +70,7 @@ class Answers:
     labels: Tensor  # of the tested items
     clusters: np.ndarray
     right: dict[str, Tensor]  # for each measure, which of those it gets right
+    by_folds: bool
 
     @property
     def guess(self) -> float:
@@ -71,7 +80,8 @@ class Answers:
         return {name: 100 * float(x.double().numpy() @ class_weights(self.labels)) for name, x in self.right.items()}
 
     def changes_to(self, other: "Answers") -> dict[str, Change]:
-        return {name: Change.of(x, other.right[name], self.labels, self.clusters) for name, x in self.right.items()}
+        test = self.labels, self.clusters, self.by_folds
+        return {name: Change.of(right, other.right[name], *test) for name, right in self.right.items()}
 
 
 def answers_of(backbone: nn.Module, sample: KnnCheck, workers: int, spared: np.ndarray | None) -> Answers:
@@ -92,4 +102,4 @@ def answers_of(backbone: nn.Module, sample: KnnCheck, workers: int, spared: np.n
             by_probe[tested] = head(x[tested]).argmax(dim=1).cpu()
         return {"kNN": (by_knn == labels)[rows], "linear probe": (by_probe == labels)[rows]}
 
-    return Answers(labels[rows], clusters[rows], distributed.on_rank_zero(classify))
+    return Answers(labels[rows], clusters[rows], distributed.on_rank_zero(classify), spared is not None)

@@ -119,9 +119,10 @@ def weigh(
     for original in starts[1:]:
         size = compare(original, starts[0], "What the image size changed")
         facts["image_size"] = {name: asdict(change) for name, change in size.items()}
-        if decide(compare(best, original).values()) == "better" or not teacher:  # a student is for speed
-            best = ahead(best, original)
-        if decide(size.values()) == "worse" and end.config.eval_size < original.config.eval_size:
+        is_ahead = ahead(best, original) is original
+        if is_ahead and (not teacher or decide(compare(best, original).values()) == "better"):  # a student is for speed
+            best = original
+        if is_ahead and decide(size.values()) == "worse" and end.config.eval_size < original.config.eval_size:
             facts["try_image_size"] = side = min(2 * end.config.eval_size, original.config.eval_size)
             advice.append(f"These images lose much at {end.config.eval_size} px: try {flag('image_size', side)}")
 
