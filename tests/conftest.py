@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import torch
@@ -83,3 +84,10 @@ def loaded(monkeypatch):
     for user in reading, task:
         monkeypatch.setattr(user, "split", recording)
     return made
+
+
+@pytest.fixture(autouse=True)
+def own_log_handlers(monkeypatch):
+    """A test that imports a copy of the package adds a handler, which would double every later test's messages."""
+    logger = logging.getLogger("twoview")
+    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
