@@ -129,7 +129,8 @@ class Config:
     freeze_statistics: bool = _backbone(False, bool, "keep the backbone's batch-norm statistics as they are")
     backbone_lr_scale: float = _backbone(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
 
-    head_layers: int = _heads(2, _FEW, "the number of linear layers in the projection head and BYOL's predictor")
+    head_layers: int = _heads(
+        2, Range(int, 0, 64), "linear layers in the head and BYOL's predictor; with 0 the loss sees the first features")
     hidden_dim: int = _heads(512, _COUNT, "the hidden width of the projection head and BYOL's predictor")
     embedding_dim: int = _heads(128, _COUNT, "the size of the embedding that the loss sees")
     head_norm: bool = _projector(True, bool, "batch norm after the heads' hidden layers")

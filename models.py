@@ -612,6 +612,8 @@ class CPC(Method, name="cpc"):
 
 def build_encoder(config: Config, backbone: Any, activation: type[nn.Module] = nn.ReLU) -> Encoder:
     """The backbone, followed by the projection head that the settings describe."""
+    if not config.head_layers:
+        return Encoder(backbone, networks.FirstFeatures(backbone.width, config.embedding_dim))
     head = mlp(
         [backbone.width, *config.head_widths],
         norm=config.head_norm,

@@ -44,7 +44,11 @@ class ImageBackbone(HasTokens, nn.Sequential):
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
+    return _stage(nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), pool)
+
+
+def _stage(conv: nn.Conv2d, pool: bool = False) -> nn.Sequential:
+    outputs = conv.out_channels
     return nn.Sequential(conv, *([nn.MaxPool2d(2)] if pool else []), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
@@ -71,7 +75,7 @@ def _fast() -> ImageBackbone:
     """Three convolutions that learn, after a fixed one that whitens the image."""
     return ImageBackbone(
         [32, 64, 128, 256],
-        layer1=_whitening(16),
+        layer1=_whitening(16, side=4, stride=2, padding=1),
         layer2=_conv(32, 64, stride=2),
         layer3=_conv(64, 128, pool=True),
         layer4=_conv(128, 256),
@@ -79,23 +83,77 @@ def _fast() -> ImageBackbone:
     )
 
 
-def _whitening(count: int) -> nn.Sequential:
-    """The `count` strongest components of each 4 x 4 patch, all at one size, and each with both signs for the ReLU.
+def _whitening(count: int, side: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
+    """The `count` strongest components of each patch, all at one size, and each with both signs for the ReLU.
 
     In photos, a patch's principal components are close to the cosine waves of JPEG's transform, in brightness and two
     opponent colours. So the filters need no data and no gradient, and batch norm evens out their sizes.
     """
-    waves = torch.cos(torch.pi * torch.arange(4)[:, None] * (torch.arange(4) + 0.5) / 4)  # (frequency, position)
+    waves = torch.cos(
+        torch.pi * torch.arange(side)[:, None] * (torch.arange(side) + 0.5) / side
+    )  # (frequency, position)
     colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])
     waves, colours = F.normalize(waves, dim=1), F.normalize(colours, dim=1)
     # Power falls with the square of the frequency, and colour has less of it than brightness.
-    weakness = {(c, u, v): (1, 6, 12)[c] * (1 + u**2 + v**2) for c, u, v in product(range(3), range(4), range(4))}
+    weakness = {(c, u, v): (1, 6, 12)[c] * (1 + u**2 + v**2) for c, u, v in product(range(3), *[range(side)] * 2)}
     strongest = sorted(weakness, key=weakness.__getitem__)[:count]
     filters = torch.stack([colours[c, :, None, None] * waves[u].outer(waves[v]) for c, u, v in strongest])
 
-    conv = nn.Conv2d(3, 2 * count, 4, stride=2, padding=1, bias=False).requires_grad_(False)
+    conv = nn.Conv2d(3, 2 * count, side, stride, padding, bias=False).requires_grad_(False)
     conv.weight.copy_(torch.cat([filters, -filters]))
     return nn.Sequential(conv, nn.BatchNorm2d(2 * count, affine=False), nn.ReLU(inplace=True))
+
+
+def _speedrun() -> ImageBackbone:
+    """Tiny kernels and no padding: each place of the last map sees 12 x 12 px, and knows nothing of where they lie.
+
+    So it can learn from small views, which are cheap, and then slide over a whole image.
+    """
+    return ImageBackbone(
+        [16, 64, 192, 4 * (64 + 448)],
+        layer1=_whitening(8, side=2),
+        layer2=_stage(nn.Conv2d(16, 64, 2, bias=False), pool=True),
+        layer3=_stage(nn.Conv2d(64, 192, 2, bias=False), pool=True),
+        layer4=nn.Sequential(_stage(_MatmulConv(192, 512, 2)), _stage(_MatmulConv(512, 448, 1))),
+        pool=_Regions(448, 64),
+    )
+
+
+class _MatmulConv(nn.Conv2d):
+    """A convolution with no padding, as one matrix product. On a map of a few places, a CPU trains it twice as fast."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__(inputs, outputs, kernel, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, k = x.permute(0, 2, 3, 1), self.kernel_size[0]
+        h, w = x.shape[1] - k + 1, x.shape[2] - k + 1
+        if h < 1 or w < 1:
+            raise UserError("the speedrun network needs images and views of at least 12 px")
+        patches = torch.cat([x[:, i : i + h, j : j + w] for i in range(k) for j in range(k)], dim=3)
+        return F.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1)).permute(0, 3, 1, 2)
+
+
+class _Regions(nn.Module):
+    """(N, C, H, W) -> (N, 4 (D + C)): a map's means over its centre, top, bottom and sides, after an embedding of each.
+
+    A mirrored photo has the same class, so these four tell more than four quadrants do. With `head_layers=0`, the loss
+    trains the centre's embedding. The means are made small, so that the embeddings decide a cosine, and with it kNN.
+    A linear probe gives each feature its own scale, and so uses them all.
+    """
+
+    def __init__(self, channels: int, dim: int) -> None:
+        super().__init__()
+        self.embed, self.norm = nn.Linear(channels, dim, bias=False), nn.BatchNorm1d(dim, affine=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        down, across = ((2 * torch.arange(n, device=maps.device) + 1) / n - 1 for n in maps.shape[2:])  # from -1 to 1
+        y, x = torch.meshgrid(down, across.abs(), indexing="ij")
+        squared_distances = torch.stack([y**2 + x**2, (y + 1) ** 2, (y - 1) ** 2, y**2 + (x - 1) ** 2])
+        weights = (-4 * squared_distances).flatten(1).softmax(dim=1).to(maps.dtype)  # (4, H W)
+        means = weights @ maps.permute(0, 2, 3, 1).flatten(1, 2)  # (N, 4, C)
+        embeddings = self.norm(self.embed(means).mT).mT  # (N, 4, D)
+        return torch.cat([embeddings.flatten(1), 0.1 * means.flatten(1)], dim=1)
 
 
 def _dcgan() -> ImageBackbone:
@@ -197,7 +255,8 @@ VITS = {
     "vit-small": dict(width=384, depth=12, heads=6, patch_size=16),
 }
 RESNETS = ("resnet18", "resnet34", "resnet50")
-IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = {"quick": _quick, "fast": _fast, "dcgan": _dcgan}  # the others
+# The others.
+IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = dict(quick=_quick, fast=_fast, speedrun=_speedrun, dcgan=_dcgan)
 
 
 class AudioBackbone(nn.Module):
@@ -339,6 +398,21 @@ class _Scale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight
+
+
+class FirstFeatures(nn.Module):
+    """A head with no layers, as in DirectCLR (Jing et al., 2022): the loss sees the first `count` features."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        if count > width:
+            raise UserError(
+                f"a head with no layers cannot give {count} of {width} features: lower the embedding's size"
+            )
+        self.count = count
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features[:, : self.count]
 
 
 class Encoder(nn.Module):

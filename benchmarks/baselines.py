@@ -95,7 +95,7 @@ def bare(c: Config, device: torch.device, precision: str, compiled: bool = False
     """The same backbone, head and optimiser on a fixed batch, with no views and a trivial loss."""
     model, optimizer, scaler = train.build(c, device, precision, compiled)
     _set_learning_rate(optimizer, 1e-6)
-    x = torch.randn(2 * c.batch_size, 3, c.image_size, c.image_size).to(device, memory_format=torch.channels_last)
+    x = torch.randn(c.views * c.batch_size, 3, c.image_size, c.image_size).to(device, memory_format=torch.channels_last)
     weights = torch.randn(len(x), c.embedding_dim, device=device)
     while True:
         with hardware.autocast(device, precision):

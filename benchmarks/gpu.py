@@ -37,8 +37,9 @@ from twoview.weights.checkpoint import save_backbone
 
 _SPEED = ("tests", "peers", "compiled", "methods", "memory")
 # Beside `cifar`'s methods: of each other recipe, the method whose log costs the most, as its embedding is the widest.
-_OTHER_RECIPES = [("quick", "barlow"), ("fast", "simclr"), ("adapt", "simclr"), ("adapt", "distill")]
-_OTHER_RECIPES += [("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow"), ("librispeech", "cpc")]
+_OTHER_RECIPES = [("quick", "barlow"), ("fast", "simclr"), ("speedrun", "simclr"), ("adapt", "simclr")]
+_OTHER_RECIPES += [("adapt", "distill"), ("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow")]
+_OTHER_RECIPES += [("librispeech", "cpc")]
 # For the most accuracy in a few minutes: `quick`'s optimiser and small views, with a ResNet-18 and four views. Untuned.
 _SPRINT: dict[str, Any] = dict(recipe="quick", arch="resnet18", batch_size=512, views=4, hidden_dim=2048)
 _SPRINT |= dict(lr=1e-2, warmup_epochs=2, temperature=0.2)

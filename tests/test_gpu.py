@@ -37,7 +37,7 @@ from helpers import (
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-OUR_RECIPES = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "adapt")]
+OUR_RECIPES = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "speedrun", "adapt")]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -50,6 +50,7 @@ JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", 
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
 JOBS |= {"distill": ("distill", SGD), "micro-distill": ("distill", [*SGD, "--micro-batch-size", 4])}
 JOBS |= {"dense": ("dense", SGD), "dino-vit": ("dino", [*SGD, "--arch", "vit-quick"])}
+JOBS |= {"speedrun": ("simclr", [*SGD, "--recipe", "speedrun"])}
 JOBS |= {"streamed-dense": ("dense", [*SGD, "--arch", "vit-quick", "--micro-batch-size", 4, "--turn-prob", 1])}
 # Each launch is a number of processes and its jobs. Four are slow, so they take one job for each way of sharding.
 FIRST = [method for method in METHODS if method not in RELATIVES]

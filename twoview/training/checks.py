@@ -52,6 +52,8 @@ def check_combination(c: Config, given: dict[str, Any]) -> None:
         raise UserError(f"{c.method} cannot use {flag('arch', c.arch)}: choose from {', '.join(archs)}")
     if c.arch in VITS and c.is_a("dim"):
         raise UserError(f"dim needs a convolutional backbone, and not {c.arch}: leave {flag('arch')} out")
+    if not c.head_layers and (c.is_a("dim") or c.is_a("byol")):
+        raise UserError(f"{c.method} needs a head with layers: use {flag('head_layers', 1)} or more")
     if c.blur_kernel and (c.blur_kernel % 2 == 0 or c.blur_kernel > c.image_size):
         raise UserError(f"{flag('blur_kernel', c.blur_kernel)} must be odd, and at most {flag('image_size')}")
     if c.small_stem and not c.arch.startswith("resnet"):

@@ -1,0 +1,86 @@
+"""The `speedrun` recipe: its network's parts, its head with no layers, and whole runs."""
+
+import math
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import config
+import losses
+import models
+import networks
+import twoview
+from networks import build_backbone
+
+from helpers import assert_identical, refusal, run, stop_at
+
+SPEEDRUN = ["--recipe", "speedrun"]
+
+
+@pytest.mark.parametrize("kernel", [1, 2, 3])
+def test_the_matrix_product_is_torchs_convolution(kernel):
+    conv, x = networks._MatmulConv(5, 7, kernel).double(), torch.randn(2, 5, 3, 4, dtype=torch.float64)
+    inputs, outputs = (x.requires_grad_(), conv.weight), (conv(x), F.conv2d(x, conv.weight))
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
+
+
+def test_the_regions_are_gaussian_means_that_a_mirror_does_not_change():
+    pool, maps = networks._Regions(channels=3, dim=2), torch.rand(6, 3, 5, 4)
+    centres = {"centre": [(0, 0)], "top": [(-1, None)], "bottom": [(1, None)], "sides": [(0, -1), (0, 1)]}
+    means = []
+    for points in centres.values():
+        weights = torch.zeros(5, 4)
+        for (i, y), (j, x) in product(enumerate([-0.8, -0.4, 0, 0.4, 0.8]), enumerate([-0.75, -0.25, 0.25, 0.75])):
+            distance = min(math.dist((y, x), (row, x if column is None else column)) for row, column in points)
+            weights[i, j] = math.exp(-4 * distance**2)
+        means.append((maps * weights).sum(dim=(2, 3)) / weights.sum())
+    embeddings = F.batch_norm(pool.embed(torch.cat(means)), None, None, training=True).chunk(4)
+    torch.testing.assert_close(pool(maps), torch.cat([*embeddings, *(0.1 * each for each in means)], dim=1))
+    torch.testing.assert_close(pool(maps.flip(3)), pool(maps))
+
+
+def test_the_network_has_2048_features_and_each_place_sees_12_px():
+    backbone, images = build_backbone("speedrun").eval(), torch.randn(1, 3, 32, 32, requires_grad=True)
+    features, grid = backbone.tokens(images)
+    assert features.shape == (1, 2048) and backbone.width == 2048 and grid.shape[1:3] == (6, 6)
+    grid[0, 2, 3].sum().backward()
+    rows, columns = images.grad[0].abs().sum(dim=0).nonzero().T
+    assert (rows.min(), rows.max(), columns.min(), columns.max()) == (8, 19, 12, 23)
+    assert backbone(images[:, :, :12, :12]).isfinite().all()
+    assert "at least 12 px" in refusal(backbone, images[:, :, :11])
+
+
+def test_with_no_layers_in_the_head_the_loss_sees_the_first_features():
+    model = models.build_method(config.resolve("simclr", head_layers=0, embedding_dim=5, temperature=0.3))
+    views = torch.randn(2, 4, 3, 16, 16)
+    first, second = model.encoder.backbone(views.flatten(0, 1))[:, :5].chunk(2)
+    torch.testing.assert_close(model(list(views)), losses.nt_xent(first, second, 0.3))
+    assert not any(isinstance(layer, nn.Linear) for layer in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("method", "words", "said"),
+    [
+        ("simclr", ["--head-layers", 0, "--embedding-dim", 257], "257 of 256 features"),
+        ("byol", ["--head-layers", 0], "--head-layers 1"),
+        ("dim", ["--head-layers", 0], "--head-layers 1"),
+        ("simclr", [*SPEEDRUN, "--image-size", 8], "at least 12 px"),
+    ],
+)
+def test_what_cannot_work_is_refused(method, words, said, images, tmp_path):
+    assert said in refusal(run, method, images, tmp_path, *words)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(images, tmp_path, evaluate):
+    whole = run("simclr", images, tmp_path / "whole", *SPEEDRUN)
+    with stop_at(1), pytest.raises(SystemExit):
+        run("simclr", images, tmp_path / "stopped", *SPEEDRUN)
+    assert_identical(run("simclr", images, tmp_path / "stopped", *SPEEDRUN, "--resume")["model"], whole["model"])
+    assert twoview.load(tmp_path / "whole").embed(images).shape[1] == 2048
+    for words in ["--mode", "linear"], ["--mode", "knn", "--features", "projection"]:
+        assert evaluate(tmp_path / "whole", *words)["top1"] > 50  # of three colours
