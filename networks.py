@@ -48,8 +48,8 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: boo
 
 
 def _stage(conv: nn.Conv2d, pool: bool = False) -> nn.Sequential:
-    outputs = conv.out_channels
-    return nn.Sequential(conv, *([nn.MaxPool2d(2)] if pool else []), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True))
 
 
 class _MeanPool(nn.Module):
@@ -89,13 +89,13 @@ def _whitening(count: int, side: int, stride: int = 1, padding: int = 0) -> nn.S
     In photos, a patch's principal components are close to the cosine waves of JPEG's transform, in brightness and two
     opponent colours. So the filters need no data and no gradient, and batch norm evens out their sizes.
     """
-    waves = torch.cos(
-        torch.pi * torch.arange(side)[:, None] * (torch.arange(side) + 0.5) / side
-    )  # (frequency, position)
+    counts = torch.arange(side)
+    waves = torch.cos(torch.pi * counts[:, None] * (counts + 0.5) / side)  # (frequency, position)
     colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])
     waves, colours = F.normalize(waves, dim=1), F.normalize(colours, dim=1)
     # Power falls with the square of the frequency, and colour has less of it than brightness.
-    weakness = {(c, u, v): (1, 6, 12)[c] * (1 + u**2 + v**2) for c, u, v in product(range(3), *[range(side)] * 2)}
+    components = product(range(3), range(side), range(side))
+    weakness = {(c, u, v): (1, 6, 12)[c] * (1 + u**2 + v**2) for c, u, v in components}
     strongest = sorted(weakness, key=weakness.__getitem__)[:count]
     filters = torch.stack([colours[c, :, None, None] * waves[u].outer(waves[v]) for c, u, v in strongest])
 
@@ -120,7 +120,7 @@ def _speedrun() -> ImageBackbone:
 
 
 class _MatmulConv(nn.Conv2d):
-    """A convolution with no padding, as one matrix product. On a map of a few places, a CPU trains it twice as fast."""
+    """A convolution with no padding, as one matrix product. On a map of a few places, that trains faster on a CPU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__(inputs, outputs, kernel, bias=False)
@@ -255,7 +255,7 @@ VITS = {
     "vit-small": dict(width=384, depth=12, heads=6, patch_size=16),
 }
 RESNETS = ("resnet18", "resnet34", "resnet50")
-# The others.
+# Those that are neither ViTs nor ResNets.
 IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = dict(quick=_quick, fast=_fast, speedrun=_speedrun, dcgan=_dcgan)
 
 
@@ -406,9 +406,7 @@ class FirstFeatures(nn.Module):
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         if count > width:
-            raise UserError(
-                f"a head with no layers cannot give {count} of {width} features: lower the embedding's size"
-            )
+            raise UserError(f"a head with no layers cannot give {count} of {width} features: use a smaller embedding")
         self.count = count
 
     def forward(self, features: Tensor) -> Tensor:
