@@ -21,7 +21,7 @@ from augment import to_device
 from benchmarks.common import CORES, CPU, rate
 from config import Config, Schedule
 from models import Distill, Method
-from networks import build_backbone
+from networks import FirstFeatures, build_backbone
 from twoview import compiling, hardware
 from twoview.data.items import Items
 from twoview.data.loader import TrainingBatches
@@ -60,8 +60,9 @@ def ours(
     total: int = ENDLESS,
     compiled: bool = False,
     clock: Iterator[float] | None = None,
+    backbone: nn.Module | None = None,
 ) -> Training:
-    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    model, optimizer, scaler = train.build(c, device, precision, compiled, backbone)
     if c.init:
         load_initial_weights(model, open_checkpoint(c.init, c.arch), c)
     schedule, steps = _steps(c, split, total, clock)
@@ -137,31 +138,38 @@ def lightly(
     Usual: 32 px, float32 and its CIFAR-10 benchmark's settings. Tuned: our crops, optimiser, temperature, precision
     and memory layout.
     """
-    c = c if tuned else replace(_usual(c), image_size=32)
+    c = c if tuned else replace(usual(c), image_size=32)
     torch.manual_seed(c.seed)
     views, lrs = _lightly_views(c, split, device, workers), _learning_rates(c, split, total, clock)
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, tuned, lrs, precision=precision)
 
 
 def kornia(
-    c: Config, split: Items, device: torch.device, total: int = ENDLESS, compiled: bool = False, precision: str = "auto"
+    c: Config,
+    split: Items,
+    device: torch.device,
+    total: int = ENDLESS,
+    compiled: bool = False,
+    precision: str = "auto",
+    clock: Iterator[float] | None = None,
 ) -> Training:
     """Tuned lightly, with kornia's views of whole batches in place of lightly's transform."""
     torch.manual_seed(c.seed)
-    views, lrs = kornia_views(c, split, device), _learning_rates(c, split, total)
+    views, lrs = kornia_views(c, split, device), _learning_rates(c, split, total, clock)
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, lrs, compiled, precision)
 
 
 def usual_lightly_from(backbone: nn.Module, c: Config, split: Items, clock: Iterator[float]) -> Training:
     """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
-    c = _usual(c)
+    c = usual(c)
     torch.manual_seed(c.seed)
     views = _lightly_views(c, split, CPU, workers=0)
     return _lightly(backbone.train(), c, views, CPU, True, _learning_rates(c, split, ENDLESS, clock))
 
 
-def _usual(c: Config) -> Config:
-    c = replace(c, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0)
+def usual(c: Config) -> Config:
+    """With the crops, temperature and optimiser of lightly's CIFAR-10 benchmark."""
+    c = replace(c, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0, lr_decay="cosine")
     return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
 
 
@@ -200,7 +208,10 @@ def _lightly(
 ) -> Training:
     precision = hardware.pick_precision(precision, device) if fast else "fp32"
     layout = torch.channels_last if fast else torch.contiguous_format
-    head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
+    if c.head_layers:
+        head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
+    else:
+        head = FirstFeatures(backbone.width, c.embedding_dim)
     model: Any = nn.Sequential(backbone, head)
     model.to(device, memory_format=layout)
     if compiled:

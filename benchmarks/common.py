@@ -8,11 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from config import Config
@@ -45,6 +46,13 @@ def load(data: str | Items, workers: int = 0) -> Splits:
     splits = split(items, History(), Config.holdout)
     pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), Config())
     return splits.map(lambda part: survey.ready(part, pixel_range))
+
+
+def held_out(dataset: Splits) -> Splits:
+    """To choose settings by: four fifths of the training split in a random order, and the rest as the test split."""
+    rows = np.random.default_rng(0).permutation(len(dataset.train))
+    trained, tested = np.split(rows, [len(rows) - len(rows) // 5])
+    return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
 
 
 def open_backbone(source: object, image_size: int | None = None) -> tuple[Any, Config]:

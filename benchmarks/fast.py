@@ -7,14 +7,11 @@ To choose settings, add `--held-out`, which trains on four fifths of the trainin
 """
 
 import argparse
-from dataclasses import replace
 from statistics import median
-
-import numpy as np
 
 import config
 from benchmarks import baselines
-from benchmarks.common import CPU, Results, load, parser, seconds, summary
+from benchmarks.common import CPU, Results, held_out, load, parser, seconds, summary
 from twoview import hardware
 from twoview.data.splitting import Splits
 from twoview.evaluation.knn import KnnCheck
@@ -41,12 +38,6 @@ def _race(dataset: Splits, lengths: dict[str, int], seed: int) -> dict[str, dict
         top1 = knn.accuracies(training.backbone, 0, "fp32")["knn_top1"]
         outcome[name] = {"seconds": round(elapsed[name], 2), "kNN": top1}
     return outcome
-
-
-def _held_out(dataset: Splits) -> Splits:
-    rows = np.random.default_rng(0).permutation(len(dataset.train))
-    tested, trained = np.split(rows, [len(rows) // 5])
-    return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
 
 
 def compare(dataset: Splits, args: argparse.Namespace, results: Results) -> None:
@@ -77,4 +68,4 @@ if __name__ == "__main__":
     flags.add_argument("--held-out", action="store_true")
     args = flags.parse_args()
     dataset = load(args.data)
-    compare(_held_out(dataset) if args.held_out else dataset, args, Results(args.out, "fast"))
+    compare(held_out(dataset) if args.held_out else dataset, args, Results(args.out, "fast"))

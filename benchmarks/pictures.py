@@ -1,7 +1,8 @@
-"""The pictures of `benchmarks.findings`, from the runs' logs. A list of folders is one experiment's seeds."""
+"""The pictures of `benchmarks.findings` and `benchmarks.speedrun`. A list of folders is one experiment's seeds."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from twoview.evaluation import records
 from twoview.files import read_lines
 
-_TITLES = {"positive_wins": "pretext accuracy"}
+_TITLES = {"positive_wins": "pretext accuracy", "linear": "linear probe, %", "knn": "kNN, %"}
 
 
 def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
@@ -45,4 +46,22 @@ def curves(variants: dict[str, list[Path]], metrics: Sequence[str], path: Path) 
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
         axes.set(xlabel="step", title=_TITLES.get(metric, metric))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def race(results: dict[str, Any], path: Path) -> None:
+    """Accuracy against minutes. Results whose names are the same up to a comma are joined by a line."""
+    lines: dict[str, list[dict[str, float]]] = {}
+    for name, result in results.items():
+        if isinstance(result, dict) and "minutes" in result:
+            lines.setdefault(name.split(",")[0], []).append(result)
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, mode in zip(figure.subplots(1, 2, sharey=True), ("linear", "knn"), strict=True):
+        for name, runs in lines.items():
+            minutes, accuracies = zip(*sorted((run["minutes"], run[mode]) for run in runs), strict=True)
+            axes.plot(minutes, accuracies, "o-" if len(runs) > 1 else "X", label=name)
+        axes.set(xscale="log", xlabel="minutes of two cores", title=_TITLES[mode])
+        axes.set_xticks([1, 3, 10, 30], ["1", "3", "10", "30"])
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=90)

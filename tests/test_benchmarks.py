@@ -11,7 +11,7 @@ import torch
 import config
 import networks
 import train
-from benchmarks import few_labels, splits
+from benchmarks import common, few_labels, splits
 from benchmarks.common import Finished, Results
 from recipes import RECIPES
 
@@ -97,13 +97,33 @@ def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
     assert results["against quick, 10 epochs"]["fraction of its time"]["median"] == pytest.approx(fraction, abs=0.01)
 
 
-def test_the_race_holds_out_training_images_alone(peers, images):
-    from benchmarks import fast
-
+def test_the_race_holds_out_training_images_alone(images):
     whole = load(images)
-    held_out = fast._held_out(whole)
+    held_out = common.held_out(whole)
     everything, trained, tested = (set(names(items)) for items in (whole.train, held_out.train, held_out.test))
     assert len(tested) == 9 and not trained & tested and trained | tested == everything
+
+
+def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, tmp_path, monkeypatch, evaluate):
+    from benchmarks import speedrun
+
+    def in_this_process(words):
+        train.main([*words[2:], "--batch-size", "8", "--max-steps", "2"])
+        return Finished("", seconds=90, peak_mb=0)
+
+    monkeypatch.setattr(speedrun, "run", in_this_process)
+    monkeypatch.setattr(speedrun, "top1", lambda *words: round(evaluate(*words)["top1"], 2))
+    monkeypatch.setattr(speedrun, "clock", lambda _: iter([0.0, 0.5]))
+    monkeypatch.setattr(speedrun, "_settings", lambda *a, f=speedrun._settings, **k: f(*a, **k | {"batch_size": 8}))
+    for name, value in {"_SEEDS": [0], "_SHORTER": {"speedrun": [18]}, "_TURNS": 1}.items():
+        monkeypatch.setattr(speedrun, name, value)
+    parts = ["record", "step", "shorter", "lightly", "choices", "trials"]
+    speedrun.main(["--data", str(images), "--out", str(tmp_path), "--parts", *parts])
+    results = saved(tmp_path)
+    assert results["speedrun, seed 0"] == results["speedrun, 18 epochs"]  # by linear_eval.py, and by the benchmark
+    assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)
+    speedrun.main(["--plot", str(tmp_path), "--out", str(tmp_path / "plot")])
+    assert (tmp_path / "plot" / "speedrun.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):

@@ -34,8 +34,9 @@ class _Standardized:
         self.std = std.maximum(1e-6 * self.mean.abs())  # nor the rounding error of its mean, if all are constant
 
     def chunks(self, mask: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some of the rows in the mask at a time, and their features."""
-        for rows in torch.from_numpy(np.flatnonzero(mask)).split(2**16 if self.vectors.is_cuda else 2**13):
+        """Some of the rows in the mask at a time, and their features. On a CPU, few enough to stay in its cache."""
+        size = 2**16 if self.vectors.is_cuda else max(1, 2**21 // max(256, self.vectors.shape[1]))
+        for rows in torch.from_numpy(np.flatnonzero(mask)).split(size):
             yield rows, self.vectors[rows].sub_(self.mean).div_(self.std)
 
     @torch.no_grad()
