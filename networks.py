@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise, product, takewhile
 from typing import Any, Self
 
@@ -44,12 +44,12 @@ class ImageBackbone(HasTokens, nn.Sequential):
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
-    return _stage(nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), pool)
+    return _stage(nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), pool, partial(nn.ReLU, inplace=True))
 
 
-def _stage(conv: nn.Conv2d, pool: bool = False) -> nn.Sequential:
+def _stage(conv: nn.Conv2d, pool: bool = False, activation: Callable[[], nn.Module] = nn.GELU) -> nn.Sequential:
     pooling = [nn.MaxPool2d(2)] if pool else []
-    return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True))
+    return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), activation())
 
 
 class _MeanPool(nn.Module):
@@ -104,18 +104,19 @@ def _whitening(count: int, side: int, stride: int = 1, padding: int = 0) -> nn.S
     return nn.Sequential(conv, nn.BatchNorm2d(2 * count, affine=False), nn.ReLU(inplace=True))
 
 
-def _speedrun() -> ImageBackbone:
+def _speedrun(scale: int = 1) -> ImageBackbone:
     """Tiny kernels and no padding: each place of the last map sees 12 x 12 px, and knows nothing of where they lie.
 
     So it can learn from small views, which are cheap, and then slide over a whole image.
     """
+    a, b, c, d = (scale * channels for channels in (48, 192, 512, 448))
     return ImageBackbone(
-        [16, 64, 192, 4 * (64 + 448)],
+        [16, a, b, 4 * (64 + d)],
         layer1=_whitening(8, side=2),
-        layer2=_stage(nn.Conv2d(16, 64, 2, bias=False), pool=True),
-        layer3=_stage(nn.Conv2d(64, 192, 2, bias=False), pool=True),
-        layer4=nn.Sequential(_stage(_MatmulConv(192, 512, 2)), _stage(_MatmulConv(512, 448, 1))),
-        pool=_Regions(448, 64),
+        layer2=_stage(nn.Conv2d(16, a, 2, bias=False), pool=True),
+        layer3=_stage(nn.Conv2d(a, b, 2, bias=False), pool=True),
+        layer4=nn.Sequential(_stage(_MatmulConv(b, c, 2)), _stage(_MatmulConv(c, d, 1))),
+        pool=_Regions(d, 64),
     )
 
 
@@ -135,10 +136,10 @@ class _MatmulConv(nn.Conv2d):
 
 
 class _Regions(nn.Module):
-    """(N, C, H, W) -> (N, 4 (D + C)): a map's means over its centre, top, bottom and sides, after an embedding of each.
+    """(N, C, H, W) -> (N, 4 (D + C)): a map's means over its whole, centre, top and bottom, after an embedding of each.
 
     A mirrored photo has the same class, so these four tell more than four quadrants do. With `head_layers=0`, the loss
-    trains the centre's embedding. The means are made small, so that the embeddings decide a cosine, and with it kNN.
+    trains the first embedding. The means are made small, so that the embeddings decide a cosine, and with it kNN.
     A linear probe gives each feature its own scale, and so uses them all.
     """
 
@@ -148,8 +149,8 @@ class _Regions(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         down, across = ((2 * torch.arange(n, device=maps.device) + 1) / n - 1 for n in maps.shape[2:])  # from -1 to 1
-        y, x = torch.meshgrid(down, across.abs(), indexing="ij")
-        squared_distances = torch.stack([y**2 + x**2, (y + 1) ** 2, (y - 1) ** 2, y**2 + (x - 1) ** 2])
+        y, x = torch.meshgrid(down, across, indexing="ij")
+        squared_distances = torch.stack([torch.zeros_like(y), y**2 + x**2, (y + 1) ** 2, (y - 1) ** 2])
         weights = (-4 * squared_distances).flatten(1).softmax(dim=1).to(maps.dtype)  # (4, H W)
         means = weights @ maps.permute(0, 2, 3, 1).flatten(1, 2)  # (N, 4, C)
         embeddings = self.norm(self.embed(means).mT).mT  # (N, 4, D)
@@ -256,7 +257,13 @@ VITS = {
 }
 RESNETS = ("resnet18", "resnet34", "resnet50")
 # Those that are neither ViTs nor ResNets.
-IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = dict(quick=_quick, fast=_fast, speedrun=_speedrun, dcgan=_dcgan)
+IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = {
+    "quick": _quick,
+    "fast": _fast,
+    "speedrun": _speedrun,
+    "speedrun-wide": partial(_speedrun, scale=4),
+    "dcgan": _dcgan,
+}
 
 
 class AudioBackbone(nn.Module):

@@ -40,9 +40,9 @@ _SPEED = ("tests", "peers", "compiled", "methods", "memory")
 _OTHER_RECIPES = [("quick", "barlow"), ("fast", "simclr"), ("speedrun", "simclr"), ("adapt", "simclr")]
 _OTHER_RECIPES += [("adapt", "distill"), ("stl10", "simclr"), ("photos", "barlow"), ("imagenet", "barlow")]
 _OTHER_RECIPES += [("librispeech", "cpc")]
-# For the most accuracy in a few minutes: `quick`'s optimiser and small views, with a ResNet-18 and four views. Untuned.
-_SPRINT: dict[str, Any] = dict(recipe="quick", arch="resnet18", batch_size=512, views=4, hidden_dim=2048)
-_SPRINT |= dict(lr=1e-2, warmup_epochs=2, temperature=0.2)
+# For the most accuracy in a few minutes: the speedrun, with four times the channels, larger views and twice the batch.
+_SPRINT: dict[str, Any] = dict(recipe="speedrun", arch="speedrun-wide", image_size=24, eval_size=32, batch_size=512)
+_SPRINT |= dict(lr=1e-2, warmup_epochs=2)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ _CHOICES: dict[str, tuple[dict[str, Any], Callable[[ImageBackbone], ImageBackbon
     "a projection head": (dict(head_layers=2, embedding_norm=True), None),
     "a learned first layer": ({}, _learned_first_layer),
     "views of 32 px": (dict(image_size=32, eval_size=32), None),
-    "two views": (dict(views=2, batch_size=256), None),
+    "two views": (dict(views=2), None),
     "AdamW": (dict(optimizer="adamw", lr=4e-3), None),
 }
 
@@ -90,7 +90,7 @@ def _for_lightly() -> dict[str, Config]:
         "a ResNet-18, with small views and our optimiser": resnet(image_size=16, batch_size=128, lr=5e-3),
         "fast's network and settings": _settings("fast", head_layers=2, batch_size=256),
         "speedrun's network, with its own settings": baselines.usual(_settings(head_layers=2, embedding_dim=128)),
-        "speedrun's network and settings": _settings(batch_size=256),
+        "speedrun's network and settings": _settings(),
     }
 
 
@@ -179,7 +179,7 @@ def main(argv: Sequence[str]) -> None:
         "--parts", nargs="+", choices=("record", "step", "shorter", "lightly", "choices", "trials"), default=()
     )
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
-    flags.add_argument("--trial-minutes", type=float, default=3, help="of each run of choices and trials")
+    flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")
     flags.add_argument("--plot", type=Path, nargs="+", default=[], metavar="DIR", help="earlier results to draw")
     args = flags.parse_args(argv)
     if not args.parts and not args.plot:

@@ -52,6 +52,14 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path, monkeypatch
     assert {name.split(",")[0] for name in results} > {*METHODS, "distill", "lightly with kornia", "tuned lightly"}
 
 
+def test_the_gpu_benchmarks_own_network_takes_a_step(peers, images):
+    from benchmarks import baselines, gpu
+
+    c = config.resolve(**gpu._SPRINT | {"batch_size": 4, "optimizer": "adamw"})
+    training = baselines.ours(c, load(images).train, common.CPU, "bf16", total=1)
+    assert next(training.steps)[0].isfinite() and training.backbone.width == 7424 and c.eval_resize == 32
+
+
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
 def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, images, tmp_path, precision, dtype):
     from benchmarks import versus_lightly

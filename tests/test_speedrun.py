@@ -30,12 +30,12 @@ def test_the_matrix_product_is_torchs_convolution(kernel):
 
 def test_the_regions_are_gaussian_means_that_a_mirror_does_not_change():
     pool, maps = networks._Regions(channels=3, dim=2), torch.rand(6, 3, 5, 4)
-    centres = {"centre": [(0, 0)], "top": [(-1, None)], "bottom": [(1, None)], "sides": [(0, -1), (0, 1)]}
-    means = []
-    for points in centres.values():
+    centres = {"centre": (0, 0), "top": (-1, None), "bottom": (1, None)}
+    means = [maps.mean(dim=(2, 3))]
+    for row, column in centres.values():
         weights = torch.zeros(5, 4)
         for (i, y), (j, x) in product(enumerate([-0.8, -0.4, 0, 0.4, 0.8]), enumerate([-0.75, -0.25, 0.25, 0.75])):
-            distance = min(math.dist((y, x), (row, x if column is None else column)) for row, column in points)
+            distance = math.dist((y, x), (row, x if column is None else column))
             weights[i, j] = math.exp(-4 * distance**2)
         means.append((maps * weights).sum(dim=(2, 3)) / weights.sum())
     embeddings = F.batch_norm(pool.embed(torch.cat(means)), None, None, training=True).chunk(4)
