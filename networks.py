@@ -44,7 +44,8 @@ class ImageBackbone(HasTokens, nn.Sequential):
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
-    return _stage(nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), pool, partial(nn.ReLU, inplace=True))
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
+    return _stage(conv, pool, activation=partial(nn.ReLU, inplace=True))
 
 
 def _stage(conv: nn.Conv2d, pool: bool = False, activation: Callable[[], nn.Module] = nn.GELU) -> nn.Sequential:
