@@ -117,9 +117,9 @@ class Finished:
     peak_mb: int  # the resident memory of its largest process
 
 
-def run(words: list[str]) -> Finished:
+def run(words: list[str], **environment: str) -> Finished:
     start = time.perf_counter()
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as job:
         assert job.stdout
         output = job.stdout.read()
         _, status, usage = os.wait4(job.pid, 0)

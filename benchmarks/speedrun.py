@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from benchmarks import baselines, pictures
 from benchmarks.baselines import Training
 from benchmarks.common import (
     CPU,
+    Finished,
     Results,
     clock,
     command,
@@ -53,7 +55,7 @@ def _settings(recipe: str = "speedrun", **changes: Any) -> Config:
     return config.resolve("simclr", recipe, **changes)
 
 
-def _fasts_layers(backbone: ImageBackbone) -> ImageBackbone:
+def _fasts_layers(_: ImageBackbone) -> ImageBackbone:
     fast = networks.build_backbone("fast")
     layers = dict(fast.named_children()) | {"pool": networks._Regions(fast.width, 64)}
     return ImageBackbone([4 * (64 + fast.width)], **layers)
@@ -112,11 +114,10 @@ class Benchmark:
     trial_minutes: float
     results: Results
 
-    def _train(self, out: Path, recipe: str, *words: object) -> dict[str, float]:
+    def _train(self, out: Path, recipe: str, *words: object, **environment: str) -> Finished:
         """The whole command, from its start to its checkpoint."""
         rules = ("--recipe", recipe, "--data", self.source, "--precision", "fp32", "--eval-every", 0)
-        done = run(command("train.py", *rules, *words, "--out", out))
-        return {"minutes": round(done.seconds / 60, 2), "peak MB": done.peak_mb}
+        return run(command("train.py", *rules, *words, "--out", out), **environment)
 
     def _scored(self, training: Training, c: Config, data: Splits) -> dict[str, float]:
         return {"steps": sum(1 for _ in training.steps)} | _accuracies(training.backbone, c, data)
@@ -124,7 +125,9 @@ class Benchmark:
     def record(self) -> None:
         for seed in _SEEDS:
             out = self.results.out / f"seed-{seed}"
-            cost = self._train(out, "speedrun", "--seed", seed)
+            with TemporaryDirectory() as empty:  # so that the time includes decoding the images
+                done = self._train(out, "speedrun", "--seed", seed, TWOVIEW_CACHE=empty)
+            cost = {"minutes": round(done.seconds / 60, 2), "peak MB": done.peak_mb}
             self.results[f"speedrun, seed {seed}"] = cost | {m: top1(out, "--mode", m) for m in ("linear", "knn")}
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
 
@@ -142,7 +145,7 @@ class Benchmark:
         for recipe, lengths in _SHORTER.items():
             for epochs in lengths:
                 out = self.results.out / f"{recipe}-{epochs}"
-                cost = self._train(out, recipe, "--epochs", epochs)
+                cost = {"minutes": round(self._train(out, recipe, "--epochs", epochs).seconds / 60, 2)}
                 self.results[f"{recipe}, {epochs} epochs"] = cost | _accuracies(*open_backbone(out), self.data)
 
     def lightly(self) -> None:
@@ -185,8 +188,10 @@ def main(argv: Sequence[str]) -> None:
     if not args.parts and not args.plot:
         flags.error("give --parts or --plot")
     results = Results(args.out, "speedrun")
-    for part in args.parts:
-        getattr(Benchmark(args.data, load(args.data), args.minutes, args.trial_minutes, results), part)()
+    if args.parts:
+        benchmark = Benchmark(args.data, load(args.data), args.minutes, args.trial_minutes, results)
+        for part in args.parts:
+            getattr(benchmark, part)()
     if args.plot:
         saved = [json.loads((folder / "results.json").read_text()) for folder in args.plot]
         pictures.race({name: result for each in saved for name, result in each.items()}, results.out / "speedrun.png")

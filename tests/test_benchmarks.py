@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from importlib.util import find_spec
 
@@ -115,7 +116,10 @@ def test_the_race_holds_out_training_images_alone(images):
 def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, tmp_path, monkeypatch, evaluate):
     from benchmarks import speedrun
 
-    def in_this_process(words):
+    caches = []
+
+    def in_this_process(words, **environment):
+        caches.append([os.listdir(folder) for folder in environment.values()])
         train.main([*words[2:], "--batch-size", "8", "--max-steps", "2"])
         return Finished("", seconds=90, peak_mb=0)
 
@@ -128,7 +132,9 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     parts = ["record", "step", "shorter", "lightly", "choices", "trials"]
     speedrun.main(["--data", str(images), "--out", str(tmp_path), "--parts", *parts])
     results = saved(tmp_path)
-    assert results["speedrun, seed 0"] == results["speedrun, 18 epochs"]  # by linear_eval.py, and by the benchmark
+    assert caches == [[[]], []]  # the record starts with an empty one
+    by_linear_eval, by_the_benchmark = results["speedrun, seed 0"], results["speedrun, 18 epochs"]
+    assert by_linear_eval == by_the_benchmark | {"peak MB": 0}
     assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)
     speedrun.main(["--plot", str(tmp_path), "--out", str(tmp_path / "plot")])
     assert (tmp_path / "plot" / "speedrun.png").read_bytes().startswith(b"\x89PNG")
