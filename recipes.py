@@ -81,8 +81,8 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
 
     # Ours: the most accuracy on CIFAR-10 in half an hour of two cores, chosen on held-out training data.
     ("speedrun", "simclr"): dict(
-        _QUICK, arch="speedrun", image_size=16, views=3, batch_size=256, epochs=25, lr=2e-2, lr_decay="linear",
-        warmup_epochs=0.48, gray_prob=0.3, temperature=0.07, head_layers=0, embedding_dim=64),
+        _QUICK, arch="speedrun", image_size=16, views=3, batch_size=256, epochs=22, lr=2e-2, lr_decay="linear",
+        warmup_epochs=0.42, gray_prob=0.3, temperature=0.07, head_layers=0, embedding_dim=64),
 
     # Ours, for continuing from pretrained weights. SimCLR's was chosen on held-out training data.
     ("adapt", "simclr"): dict(_ADAPT, temperature=0.5, embedding_norm=True),
