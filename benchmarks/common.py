@@ -116,6 +116,10 @@ class Finished:
     seconds: float
     peak_mb: int  # the resident memory of its largest process
 
+    @property
+    def minutes(self) -> float:
+        return round(self.seconds / 60, 2)
+
 
 def run(words: list[str], **environment: str) -> Finished:
     start = time.perf_counter()

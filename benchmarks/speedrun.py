@@ -127,7 +127,7 @@ class Benchmark:
             out = self.results.out / f"seed-{seed}"
             with TemporaryDirectory() as empty:  # so that the time includes decoding the images
                 done = self._train(out, "speedrun", "--seed", seed, TWOVIEW_CACHE=empty)
-            cost = {"minutes": round(done.seconds / 60, 2), "peak MB": done.peak_mb}
+            cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
             self.results[f"speedrun, seed {seed}"] = cost | {m: top1(out, "--mode", m) for m in ("linear", "knn")}
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
 
@@ -143,9 +143,11 @@ class Benchmark:
 
     def shorter(self) -> None:
         for recipe, lengths in _SHORTER.items():
+            with TemporaryDirectory() as scratch:  # fills the cache, so that no timed run decodes the images
+                self._train(Path(scratch), recipe, "--max-steps", 1)
             for epochs in lengths:
                 out = self.results.out / f"{recipe}-{epochs}"
-                cost = {"minutes": round(self._train(out, recipe, "--epochs", epochs).seconds / 60, 2)}
+                cost = {"minutes": self._train(out, recipe, "--epochs", epochs).minutes}
                 self.results[f"{recipe}, {epochs} epochs"] = cost | _accuracies(*open_backbone(out), self.data)
 
     def lightly(self) -> None:

@@ -132,7 +132,7 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     parts = ["record", "step", "shorter", "lightly", "choices", "trials"]
     speedrun.main(["--data", str(images), "--out", str(tmp_path), "--parts", *parts])
     results = saved(tmp_path)
-    assert caches == [[[]], []]  # the record starts with an empty one
+    assert caches == [[[]], [], []]  # the record starts with an empty one
     by_linear_eval, by_the_benchmark = results["speedrun, seed 0"], results["speedrun, 18 epochs"]
     assert by_linear_eval == by_the_benchmark | {"peak MB": 0}
     assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)
