@@ -22,11 +22,11 @@ from pathlib import Path
 import torch
 
 import compare
-import examples.ablations  # noqa: F401 (it adds its methods)
 import linear_eval
 import train
 from benchmarks import pictures
 from benchmarks.common import CORES, parser
+from examples.ablations import SWITCHED  # importing it adds its methods
 from twoview import cli
 from twoview.evaluation import records
 from twoview.files import read_lines, write_atomically
@@ -52,11 +52,19 @@ PAIRS = {(a, b): f"simclr {only(a, b)}" for a, b in combinations_with_replacemen
 CLAIMS: dict[str, list[str]] = {
     "augmentations": list(PAIRS.values()),
     "head": ["simclr", "simclr --head-layers 1", "simclr-no-head"],
-    "temperature": ["simclr --temperature 0.05", "simclr", "simclr --temperature 1", "simclr-no-l2 --temperature 10"],
+    "temperature": [
+        *("simclr --temperature 0.05", "simclr", "simclr --temperature 1", "simclr-no-l2 --temperature 10"),
+        # The head's last batch norm fixes the embeddings' length. Without it, only the loss's normalisation does.
+        *("simclr --no-embedding-norm", "simclr-no-l2 --no-embedding-norm --temperature 10"),
+    ],
     "length": ["simclr --batch-size 32", "simclr", "simclr --batch-size 1024", "simclr --epochs 1"],
-    "momentum": ["moco", "moco --momentum 0", "moco --queue-size 16"],
+    "momentum": [
+        *("moco", "moco --momentum 0", "moco --queue-size 16"),
+        *("moco --queue-size 8192", "moco --queue-size 8192 --momentum 0"),  # its oldest keys are 16 steps old
+    ],
     "shuffling": ["moco", "moco-no-shuffle"],
-    "predictor": ["byol", "byol-no-predictor", "byol --momentum 0 --no-rising-momentum"],
+    "predictor": ["byol", "byol-no-predictor", "byol --momentum 0 --no-rising-momentum", "byol --momentum 0.99"],
+    "switches": SWITCHED,
     "robustness": [
         method + change for method in ("simclr", "byol") for change in ("", " --batch-size 32", " " + only("crop"))
     ],
@@ -65,6 +73,7 @@ CLAIMS: dict[str, list[str]] = {
 CURVES = {
     "shuffling": ("positive_wins", "loss"),
     "predictor": ("embedding_std", "effective_rank"),
+    "switches": ("embedding_std", "effective_rank"),
     "stop-gradient": ("loss", "embedding_std", "effective_rank"),
 }
 EVALUATIONS = ("--mode linear", "--mode knn")

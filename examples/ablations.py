@@ -6,6 +6,7 @@ docs/findings.md has what each of them does to the features.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 import losses
 import train
 from config import PARENTS, Config
-from models import BYOL, MoCo, SimCLR, SimSiam, forward_together
+from models import BYOL, MoCo, SimCLR, SimSiam, average, forward_together, predictions
 from networks import Encoder
 from recipes import RECIPES
 from utils import gather
@@ -54,11 +55,44 @@ class NoShuffle(MoCo, name="moco-no-shuffle"):
         return self.key_encoder(x_k)
 
 
-class NoPredictor(BYOL, name="byol-no-predictor"):
-    """The online network's embedding itself must match the target's."""
+class Switched(BYOL):
+    """Section 5 of BYOL's paper: one loss, with switches for the predictor, the target network and the negatives.
+
+    With the first two it is BYOL, and with the negatives alone it is SimCLR.
+    """
+
+    has_predictor, has_target, has_negatives = True, True, False
 
     def __init__(self, encoder: nn.Module, predictor: nn.Module, *momenta: float) -> None:
-        super().__init__(encoder, nn.Identity(), *momenta)
+        super().__init__(encoder, predictor if self.has_predictor else nn.Identity(), *momenta)
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        online = [self.encoder(x) for x in views]
+        targets = [self.target(x) for x in views] if self.has_target else online  # which has no stop-gradient either
+        p, z = [gather(self.predictor(each)) for each in online], [gather(each) for each in targets]
+        beta, compared = float(self.has_negatives), predictions(len(views), self.n_global)
+        return 2 * average(byol_with_negatives(p[i], z[j], z[i], beta) for i, j in compared)
+
+
+@losses.in_float32
+def byol_with_negatives(p: Tensor, z_other: Tensor, z_same: Tensor, beta: float, temperature: float = 0.1) -> Tensor:
+    """Grill et al., eq. 6. p: (N, D), from one view. z_other, z_same: (N, D), the targets of the other view and of it.
+
+    loss_i = 2 - 2 cos(p_i, z_other_i) + 2 beta T log sum_{z != z_same_i} exp(cos(p_i, z) / T)
+    """
+    cosines = F.normalize(p, dim=1) @ F.normalize(torch.cat([z_same, z_other]), dim=1).T  # (N, 2N)
+    negatives = (cosines / temperature).fill_diagonal_(-torch.inf).logsumexp(dim=1).mean()
+    return losses.byol(p, z_other) + 2 * beta * temperature * negatives
+
+
+# byol-negatives, byol-no-target, byol-no-predictor-no-target-negatives, and so on.
+SWITCHED = ["byol" + "".join(on) for on in product(("", "-no-predictor"), ("", "-no-target"), ("", "-negatives"))]
+for name in SWITCHED[1:]:
+
+    class Variant(Switched, name=name):
+        has_predictor = "no-predictor" not in name
+        has_target = "no-target" not in name
+        has_negatives = "negatives" in name
 
 
 class NoStopGradient(SimSiam, name="simsiam-no-stop-gradient"):

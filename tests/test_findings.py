@@ -60,6 +60,30 @@ def test_each_ablation_takes_out_what_it_names(findings):
     check("simsiam-no-stop-gradient", both_ways(agreement))
 
 
+def test_the_switched_loss_runs_from_byol_to_simclr(findings):
+    x1, x2 = views = torch.randn(2, 16, 3, 16, 16, dtype=torch.double)
+    corners = set()
+    for name in findings.SWITCHED:
+        model = models.build_method(config.resolve(name, batch_size=16)).double()
+        with torch.no_grad():
+            for weight in model.target.parameters():
+                weight.add_(0.1 * torch.randn_like(weight))
+        target = model.encoder if "no-target" in name else model.target
+        predictor = torch.nn.Identity() if "no-predictor" in name else model.predictor
+        expected = 0
+        for a, b in (x1, x2), (x2, x1):  # the paper's eq. 6, row by row
+            same, other = target(a), target(b)
+            for i, p in enumerate(predictor(model.encoder(a))):
+                others = F.cosine_similarity(p, torch.cat([same[:i], same[i + 1 :], other]))
+                pushed = 0.1 * (others / 0.1).exp().sum().log() if "negatives" in name else 0
+                expected = expected + 2 * (pushed - F.cosine_similarity(p, other[i], dim=0)) / 16
+        torch.testing.assert_close(gradient(model(views), model), gradient(expected, model))
+        corners.add(round(model(views).item(), 6))
+    assert len(corners) == 8 and name == "byol-no-predictor-no-target-negatives"
+    simclr = losses.nt_xent(model.encoder(x1), model.encoder(x2), 0.1)
+    torch.testing.assert_close(model(views), 4 + 0.4 * simclr)
+
+
 def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_path):
     variants = {variant for claim in findings.CLAIMS.values() for variant in claim}
     parser, experiments = train.build_parser(), set()
