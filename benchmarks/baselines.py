@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 import train
 import utils
 from augment import to_device
-from benchmarks.common import CORES, CPU, rate
+from benchmarks.common import CORES, rate
 from config import Config, Schedule
 from models import Distill, Method
 from networks import FirstFeatures, build_backbone
@@ -157,14 +157,6 @@ def kornia(
     torch.manual_seed(c.seed)
     views, lrs = kornia_views(c, split, device), _learning_rates(c, split, total, clock)
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, lrs, compiled, precision)
-
-
-def usual_lightly_from(backbone: nn.Module, c: Config, split: Items, clock: Iterator[float]) -> Training:
-    """Its usual settings around a given backbone, at our image size. It gets our precision and layout, for speed."""
-    c = usual(c)
-    torch.manual_seed(c.seed)
-    views = _lightly_views(c, split, CPU, workers=0)
-    return _lightly(backbone.train(), c, views, CPU, True, _learning_rates(c, split, ENDLESS, clock))
 
 
 def usual(c: Config) -> Config:

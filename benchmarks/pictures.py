@@ -1,4 +1,4 @@
-"""The pictures of `benchmarks.findings` and `benchmarks.speedrun`. A list of folders is one experiment's seeds."""
+"""The pictures of the benchmarks. A list of folders is one experiment's seeds."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,6 +46,19 @@ def curves(variants: dict[str, list[Path]], metrics: Sequence[str], path: Path) 
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
         axes.set(xlabel="step", title=_TITLES.get(metric, metric))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def by_epoch(logs: dict[str, dict[int, dict[str, float]]], path: Path) -> None:
+    """The loss and the kNN accuracy of each named log."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, 2), ("loss", "knn"), strict=True):
+        for name, log in logs.items():
+            axes.plot(list(log), [figures[metric] for figures in log.values()], "o-", markersize=4, label=name)
+        axes.set(xscale="log", xlabel="epoch", title=_TITLES.get(metric, metric))
+        axes.set_xticks(ticks := [1, 2, 5, 10, 50, 200], map(str, ticks))
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 

@@ -1,22 +1,18 @@
 """The benchmarks still run, at sizes that measure nothing."""
 
-import argparse
 import json
 import os
-import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 import config
-import networks
 import train
-from benchmarks import common, few_labels, splits
+from benchmarks import common
 from benchmarks.common import Finished, Results
-from recipes import RECIPES
 
-from helpers import METHODS, load, names
+from helpers import METHODS, load, metrics, names
 
 pytestmark = pytest.mark.slow
 
@@ -88,25 +84,7 @@ def test_a_peer_that_follows_the_clock_warms_up_for_the_recipes_share_of_its_tim
     assert list(rates) == pytest.approx([0.25, 1, 0.5], abs=1e-3)
 
 
-def test_the_race_of_the_fast_recipe(peers, images, tmp_path, monkeypatch):
-    from benchmarks import fast
-
-    for recipe in "quick", "fast":
-        monkeypatch.setitem(
-            RECIPES, (recipe, "simclr"), RECIPES[recipe, "simclr"] | {"batch_size": 24, "image_size": 8}
-        )
-    args = argparse.Namespace(parts=["short", "long"], steps=[3, 6], seeds=[0])
-    fast.compare(load(images), args, Results(tmp_path, "test"))
-    results = saved(tmp_path)
-    assert results["steps"] == {"quick, 2 epochs": 4, "kornia, 2 epochs": 4, "fast, short": 3} | {
-        "quick, 10 epochs": 20,
-        "fast, long": 6,
-    }
-    fraction = results["seed 0"]["fast, long"]["seconds"] / results["seed 0"]["quick, 10 epochs"]["seconds"]
-    assert results["against quick, 10 epochs"]["fraction of its time"]["median"] == pytest.approx(fraction, abs=0.01)
-
-
-def test_the_race_holds_out_training_images_alone(images):
+def test_the_trials_hold_out_training_images_alone(images):
     whole = load(images)
     held_out = common.held_out(whole)
     everything, trained, tested = (set(names(items)) for items in (whole.train, held_out.train, held_out.test))
@@ -140,32 +118,45 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     assert (tmp_path / "plot" / "speedrun.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_both_networks_get_the_same_search_with_few_labels(checkpoint, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(few_labels, "_EPOCHS", (1,))
-    few_labels.compare(checkpoint, str(images), Results(tmp_path, "test"))
-    results = saved(tmp_path)
-    assert results["pre-trained, held out"].keys() == results["from scratch, held out"].keys()
-    assert results["pre-trained"]["labels"] == results["from scratch"]["labels"] == 3
+def test_mocos_curve_has_each_epochs_mean_loss_and_knn(peers, images, tmp_path, evaluate):
+    from benchmarks import published
+
+    words = ["--batch-size", 8, "--bn-groups", 2, "--queue-size", 16, "--epochs", 2, "--keep-every", 1]
+    for every in 1, 4:
+        folder = tmp_path / f"every-{every}"
+        train.main(
+            list(
+                map(
+                    str,
+                    [
+                        "--method",
+                        "moco",
+                        "--data",
+                        images,
+                        "--recipe",
+                        "quick",
+                        *words,
+                        "--log-every",
+                        every,
+                        "--out",
+                        folder,
+                    ],
+                )
+            )
+        )
+    published.main(["--moco", str(folder), "--out", str(tmp_path)])
+    losses = torch.tensor([line["loss"] for line in metrics(tmp_path / "every-1") if "loss" in line])
+    for epoch, of_its_steps in enumerate(losses.chunk(2), start=1):
+        knn = evaluate(folder / f"checkpoint-000{epoch}.pt", "--mode", "knn", "--features", "projection")["top1"]
+        result = saved(tmp_path)[f"MoCo, epoch {epoch}"]
+        assert (result["loss"], result["knn"]) == pytest.approx((of_its_steps.mean().item(), knn), abs=0.006)
+    assert (tmp_path / "moco.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_adapting_gives_each_baseline_its_figures(peers, images, tmp_path, monkeypatch):
-    from benchmarks import adapting
+def test_the_probes_curve_has_a_point_for_each_count_of_labels(peers, checkpoint, images, tmp_path, monkeypatch):
+    from benchmarks import published
 
-    for name, size in {"_LABELS": 48, "_FEW_LABELS": 12, "_TESTED": 15, "_DRAWS": 1}.items():
-        monkeypatch.setattr(adapting, name, size)
-    monkeypatch.setitem(RECIPES["photos", "simclr"], "batch_size", 8)
-    torch.save(networks.build_backbone("quick").state_dict(), start := tmp_path / "start.pt")
-    c = config.resolve(recipe="adapt", arch="quick", init=str(start), image_size=16, batch_size=8, max_steps=4)
-    sizes = argparse.Namespace(
-        images=48, seeds=[0], parts=["own-size", "adapt", "photos", "lightly"], seconds=0.3, held_out=False
-    )
-    adapting.compare(c, load(images), sizes, Results(tmp_path, "test"))
-    results = saved(tmp_path)
-    assert all(results[f"{name}, seed 0"]["steps"] > 0 for name in ("adapt", "photos", "lightly"))
-    assert results["start at 224 px"].keys() == results["start"].keys()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
-def test_the_cost_of_the_search_finds_the_second_shots(tmp_path):
-    splits.cost("sample", 300, Results(tmp_path, "test"))
-    assert saved(tmp_path)["second shots found, %"] == saved(tmp_path)["by an exact search, %"] > 80
+    monkeypatch.setattr(published, "_DINOV2", checkpoint)
+    monkeypatch.setattr(published, "_LABEL_FRACTIONS", (0.5, 1.0))
+    published.main(["--dinov2", "--data", str(images), "--out", str(tmp_path)])
+    assert list(saved(tmp_path))[1:] == ["DINOv2, 24 labels", "DINOv2, 48 labels"]

@@ -11,11 +11,11 @@ import losses
 import models
 import train
 import twoview
-from benchmarks.launches import stepper
 from models import build_method
 from twoview.scaler import LossScaler
 
 from helpers import assert_identical, metrics, run, stop_at
+from stepping import stepper
 
 
 def test_dino_follows_its_formula():

@@ -11,7 +11,6 @@ import config
 import export
 import linear_eval
 import train
-from benchmarks.launches import whole_stepper
 from models import build_method
 from networks import build_backbone
 from recipes import RECIPES
@@ -34,6 +33,7 @@ from helpers import (
     stop_at,
     torchrun,
 )
+from stepping import whole_stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

@@ -9,7 +9,6 @@ import augment
 import config
 import losses
 import train
-from benchmarks.launches import Operations, eager, outside_graphs
 from networks import PatchEncoder, SequenceEncoder, build_backbone
 from twoview import compiling
 from twoview.data import loader
@@ -17,6 +16,7 @@ from twoview.data.loader import TrainingBatches
 from twoview.training.run import Run
 
 from helpers import METHODS, assert_identical, in_float64, load, metrics, relative_error, run, slow
+from stepping import Operations, eager, outside_graphs
 
 CPU = torch.device("cpu")
 

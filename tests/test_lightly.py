@@ -14,10 +14,10 @@ import config
 import losses
 import train
 import utils
-from benchmarks.launches import stepper
 from config import Schedule
 
 from helpers import in_float64
+from stepping import stepper
 
 pytest.importorskip("lightly")
 from lightly import loss as lightly_loss

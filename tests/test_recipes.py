@@ -10,13 +10,13 @@ from torch import nn
 import config
 import train
 import utils
-from benchmarks.launches import stepper
 from config import Schedule
 from models import build_method
 from recipes import RECIPES
 from twoview.weights.upgrade import upgrade
 
 from helpers import in_float64, relative_error
+from stepping import stepper
 
 CPU = torch.device("cpu")
 

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import augment
 import config
 import train
-from benchmarks.launches import stepper, whole_stepper
 from config import Schedule
 from models import build_method
 from recipes import RECIPES
@@ -22,6 +21,7 @@ from twoview.scaler import LossScaler
 from twoview.training import settings
 
 from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
+from stepping import stepper, whole_stepper
 
 CPU = torch.device("cpu")
 

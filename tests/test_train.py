@@ -17,7 +17,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import config
 import losses
 import train
-from benchmarks.launches import stepper
 from config import Schedule
 from recipes import RECIPES
 from twoview.data.loader import TrainingBatches
@@ -25,6 +24,7 @@ from twoview.evaluation.knn import KnnCheck
 from twoview.training import monitor
 
 from helpers import IMAGE_METHODS, adapt, call, flags, load, metrics, names, refusal, run, slow
+from stepping import stepper
 
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):

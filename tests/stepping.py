@@ -1,10 +1,6 @@
-"""What would leave a GPU idle, measured on the CPU: the operations of a whole step, and the collapse check's time.
-
-python -m benchmarks.launches
-"""
+"""Single steps of the real loop, and a count of the operations in them that a GPU would launch."""
 
 import itertools
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,16 +13,14 @@ from torch import Tensor
 from torch.profiler import profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import config
 import train
 from augment import to_device
-from benchmarks.common import CPU, Results, parser, summary
 from config import Config, Schedule
 from twoview.data.items import table_of_pixels
 from twoview.data.loader import TrainingBatches
-from twoview.training.monitor import spread
 from twoview.training.probe import OnlineProbe
 
+CPU = torch.device("cpu")
 Parts = tuple[Any, Any, Any]  # what `train.build` returns
 
 # The profiler's names for what launches nothing, unless it has to copy.
@@ -124,19 +118,3 @@ def _nested(event: Any) -> bool:
     """In a compiled graph, or in another operation."""
     parent = event.cpu_parent
     return parent is not None and (parent.name.startswith(("graph", "aten::")) or _nested(parent))
-
-
-def collapse_check(c: Config) -> dict[str, float]:
-    """Its milliseconds on the embeddings of one step."""
-    embeddings = torch.randn(c.views * c.batch_size, c.embedding_dim)
-    return summary([1000 * seconds for seconds in timeit.repeat(partial(spread, embeddings), number=1, repeat=9)])
-
-
-if __name__ == "__main__":
-    results = Results(parser(__doc__).parse_args().out, "launches")
-    torch.set_num_threads(1)
-    results["collapse check of imagenet barlow, ms"] = collapse_check(config.resolve("barlow", "imagenet"))
-    for method in "simclr", "byol", "moco":
-        settings = config.resolve(method, "cifar", batch_size=16, image_size=8)  # the counts are those of any size
-        total, ema = eager(settings)
-        results[method] = {"eager": total, "the EMA's": ema, "outside compiled graphs": outside_graphs(settings)}
