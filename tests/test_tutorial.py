@@ -45,8 +45,8 @@ def test_it_is_kept_with_its_outputs_and_is_small():
 def test_a_short_form_runs_with_a_progress_bar_and_a_stop_button(few, tmp_path):
     nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "matplotlib"))
     notebook = nbformat.read(TUTORIAL, 4)
-    (settings,) = [cell for cell in notebook.cells if cell.source.startswith("STEPS")]
-    settings.source = "STEPS, MAP_STEPS, DRAWS = 4, 3, 1"
+    (settings,) = [cell for cell in notebook.cells if cell.source.startswith("LOOP_STEPS")]
+    settings.source = "LOOP_STEPS, STEPS, MAP_STEPS, DRAWS = 2, 4, 3, 1"
     for cell in notebook.cells:
         cell.source = cell.source.replace("for step in range(60)", "for step in range(3)")  # of BYOL
     first, last = map(nbformat.v4.new_code_cell, (A_SMALLER_SAMPLE, STOP_BUTTON))
