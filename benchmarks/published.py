@@ -19,7 +19,7 @@ from twoview.weights.checkpoint import open_checkpoint
 # By epoch, from the output that colab/moco_cifar10_demo.ipynb keeps in facebookresearch/moco, at commit f736491.
 _EPOCHS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 20, 50, 100, 200)
 _LOSS = (6.96, 7.25, 7.29, 7.10, 6.86, 6.72, 6.59, 6.37, 6.22, 5.99, 4.34, 3.19, 2.73, 2.27)
-_KNN = (31.98, 33.52, 34.71, 36.98, 37.95, 39.87, 41.86, 44.18, 46.34, 48.03, 61.38, 73.30, 76.54, 82.58)
+_KNN = (31.98, 33.52, 34.71, 36.98, 37.95, 39.87, 41.86, 44.18, 46.34, 48.03, 61.38, 73.30, 78.06, 82.58)
 _MOCO_LOG = {epoch: {"loss": loss, "knn": knn} for epoch, loss, knn in zip(_EPOCHS, _LOSS, _KNN, strict=True)}
 
 _DINOV2 = "hf:facebook/dinov2-small"
