@@ -18,6 +18,8 @@ from twoview.training import comparison, report
 
 from helpers import call, flags, metrics, random_image, refusal, run, stop_at, write_images
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, images):
@@ -59,7 +61,6 @@ def test_seeds_share_a_row_with_their_mean_and_std(runs, table):
     ]
 
 
-@pytest.mark.slow
 def test_only_settings_that_differ_are_shown_and_moved_data_is_the_same_data(runs, images, tmp_path, table):
     moved = shutil.copytree(images, tmp_path / "moved")
     run("simclr", moved, runs / "simclr-3", "--seed", 3, "--eval-every", 1)
@@ -75,7 +76,6 @@ def test_only_settings_that_differ_are_shown_and_moved_data_is_the_same_data(run
     assert "warm is not evaluated" in notes
 
 
-@pytest.mark.slow
 def test_an_unfinished_run_is_marked_and_its_early_evaluation_never_counts(runs, images, table):
     with stop_at(1), pytest.raises(SystemExit):
         run("byol", images, runs / "byol-3", "--seed", 3)
@@ -98,7 +98,6 @@ def test_another_protocol_or_data_set_gets_its_own_column(change, runs, tmp_path
     assert f"- {first}: " in notes and f"- {second}: " in notes
 
 
-@pytest.mark.slow
 def test_names_stay_text(runs, images, tmp_path, table, monkeypatch):
     run("simclr", write_images(tmp_path / "a|<b>*$_$", 8, seed=5), runs / "=cmd", "--eval-every", 1)
     monkeypatch.chdir(runs)
@@ -110,7 +109,6 @@ def test_names_stay_text(runs, images, tmp_path, table, monkeypatch):
     assert tables.escaped("batch_size\n_x_") == r"batch_size \_x\_"
 
 
-@pytest.mark.slow
 def test_the_curve_has_the_seeds_range_and_the_time_of_training(runs, tmp_path, table):
     folders = sorted(runs.glob("byol-*"))
     first = [metrics(folder)[0]["knn_top1"] for folder in folders]
@@ -153,7 +151,6 @@ def test_a_folder_that_is_no_run_is_skipped_and_a_diverged_run_is_called_so(runs
     assert "| 0 (diverged) | diverged |" in said.out and "always guessing gives 33.3" in said.out
 
 
-@pytest.mark.slow
 def test_streamed_data_counts_by_its_pixels_and_not_by_its_names(photos, tmp_path, table):
     other = shutil.copytree(photos, tmp_path / "other")
     for seed, file in enumerate(sorted(other.rglob("*.png"))):

@@ -44,6 +44,8 @@ from helpers import (
     write_images,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
@@ -88,7 +90,6 @@ def test_the_student_learns_the_teachers_features_of_new_images(checkpoint, tmp_
     )  # 0 for chance, or for another's target
 
 
-@pytest.mark.slow
 def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_without_it(photos, passes, tmp_path, capsys):
     run("simclr", photos, teacher := tmp_path / "teacher", "--eval-size", 40, "--max-steps", 1)
     call(export, teacher, "--data", photos / "train", "--embeddings", tmp_path / "e.npz", "--workers", 0)
@@ -117,7 +118,6 @@ def test_each_image_meets_the_teacher_once_at_its_size_and_the_run_resumes_witho
     assert_identical(torch.load(tmp_path / "broken" / "checkpoint.pt")["model"], unbroken["model"])
 
 
-@pytest.mark.slow
 def test_the_teacher_is_built_once_to_train_and_at_most_once_more_for_the_verdict(
     checkpoint, images, tmp_path, monkeypatch
 ):
@@ -147,7 +147,6 @@ def test_the_teacher_sees_long_images_whole_as_evaluation_does(checkpoint, tmp_p
     np.testing.assert_allclose(targets, twoview.load(tmp_path / "run" / "teacher.pt").embed(squeezed), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_student_is_never_tested_on_what_its_teacher_trained_on(tmp_path, loaded):
     data = write_images(tmp_path / "data", 15)
     run("simclr", data, tmp_path / "teacher", "--holdout", 0.1, "--max-steps", 1)
@@ -155,7 +154,6 @@ def test_a_student_is_never_tested_on_what_its_teacher_trained_on(tmp_path, load
     assert names(loaded[1].test) == names(loaded[0].test) != []
 
 
-@pytest.mark.slow
 def test_a_custom_network_and_transform_can_be_taught(checkpoint, tmp_path):
     network = nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 8))
     data = torch.from_numpy(np.concatenate([garments(1)[:20], garments(8)[:20]])) / 255, np.repeat([0, 1], 20)
@@ -184,7 +182,6 @@ class Pixels(nn.Module):
         (7, 30, "teacher.pt", "cannot tell"),
     ],
 )
-@pytest.mark.slow
 def test_the_verdict_names_the_student_only_if_it_is_shown_to_be_near_its_teacher(
     student, n_test, use, reason, tmp_path, monkeypatch, capsys
 ):
@@ -246,7 +243,6 @@ def test_cached_features_are_those_without_a_cache_and_are_never_stale(checkpoin
         assert_identical(warm, frozen(backbone, folder, cache_gb=0, **settings))
 
 
-@pytest.mark.slow
 def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing(
     checkpoint, photos, passes, tmp_path, monkeypatch
 ):

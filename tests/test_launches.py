@@ -18,6 +18,8 @@ from twoview.training.run import Run
 from helpers import METHODS, assert_identical, in_float64, load, metrics, relative_error, run, slow
 from stepping import Operations, eager, outside_graphs
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 
@@ -35,7 +37,6 @@ def test_the_operations_of_a_whole_cifar_step(method, limit):
     assert 0 < one_pass.count < total - ema <= limit
 
 
-@pytest.mark.slow
 def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):
     counts, record_step = [], Run.record_step
 
@@ -100,7 +101,6 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
     )
 
 
-@pytest.mark.slow
 def test_compiling_leaves_few_operations_of_a_whole_step_outside_its_graphs():
     c = config.resolve("simclr", "cifar", arch="quick", batch_size=16, image_size=8)
     assert 30 < outside_graphs(c) < 100  # the optimiser and the online probe stay eager
@@ -130,7 +130,6 @@ def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, req
     assert 2 * 2 * max(sizes) <= budget  # two workers, with two jobs each
 
 
-@pytest.mark.slow
 def test_a_compiled_loss_has_float32_gradients_under_autocast_and_no_setting_outlives_it(monkeypatch):
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd

@@ -25,6 +25,8 @@ from twoview.weights.preprocessing import measure_preprocessing
 from helpers import adapt, call, random_image, refusal, slow
 from signals_data import SMALL
 
+pytestmark = pytest.mark.slow
+
 VIT = dict(
     hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, image_size=32, patch_size=8
 )

@@ -28,6 +28,8 @@ import dense
 from helpers import adapt, assert_identical, call, flags, in_float64, load, refusal, run, save_image, slow, stop_at
 from signals_data import SMALL
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 
@@ -300,7 +302,6 @@ def test_an_earlier_releases_run_goes_on_with_its_unreached_weights_frozen(tmp_p
     assert [name for name, x in model.named_parameters() if not x.requires_grad] == ["encoder.backbone.mask_token"]
 
 
-@pytest.mark.slow
 def test_a_network_of_timms_hub_starts_our_vit_with_its_own_mean(timm, images, tmp_path, monkeypatch):
     theirs = timm.create_model("vit_tiny_patch16_224", num_classes=0)
     monkeypatch.setattr(hubs, "download", lambda *source: theirs.state_dict())

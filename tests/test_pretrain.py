@@ -49,6 +49,8 @@ from helpers import (
 )
 from signals_data import SMALL, Network, Signals, mask
 
+pytestmark = pytest.mark.slow
+
 KNN = dict(mode="knn", workers=0)  # the quickest evaluation
 
 
@@ -82,7 +84,6 @@ def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images
     assert torch.autocast_increment_nesting() == 1 and torch.autocast_decrement_nesting() == 0
 
 
-@pytest.mark.slow
 def test_fine_tuning_in_bf16_gives_the_commands_classifier(checkpoint, evaluate, tmp_path):
     settings = dict(mode="finetune", epochs=1, lr=0.01, precision="bf16", image_size=8, label_fraction=0.125)
     words = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
@@ -122,7 +123,6 @@ def test_custom_data_is_stopped_by_ctrl_c_and_resumes_exactly(method, tmp_path):
     assert not torch.equal(resumed.backbone.conv.weight, Network().conv.weight)
 
 
-@pytest.mark.slow
 def test_another_transform_network_or_data_cannot_resume_a_run_and_is_another_row(tmp_path, capsys):
     with stop_at(2, signal.SIGTERM), pytest.raises(SystemExit):
         signals_data.train(tmp_path / "a")
@@ -145,7 +145,6 @@ def test_another_transform_network_or_data_cannot_resume_a_run_and_is_another_ro
     assert len(re.findall(r"^\| .*checksum", capsys.readouterr().out, re.MULTILINE)) == 2
 
 
-@pytest.mark.slow
 def test_forked_workers_and_a_thread_change_nothing_and_the_program_is_as_it_was(tmp_path):
     def state():
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -173,7 +172,6 @@ def test_forked_workers_and_a_thread_change_nothing_and_the_program_is_as_it_was
         np.testing.assert_array_equal(model.embed(data), vectors)
 
 
-@pytest.mark.slow
 def test_the_users_script_under_torchrun_gives_the_weights_of_one_process(tmp_path):
     torchrun(2, ROOT / "tests" / "signals_data.py", tmp_path)
     for method in "simclr", "moco":
@@ -253,7 +251,6 @@ def test_volumes_with_local_views_and_grouped_batch_norm(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["photos", "array"])
-@pytest.mark.slow
 def test_a_torchvision_transform_brings_its_size_and_its_normalisation(kind, photos, tmp_path):
     finish = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
     transform = v2.Compose([v2.RandomResizedCrop(16), v2.ColorJitter(0.4), *finish])
@@ -273,7 +270,6 @@ def test_items_that_are_unlike_their_views_are_never_embedded_as_they_are(tmp_pa
 
 
 @pytest.mark.parametrize("method", ["dim", "cpc"])
-@pytest.mark.slow
 def test_deep_infomax_and_cpc_take_arrays(method, tmp_path):
     data = np.random.default_rng(0).standard_normal((20, 3000)) / 20 if method == "cpc" else bags_and_boots(10)[0]
     more = dict(window=1600, steps_ahead=2) if method == "cpc" else {}
@@ -320,7 +316,6 @@ def test_copies_stay_on_one_side_and_a_split_of_the_users_is_kept(checkpoint):
     assert twoview.evaluate(checkpoint, (darker, meaningless), mode="knn", knn_k=1, workers=0)["top1"] < 80
 
 
-@pytest.mark.slow
 def test_an_image_is_known_in_every_form_and_a_class_by_its_name(images, tmp_path, capsys):
     to_tensor, folder = torchvision.transforms.ToTensor(), torchvision.datasets.ImageFolder
     augmented = folder(images / "train", lambda x: [to_tensor(x) + torch.rand(()) / 9 for _ in range(2)])
@@ -382,7 +377,6 @@ def test_mistakes_name_their_cause_and_write_nothing(mistake, named, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_features_after_the_head_and_the_logging_interval(tmp_path, monkeypatch):
     model = signals_data.train(tmp_path, "dino", log_every=3, max_steps=7)
     assert [line["step"] for line in model.history] == [1, 3, 6, 7]

@@ -25,6 +25,8 @@ from twoview.training import settings
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 VIT = "timm:test_vit"  # three narrow blocks, made for 160 px in patches of 16
 
@@ -83,7 +85,6 @@ def test_another_tools_checkpoint_gives_its_backbone_and_says_which(tool, resnet
     assert "took the 120 tensors under" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
     lacking = {key: value for key, value in resnets[0].items() if key != "layer2.0.bn1.bias"}
     for content, arch, named in [
@@ -99,7 +100,6 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["simclr", "moco"])
-@pytest.mark.slow
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
     method, resnet_file, images, tmp_path
 ):
@@ -203,7 +203,6 @@ def test_code_from_a_repository_is_never_run(hf_folder, tmp_path):
     assert "never run" in refusal(twoview.load, f"hf:{folder}") and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.slow
 def test_an_adapted_run_outlives_its_source_and_loads_back_into_transformers(hf_folder, images, tmp_path, capsys):
     transformers, load_file = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch").load_file
     source = shutil.copytree(hf_folder, tmp_path / "source")
@@ -233,7 +232,6 @@ def test_an_adapted_run_outlives_its_source_and_loads_back_into_transformers(hf_
     assert adapt("simclr", images, tmp_path / "more", "--init", tmp_path / "run")["config"]["recipe"] == "adapt"
 
 
-@pytest.mark.slow
 def test_a_timm_classifier_loads_back_into_timm_and_runs_as_onnx(images, tmp_path):
     timm, onnxruntime = pytest.importorskip("timm"), pytest.importorskip("onnxruntime")
     pytest.importorskip("safetensors.torch").save_model(

@@ -20,6 +20,8 @@ from twoview.evaluation.task import load_task
 
 from helpers import call, garments, load, metrics, names, refusal, run, save_image, slow, write_images, write_table
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"workers": 0, "device": "cpu"}
 
 
@@ -82,7 +84,6 @@ def test_the_plain_split_stands_beside_a_figure_that_grouping_has_changed(checkp
     assert "ungrouped" not in twoview.evaluate(checkpoint, items[::5], **keywords)
 
 
-@pytest.mark.slow
 def test_the_plain_split_is_not_given_where_it_would_test_trained_images_and_a_run_remembers_its_choice(tmp_path):
     items, settings = items_of(bursts(40, 5)), {"batch_size": 16, "max_steps": 1, "eval_every": 0, **QUIET}
     keywords = {"mode": "knn", "knn_k": 1, **QUIET}
@@ -117,7 +118,6 @@ def test_equal_pixels_under_two_labels_are_named(tmp_path, capsys):
     assert "likely wrong: blue/again.bmp and red/1.png\n" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_exported_weights_remember_whose_labels_they_have_learnt(checkpoint, images, photos, tmp_path, evaluate):
     tuning = "--mode", "finetune", "--lr", 0.003, "--epochs", 1
     evaluate(checkpoint, "--data", images, *tuning, "--save", tmp_path / "tuned.pt")
@@ -171,7 +171,6 @@ def test_rows_that_were_unlabelled_can_test_a_classifier_later(checkpoint, tmp_p
 
 
 @pytest.mark.parametrize(("n_labelled", "n_taught", "n_tested"), [(30, 50, 30), slow(50, 70, 10)])
-@pytest.mark.slow
 def test_a_student_is_tested_only_on_images_that_it_never_saw(
     n_labelled, n_taught, n_tested, checkpoint, tmp_path, capsys, evaluate, monkeypatch
 ):
@@ -199,7 +198,6 @@ def test_a_student_is_tested_only_on_images_that_it_never_saw(
     )
 
 
-@pytest.mark.slow
 def test_a_student_that_saw_every_label_cannot_be_cross_validated(checkpoint, tmp_path):
     data = write_images(tmp_path / "data", 8, seed=5)
     run("distill", data, tmp_path / "run", "--teacher", checkpoint, "--holdout", 0, "--max-steps", 1)
