@@ -99,9 +99,11 @@ def _solutions(
         total = decay / 2 * heads.weight.square().sum()
         total.backward()
         for rows, features in once or x.chunks(is_used):
-            scores = F.linear(features, heads.weight.to(device), heads.bias.to(device)).view(-1, n_classes)
-            each = F.cross_entropy(scores, labels[rows].repeat_interleave(n_probes), reduction="none")
-            loss = (each @ weights[rows].flatten()).cpu()
+            # (P, classes, n). With the items last, a CPU takes the softmax of a few classes several times as fast.
+            scores = torch.addmm(heads.bias.to(device)[:, None], heads.weight.to(device), features.T)
+            scores = scores.view(n_probes, n_classes, len(rows))
+            each = F.cross_entropy(scores, labels[rows].expand(n_probes, -1), reduction="none")
+            loss = (each * weights[rows].T).sum().cpu()
             loss.backward()
             total = total.detach() + loss.detach()
         return total
