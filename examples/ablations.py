@@ -61,7 +61,9 @@ class Switched(BYOL):
     With the first two it is BYOL, and with the negatives alone it is SimCLR.
     """
 
-    has_predictor, has_target, has_negatives = True, True, False
+    has_predictor: bool
+    has_target: bool
+    has_negatives: bool
 
     def __init__(self, encoder: nn.Module, predictor: nn.Module, *momenta: float) -> None:
         super().__init__(encoder, predictor if self.has_predictor else nn.Identity(), *momenta)

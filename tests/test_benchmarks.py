@@ -122,28 +122,10 @@ def test_mocos_curve_has_each_epochs_mean_loss_and_knn(peers, images, tmp_path, 
     from benchmarks import published
 
     words = ["--batch-size", 8, "--bn-groups", 2, "--queue-size", 16, "--epochs", 2, "--keep-every", 1]
+    words += ["--method", "moco", "--data", images, "--recipe", "quick"]
     for every in 1, 4:
         folder = tmp_path / f"every-{every}"
-        train.main(
-            list(
-                map(
-                    str,
-                    [
-                        "--method",
-                        "moco",
-                        "--data",
-                        images,
-                        "--recipe",
-                        "quick",
-                        *words,
-                        "--log-every",
-                        every,
-                        "--out",
-                        folder,
-                    ],
-                )
-            )
-        )
+        train.main(list(map(str, [*words, "--log-every", every, "--out", folder])))
     published.main(["--moco", str(folder), "--out", str(tmp_path)])
     losses = torch.tensor([line["loss"] for line in metrics(tmp_path / "every-1") if "loss" in line])
     for epoch, of_its_steps in enumerate(losses.chunk(2), start=1):

@@ -39,7 +39,6 @@ from helpers import (
     refusal,
     run,
     save_image,
-    slow,
     stop_at,
     write_images,
 )
@@ -269,7 +268,7 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     assert len(entries) == 2 and not any(entry.exists() for entry in entries)
 
 
-@pytest.mark.parametrize("again", ["bare", "whole", slow("with other settings"), slow("with another teacher")])
+@pytest.mark.parametrize("again", ["bare", "whole", "with other settings", "with another teacher"])
 def test_a_teachers_pass_that_is_cut_short_goes_on(again, checkpoint, photos, passes, tmp_path, monkeypatch):
     monkeypatch.setattr(teaching, "_FIRST_ROWS", 10)
     words, embed_frozen = ["--teacher", checkpoint, "--teacher-size", 40, "--cache-gb", 0], features.embed_frozen

@@ -15,7 +15,7 @@ from twoview.data import loader
 from twoview.data.loader import TrainingBatches
 from twoview.training.run import Run
 
-from helpers import METHODS, assert_identical, in_float64, load, metrics, relative_error, run, slow
+from helpers import METHODS, assert_identical, in_float64, load, metrics, relative_error, run
 from stepping import Operations, eager, outside_graphs
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("method", "limit"), [slow("moco", 1640), slow("byol", 940), ("simclr", 590)])
+@pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
 def test_the_operations_of_a_whole_cifar_step(method, limit):
     """The EMA, which is written out, may add two for each of the encoder's parameters.
 
@@ -77,7 +77,7 @@ def graphs(backend, monkeypatch):
     return backend.graphs
 
 
-@pytest.mark.parametrize("method", [m if m == "moco" else slow(m) for m in METHODS])
+@pytest.mark.parametrize("method", METHODS)
 def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
     method, data, graphs, tmp_path, monkeypatch
 ):

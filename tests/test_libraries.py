@@ -22,7 +22,7 @@ from twoview.evaluation.heads import finetune_lrs
 from twoview.training import settings
 from twoview.weights.preprocessing import measure_preprocessing
 
-from helpers import adapt, call, random_image, refusal, slow
+from helpers import adapt, call, random_image, refusal
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -89,7 +89,7 @@ def test_timms_crop_modes_are_followed_or_refused(mode, timm):
     torch.testing.assert_close(ours[0], prepare(PHOTO), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["test_convnext", slow("deit_tiny_distilled_patch16_224")])
+@pytest.mark.parametrize("name", ["test_convnext", "deit_tiny_distilled_patch16_224"])
 def test_an_exported_classifier_opens_here_and_in_timm(name, timm, images, tmp_path):
     torch.save(timm.create_model(name).state_dict(), tmp_path / "start.pt")
     words = ["--arch", f"timm:{name}", "--image-size", 32, "--data", images, "--workers", 0]

@@ -25,7 +25,7 @@ from twoview.weights import hubs
 from twoview.weights.upgrade import upgrade
 
 import dense
-from helpers import adapt, assert_identical, call, flags, in_float64, load, refusal, run, save_image, slow, stop_at
+from helpers import adapt, assert_identical, call, flags, in_float64, load, refusal, run, save_image, stop_at
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_convolutional_backbones_tokens_average_to_its_features(arch, side):
     assert "no mask token" in refusal(backbone.tokens, x, torch.ones(2, side, 2 * side).bool())
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_resnet", slow("swin_tiny_patch4_window7_224")])
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
 def test_timms_tokens_are_its_last_feature_map(name, timm):
     backbone = networks.build_backbone(f"timm:{name}", image_size=64).eval()
     features, grid = backbone.tokens(x := torch.randn(2, 3, 64, 64))
@@ -190,7 +190,7 @@ def test_the_dense_example_pairs_the_places_that_two_views_share():
     )
 
 
-@pytest.mark.parametrize("more", [[], slow(["--arch", "vit-quick", "--micro-batch-size", 4])], ids=str)
+@pytest.mark.parametrize("more", [[], ["--arch", "vit-quick", "--micro-batch-size", 4]], ids=str)
 def test_the_dense_example_resumes_exactly(more, photos, tmp_path, monkeypatch):
     monkeypatch.setitem(RECIPES, ("quick", "dense"), dense.ROW)
     unbroken = run("dense", photos, tmp_path / "unbroken", *more)

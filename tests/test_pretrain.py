@@ -42,7 +42,6 @@ from helpers import (
     relative_error,
     run,
     save_image,
-    slow,
     stop_at,
     sweep,
     torchrun,
@@ -70,7 +69,7 @@ def test_a_folder_gives_the_commands_run_and_evaluation(images, checkpoint, eval
     assert twoview.evaluate(model, **KNN) == evaluate(tmp_path, "--mode", "knn")
 
 
-@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", True), slow("fp16", False)])
+@pytest.mark.parametrize(("precision", "inside_autocast"), [("bf16", True), ("fp16", False)])
 def test_in_mixed_precision_each_step_computes_with_the_last_ones_weights(images, tmp_path, precision, inside_autocast):
     """Inside any autocast block, even one that is off, torch would reuse the first step's half-precision copies."""
     steps = 8 if precision == "fp16" else 3  # its first steps may overflow
@@ -93,7 +92,7 @@ def test_fine_tuning_in_bf16_gives_the_commands_classifier(checkpoint, evaluate,
     assert_identical(ours.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["images", slow("photos")])
+@pytest.mark.parametrize("kind", ["images", "photos"])
 def test_images_in_any_form_give_the_weights_that_their_files_give(kind, request, tmp_path):
     folder = request.getfixturevalue(kind) / "train"
     expected = run("simclr", folder, tmp_path / "files", "--holdout", 0)["model"]

@@ -18,7 +18,7 @@ from benchmarks import kinds
 from twoview.evaluation.metrics import guessing
 from twoview.evaluation.task import load_task
 
-from helpers import call, garments, load, metrics, names, refusal, run, save_image, slow, write_images, write_table
+from helpers import call, garments, load, metrics, names, refusal, run, save_image, write_images, write_table
 
 pytestmark = pytest.mark.slow
 
@@ -46,16 +46,14 @@ def bursts(n_objects, n_shots, seed=0):
     return shots_of(lambda w: w.shots(lambda label: w.burst(w.scene(), n_shots), [n_objects // 2] * 2), seed)
 
 
-@pytest.mark.parametrize(
-    "kind", ["garments, 5 a class", slow("garments, 10 a class"), slow("printed digits"), "a fixed camera"]
-)
+@pytest.mark.parametrize("kind", ["garments, 5 a class", "garments, 10 a class", "printed digits", "a fixed camera"])
 def test_objects_that_merely_look_alike_stay_apart(kind):
     shots = shots_of(kinds.DEVELOPMENT[kind])
     sizes = np.unique(clusters_of(items_of(shots)), return_counts=True)[1]
     assert len(sizes) > 0.9 * len(shots) and sizes.max() <= 6
 
 
-@pytest.mark.parametrize(("n_objects", "n_shots"), [(12, 5), slow(8, 60)])
+@pytest.mark.parametrize(("n_objects", "n_shots"), [(12, 5), (8, 60)])
 def test_a_burst_of_any_length_is_one_cluster(n_objects, n_shots):
     shots = bursts(n_objects, n_shots)
     clusters = clusters_of(items_of(shots)).tolist()
@@ -138,7 +136,7 @@ class Garments(torch.utils.data.Dataset):
         return self.transform(Image.fromarray(garments(5 + i % 2)[i])), i % 2
 
 
-@pytest.mark.parametrize("augment", [T.RandomHorizontalFlip(), slow(T.RandomCrop(28, padding=4))], ids=["flip", "crop"])
+@pytest.mark.parametrize("augment", [T.RandomHorizontalFlip(), T.RandomCrop(28, padding=4)], ids=["flip", "crop"])
 def test_a_dataset_that_augments_for_training_alone_keeps_its_test(augment, tmp_path, loaded):
     augmented = Garments(T.Compose([augment, T.ToTensor()]))
     model = twoview.pretrain(augmented, batch_size=16, max_steps=1, eval_every=0, out=tmp_path, **QUIET)
@@ -170,7 +168,7 @@ def test_rows_that_were_unlabelled_can_test_a_classifier_later(checkpoint, tmp_p
     assert evaluate(tmp_path / "c.pt", "--data", later, "--mode", "knn")["n_test"] == 20
 
 
-@pytest.mark.parametrize(("n_labelled", "n_taught", "n_tested"), [(30, 50, 30), slow(50, 70, 10)])
+@pytest.mark.parametrize(("n_labelled", "n_taught", "n_tested"), [(30, 50, 30), (50, 70, 10)])
 def test_a_student_is_tested_only_on_images_that_it_never_saw(
     n_labelled, n_taught, n_tested, checkpoint, tmp_path, capsys, evaluate, monkeypatch
 ):
