@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from twoview.evaluation import records
@@ -45,21 +46,18 @@ def curves(variants: dict[str, list[Path]], metrics: Sequence[str], path: Path) 
             (line,) = axes.plot(steps, values.mean(axis=0), label=variant)
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
         axes.set(xlabel="step", title=_TITLES.get(metric, metric))
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=90)
+    _save_with_legend(figure, 3, path)
 
 
-def by_epoch(logs: dict[str, dict[int, dict[str, float]]], path: Path) -> None:
-    """The loss and the kNN accuracy of each named log."""
+def by_epoch(logs: dict[str, dict[int, dict[str, float]]], ranges: dict[str, Any], path: Path) -> None:
+    """The loss and the kNN accuracy of each named log. `ranges` has each one's lows and highs, from epoch 1 on."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, 2), ("loss", "knn"), strict=True):
+    for axes, (metric, (lows, highs)) in zip(figure.subplots(1, 2), ranges.items(), strict=True):
         for name, log in logs.items():
             axes.plot(list(log), [figures[metric] for figures in log.values()], "o-", markersize=4, label=name)
-        axes.set(xscale="log", xlabel="epoch", title=_TITLES.get(metric, metric))
-        axes.set_xticks(ticks := [1, 2, 5, 10, 50, 200], map(str, ticks))
-        axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=90)
+        axes.fill_between(range(1, len(lows) + 1), lows, highs, alpha=0.2, lw=0, label="public runs of its demo")
+        _logarithmic(axes, "epoch", [1, 2, 5, 10, 50, 200], metric)
+    _save_with_legend(figure, 3, path)
 
 
 def race(results: dict[str, Any], path: Path) -> None:
@@ -73,8 +71,17 @@ def race(results: dict[str, Any], path: Path) -> None:
         for name, runs in lines.items():
             minutes, accuracies = zip(*sorted((run["minutes"], run[mode]) for run in runs), strict=True)
             axes.plot(minutes, accuracies, "o-" if len(runs) > 1 else "X", label=name)
-        axes.set(xscale="log", xlabel="minutes of two cores", title=_TITLES[mode])
-        axes.set_xticks([1, 3, 10, 30], ["1", "3", "10", "30"])
-        axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        _logarithmic(axes, "minutes of two cores", [1, 3, 10, 30], mode)
+    _save_with_legend(figure, 4, path)
+
+
+def _logarithmic(axes: Axes, label: str, ticks: list[int], metric: str) -> None:
+    axes.set(xscale="log", xlabel=label, title=_TITLES.get(metric, metric))
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.grid(alpha=0.3)
+
+
+def _save_with_legend(figure: Figure, columns: int, path: Path) -> None:
+    """The panels all have the same lines."""
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=90)

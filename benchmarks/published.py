@@ -22,6 +22,13 @@ _LOSS = (6.96, 7.25, 7.29, 7.10, 6.86, 6.72, 6.59, 6.37, 6.22, 5.99, 4.34, 3.19,
 _KNN = (31.98, 33.52, 34.71, 36.98, 37.95, 39.87, 41.86, 44.18, 46.34, 48.03, 61.38, 73.30, 78.06, 82.58)
 _MOCO_LOG = {epoch: {"loss": loss, "knn": knn} for epoch, loss, knn in zip(_EPOCHS, _LOSS, _KNN, strict=True)}
 
+# The demo has no seed. These are the lowest and the highest of four runs in epochs 1 to 5: that one, and those that the
+# notebook keeps in zzp-seeker/VM_web (b7bea33), hugoheh/Master (5eecaad) and Curry30Messi/branch-try (e2156d7).
+_MOCO_RANGE = {
+    "loss": ((6.75, 6.94, 6.93, 6.82, 6.66), (7.11, 7.34, 7.34, 7.16, 6.90)),
+    "knn": ((30.75, 31.43, 34.71, 36.98, 37.58), (33.79, 35.55, 37.15, 39.22, 40.39)),
+}
+
 _DINOV2 = "hf:facebook/dinov2-small"
 _LABEL_FRACTIONS = (0.002, 0.01, 0.04, 0.2, 0.5, 1.0)
 
@@ -48,13 +55,16 @@ def moco(run: Path, results: Results) -> None:
         knn = _on_the_whole_test(twoview.evaluate(file, mode="knn", features="projection"))
         ours[epoch] = {"loss": _mean_loss(run, step - step // epoch, step), "knn": knn}
         results[f"MoCo, epoch {epoch}"] = ours[epoch] | {"published": _MOCO_LOG.get(epoch)}
-    pictures.by_epoch({"MoCo's own log": _MOCO_LOG, "twoview": ours}, results.out / "moco.png")
+    pictures.by_epoch({"MoCo's own log": _MOCO_LOG, "twoview": ours}, _MOCO_RANGE, results.out / "moco.png")
 
 
 def dinov2(data: str, results: Results) -> None:
-    """Each fraction holds the smaller ones, so the cache has their features."""
+    """Each fraction holds the smaller ones, so the cache has their features.
+
+    Its authors' logistic regression sees the whole image, where the hub's preprocessing cuts a border off.
+    """
     for fraction in _LABEL_FRACTIONS:
-        result = twoview.evaluate(_DINOV2, data, label_fraction=fraction)
+        result = twoview.evaluate(_DINOV2, data, label_fraction=fraction, eval_whole=True, precision="auto")
         results[f"DINOv2, {result['n_train']} labels"] = _on_the_whole_test(result)
 
 
