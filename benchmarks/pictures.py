@@ -50,7 +50,7 @@ def curves(variants: dict[str, list[Path]], metrics: Sequence[str], path: Path) 
 
 
 def by_epoch(logs: dict[str, dict[int, dict[str, float]]], ranges: dict[str, Any], path: Path) -> None:
-    """The loss and the kNN accuracy of each named log. `ranges` has each one's lows and highs, from epoch 1 on."""
+    """The loss and the kNN accuracy of each named log. `ranges` has each metric's lows and highs, from epoch 1 on."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (metric, (lows, highs)) in zip(figure.subplots(1, 2), ranges.items(), strict=True):
         for name, log in logs.items():

@@ -99,7 +99,7 @@ def _solutions(
         total = decay / 2 * heads.weight.square().sum()
         total.backward()
         for rows, features in once or x.chunks(is_used):
-            # (P, classes, n). With the items last, a CPU takes the softmax of a few classes several times as fast.
+            # (P, classes, n). With the items last, the softmax of a few classes is faster on a CPU.
             scores = torch.addmm(heads.bias.to(device)[:, None], heads.weight.to(device), features.T)
             scores = scores.view(n_probes, n_classes, len(rows))
             each = F.cross_entropy(scores, labels[rows].expand(n_probes, -1), reduction="none")
