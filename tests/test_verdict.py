@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import config
 import networks
@@ -146,18 +147,31 @@ def clothes(tmp_path_factory):
     return root
 
 
+HARMED = ["--trained-blocks", 0]
+
+
+def keep_two_filters(optimizer, *_):
+    """Harm that is the same on every CPU. What too high a learning rate does depends on the rounding."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.ndim == 4:
+                weight.data[2:] = 0
+
+
 @pytest.mark.parametrize(
     ("more", "word"),
     [
         (["--lr", 1e-9, "--max-steps", 2], "no clear difference"),
         (["--recipe", "quick", "--batch-size", 64, "--max-steps", 80, "--eval-every", 0], "better"),
-        (["--backbone-lr-scale", 30, "--trained-blocks", 0], "worse"),
+        (HARMED, "worse"),
         (["--lr", 1e30], "worse"),
     ],
     ids=str,
 )
 @pytest.mark.slow
-def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkeypatch, evaluate):
+def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkeypatch, evaluate, request):
+    if more == HARMED:
+        request.addfinalizer(register_optimizer_step_post_hook(keep_two_filters).remove)
     sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
     monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))
     words = ["--init", clothes / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
@@ -167,12 +181,12 @@ def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkey
         adapt("simclr", clothes / "data", tmp_path, *words)
     said = capsys.readouterr()
     assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
-    assert ("is harming the weights" in said.err) == (more[1] == 30)
+    assert ("is harming the weights" in said.err) == (more == HARMED)
     to_use = {"better": "checkpoint.pt", "worse": "initial.pt"}.get(word, ".pt")
     folds = "" if more[1] == 1e30 else " --folds 5"
     assert said.out.count("Next: ") == 1 and f"{to_use}{folds} --save" in said.out.splitlines()[-1]
     twoview.load(tmp_path, device="cpu")
     assert ("ended worse than it began" in capsys.readouterr().err) == (word == "worse")
-    if more[1] == 30:  # --initial gives the verdict's figure for the initial weights
+    if more == HARMED:  # --initial gives the verdict's figure for the initial weights
         before = json.loads((tmp_path / "verdict.json").read_text())["linear probe"]["before"]
         assert evaluate(tmp_path, "--initial", "--folds", 5)["balanced"] == pytest.approx(before, abs=2)
