@@ -94,7 +94,8 @@ def test_another_protocol_or_data_set_gets_its_own_column(change, runs, tmp_path
     call(linear_eval, runs / "simclr-0", "--mode", "knn", change, *value)
     rows, notes = table(runs)
     first, second = (name for name in rows[0] if name.startswith("knn"))
-    assert rows[0][first] == rows[1][first] and rows[0][second] == "not evaluated"
+    assert rows[0][first] == rows[1][first]
+    assert rows[0][second] == ("not evaluated" if change == "--random-init" else "other protocol")
     assert f"- {first}: " in notes and f"- {second}: " in notes
 
 

@@ -15,6 +15,7 @@ import config
 import models
 import train
 from recipes import RECIPES
+from twoview import tables
 from twoview.training import code, settings
 
 from helpers import ROOT, assert_identical, call, flags, importing_from, in_float64, refusal, run, stop_at
@@ -137,6 +138,7 @@ def test_earlier_releases_runs_pool_with_each_other_alone(checkpoint, tmp_path, 
         torch.save(saved, tmp_path / str(seed) / "checkpoint.pt")
     rows, _ = rows_of(capsys, checkpoint.parent, tmp_path / "1", tmp_path / "2")
     assert [(row["code"], row["seeds"]) for row in rows] == [(code.hash_of("simclr"), "0"), ("unrecorded", "1, 2")]
+    assert rows[1]["first run"] == tables.escaped((tmp_path / "1").as_posix())
 
 
 @pytest.mark.slow

@@ -156,6 +156,7 @@ def differing_settings(groups: list[list[RunSummary]]) -> dict[str, list[Any]]:
             columns[name] = values
     if _code_differs(firsts):
         columns["code"] = [run.code or "unrecorded" for run in firsts]
+        columns["first run"] = [run.folder.as_posix() for run in firsts]  # a hash does not say whose edit it is
     if "data" in columns:
         names = [run.config.data for run in firsts]
         is_ambiguous = len(set(names)) < len(set(zip(names, columns["data"], strict=True)))

@@ -38,6 +38,8 @@ def _seeds(runs: list[RunSummary]) -> str:
 
 def _cell(runs: list[RunSummary], measure: Measure) -> str:
     values, finished = _figures(runs, measure), sum(run.finished for run in runs)
+    if not values and any(each.name == measure.name for run in runs if run.finished for each in run.figures):
+        return "other protocol"
     if not values:
         return "not evaluated" if finished else " or ".join(sorted({run.state for run in runs}))
     digits = 0 if measure == SECONDS and min(values) >= 10 else 1
