@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from PIL import Image
 
 import config
 import train
@@ -142,3 +143,18 @@ def test_the_probes_curve_has_a_point_for_each_count_of_labels(peers, checkpoint
     monkeypatch.setattr(published, "_LABEL_FRACTIONS", (0.5, 1.0))
     published.main(["--dinov2", "--data", str(images), "--out", str(tmp_path)])
     assert list(saved(tmp_path))[1:] == ["DINOv2, 24 labels", "DINOv2, 48 labels"]
+
+
+def test_a_students_knn_is_the_balanced_accuracy_of_linear_eval(checkpoint, tmp_path, evaluate):
+    from benchmarks import distillation
+
+    data, generator = tmp_path / "noise", torch.Generator().manual_seed(0)
+    for split, name, count in ("train", "a", 30), ("train", "b", 30), ("test", "a", 25), ("test", "b", 6):
+        (data / split / name).mkdir(parents=True)
+        for i, pixels in enumerate(torch.randint(256, (count, 16, 16, 3), generator=generator, dtype=torch.uint8)):
+            Image.fromarray(pixels.numpy()).save(data / split / name / f"{i}.png")
+    words = ["--data", data, "--teacher", checkpoint, "--init", checkpoint, "--seeds", 0, "--out", tmp_path]
+    distillation.main(list(map(str, [*words, "--batch-size", 16, "--max-steps", 2, "--workers", 0])))
+    result = evaluate(tmp_path / "student-0", "--mode", "knn")
+    assert saved(tmp_path)["student-0"]["kNN"] == round(result["balanced"], 2) != round(result["top1"], 2)
+    assert {"initial", "teacher", "verdict", "adapt"} <= set(saved(tmp_path))
