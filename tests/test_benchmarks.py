@@ -4,16 +4,16 @@ import json
 import os
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import config
 import train
 from benchmarks import common
 from benchmarks.common import Finished, Results
 
-from helpers import METHODS, load, metrics, names
+from helpers import METHODS, load, metrics, names, random_image, save_image
 
 pytestmark = pytest.mark.slow
 
@@ -148,11 +148,10 @@ def test_the_probes_curve_has_a_point_for_each_count_of_labels(peers, checkpoint
 def test_a_students_knn_is_the_balanced_accuracy_of_linear_eval(checkpoint, tmp_path, evaluate):
     from benchmarks import distillation
 
-    data, generator = tmp_path / "noise", torch.Generator().manual_seed(0)
+    data, rng = tmp_path / "alike", np.random.default_rng(0)
     for split, name, count in ("train", "a", 30), ("train", "b", 30), ("test", "a", 25), ("test", "b", 6):
-        (data / split / name).mkdir(parents=True)
-        for i, pixels in enumerate(torch.randint(256, (count, 16, 16, 3), generator=generator, dtype=torch.uint8)):
-            Image.fromarray(pixels.numpy()).save(data / split / name / f"{i}.png")
+        for i in range(count):
+            save_image(data / split / name / f"{i}.png", np.array(random_image(rng)))
     words = ["--data", data, "--teacher", checkpoint, "--init", checkpoint, "--seeds", 0, "--out", tmp_path]
     distillation.main(list(map(str, [*words, "--batch-size", 16, "--max-steps", 2, "--workers", 0])))
     result = evaluate(tmp_path / "student-0", "--mode", "knn")
