@@ -62,13 +62,19 @@ SINCE_FORMAT_3 = {
     "stretched": ("images", [*STRETCHED, *HEADS]),
     "inherited": ("other", ["--init", "88d819e/stopped/held-out", *HEADS]),  # it has format 2's keys of `unsplit`
 }
+SINCE_FORMAT_4 = {
+    "barlow": ("images", ["--method", "barlow", *HEADS]),
+    "vicreg": ("images", ["--method", "vicreg", "--variance-weight", 9, *HEADS]),
+    "ibot": ("images", ["--method", "ibot", "--prototypes", 8, "--masked-fraction", 0.2, 0.6, *HEADS]),
+    "named": ("sample", ["--keep-every", 1, *HEADS]),
+}
 TABLES = {  # format 2 accepted these, and format 3 refuses them or reads them otherwise
     "group-id": ("shots/group-id.csv", HEADS),
     "patient-id": ("shots/patient-id.csv", HEADS),
     "some-groups": ("shots/some-groups.csv", HEADS),
     "masks": ("masks", HEADS),
 }
-COMMANDS = RUNS | SINCE_FORMAT_2 | SINCE_FORMAT_3 | TABLES
+COMMANDS = RUNS | SINCE_FORMAT_2 | SINCE_FORMAT_3 | SINCE_FORMAT_4 | TABLES
 CALLS = ["floats", "arrays", "paths", "torchvision"]  # the runs of `twoview.pretrain`: see `given_to`
 UNSPLIT = {  # the runs of format 3 that hold files or items out: the labelled data that each is tested on
     **{name: COMMANDS[name][0] for name in ("held-out", "adapted", "distilled", "groups", "inherited")},
@@ -81,7 +87,20 @@ TWENTY_STEPS = {
     "lars": ["--optimizer", "lars", "--no-lr-in-momentum", "--batch-size", 8, "--image-size", 12],
     "lars-lr-in-momentum": ["--optimizer", "lars", "--lr-in-momentum", "--batch-size", 8, "--image-size", 12],
 }
+TWENTY_STEPS_OF_THE_REST = {  # the paths are in the archive
+    **{method: ["--method", method] for method in ("simsiam", "barlow", "vicreg", "dino", "ibot", "lejepa", "dim")},
+    "speedrun": ["--recipe", "speedrun"],
+    "cpc": ["--data", "data/sounds", *RUNS["cpc"][1]],
+    "distill": ["--teacher", "stopped/simclr", "--data", "data/images/train/red", "--batch-size", 8],
+}
 ON_SAMPLE = ["--recipe", "quick", "--batch-size", 32, "--max-steps", 20, "--eval-every", 0]
+EVALUATIONS = {
+    "linear": ["--label-fraction", 0.25],
+    "knn": ["--mode", "knn", "--label-fraction", 0.05, "--seed", 1],
+    "untrained": ["--mode", "knn", "--label-fraction", 0.05, "--random-init"],
+    "sgd": ["--mode", "sgd", "--label-fraction", 0.03, "--epochs", 3],
+    "finetune": ["--mode", "finetune", "--label-fraction", 0.005, "--epochs", 1, "--lr", 1e-3, 1e-2],
+}
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 HARDWARE = ["--device", "cpu", "--workers", 0]
 
@@ -254,7 +273,7 @@ def stop_and_finish(name, dtype, small=False):
             pretrain(name, Path("data"), out, **settings)
         else:
             data, more = COMMANDS[name]
-            words = ["--data", f"data/{data}", "--recipe", "quick", "--batch-size", 16, "--eval-every", 0]
+            words = ["--data", data if data == "sample" else f"data/{data}", "--recipe", "quick", "--batch-size", 16, "--eval-every", 0]
             words += [] if "--epochs" in more else ["--max-steps", 5]
             words += ["--batch-size", 8] if small and name not in ("moco", "stretched") else []
             words += ["--image-size", 16] if small and "cpc" not in more else []
@@ -294,29 +313,43 @@ def strided(model):
 
 def twenty_steps(name):
     with default_dtype(torch.float64):
-        command("train", *ON_SAMPLE, *TWENTY_STEPS[name], "--precision", "fp32", "--out", "scratch")
+        words = (TWENTY_STEPS | TWENTY_STEPS_OF_THE_REST)[name]
+        command("train", *ON_SAMPLE, *words, "--precision", "fp32", "--out", "scratch")
     return strided(taken_from_scratch())
 
 
-def split_of(run, data, sources):
+def split_of(run, data, module):
     """What evaluating a run reports, and its test: paths below `data`, or the rows of a call's items if that is None.
 
-    `sources` is the release's module that loads data.
+    `module` is the release's that makes the splits: by `load`, or from format 4 on by `split`.
     """
     shutil.copytree(run, "scratch")
-    loaded, load = [], sources.load
-    with mock.patch.object(sources, "load", lambda *args, **more: loaded.append(load(*args, **more)) or loaded[-1]):
+    made, name = [], "load" if hasattr(module, "load") else "split"
+    make = getattr(module, name)
+    with mock.patch.object(module, name, lambda *args, **more: made.append(make(*args, **more)) or made[-1]):
         if data:
             with redirect_stdout(printed := io.StringIO()):
                 command("linear_eval", "scratch", "--data", f"data/{data}", "--mode", "knn", "--json")
-            result, test = json.loads(printed.getvalue()), map(os.fsdecode, np.asarray(loaded[-1].test.files))
+            result = json.loads(printed.getvalue())
         else:
             items, backbone, _ = given_to(Path(run).name, Path("data"))
             evaluate = importlib.import_module("twoview").evaluate
             result = evaluate("scratch", items, backbone=backbone, mode="knn", device="cpu", workers=0)
-            test = loaded[-1].test.rows.tolist()
     shutil.rmtree("scratch")
+    if name == "load":
+        test = map(os.fsdecode, np.asarray(made[-1].test.files)) if data else made[-1].test.rows.tolist()
+    else:
+        test = map(made[0].test.name, range(len(made[0].test))) if data else made[0].test.index.tolist()
     return {"n_train": result["n_train"], "n_test": result["n_test"], "test": sorted(test)}
+
+
+def evaluation(name):
+    """What linear_eval.py prints of the run on the bundled sample, in float64."""
+    shutil.copytree("stopped/named", "scratch")
+    with default_dtype(torch.float64), redirect_stdout(printed := io.StringIO()):
+        command("linear_eval", "scratch", *EVALUATIONS[name], "--precision", "fp32", "--json")
+    shutil.rmtree("scratch")
+    return json.loads(printed.getvalue())
 
 
 def flags_of(script):
@@ -354,6 +387,7 @@ def write_tables():
 
 def write_files(release):
     version = 1 if not (release / "compare.py").exists() else 2 if (release / "sources.py").exists() else 3
+    version += (release / "twoview" / "training" / "start.py").exists()
     is_format_1, names = version == 1, [*RUNS]
     write_data()
     if version >= 2:
@@ -363,6 +397,8 @@ def write_files(release):
         write_data_of_format_3()
         unpack_the_second_release()
         names += [*SINCE_FORMAT_3, *CALLS]
+    if version >= 4:
+        names += SINCE_FORMAT_4
     dtype = torch.float32 if is_format_1 else torch.float64
     kept = {name: stop_and_finish(name, dtype, small=version >= 3) for name in names}
 
@@ -375,11 +411,14 @@ def write_files(release):
     if version == 2:
         torch.save(twenty_steps("simclr"), "expected/twenty-steps.pt")
     if version >= 3:
-        torch.save({name: twenty_steps(name) for name in TWENTY_STEPS}, "expected/twenty-steps.pt")
+        names = [*TWENTY_STEPS, *(TWENTY_STEPS_OF_THE_REST if version >= 4 else [])]
+        torch.save({name: twenty_steps(name) for name in names}, "expected/twenty-steps.pt")
         Path("expected/kept.json").write_text(json.dumps(kept))
-        sources = importlib.import_module("twoview.data.sources")
-        splits = {name: split_of(f"stopped/{name}", data, sources) for name, data in UNSPLIT.items()}
+        module = importlib.import_module("twoview.evaluation.task" if version >= 4 else "twoview.data.sources")
+        splits = {name: split_of(f"stopped/{name}", data, module) for name, data in UNSPLIT.items()}
         Path("splits.json").write_text(json.dumps(splits))
+    if version >= 4:
+        Path("expected/evaluations.json").write_text(json.dumps({name: evaluation(name) for name in EVALUATIONS}))
 
     scripts = [name for name in ("train", "linear_eval", "export", "compare") if (release / f"{name}.py").exists()]
     Path("flags.json").write_text(json.dumps({script: flags_of(script) for script in scripts}))
