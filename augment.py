@@ -25,6 +25,8 @@ STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 _MAX_ASPECT = 4 / 3
 _NUMBERS_PER_EXTRA = 8
+# What --compile fuses. Blur is left out, as it takes another number of images in each step.
+COMPILED = ("resized_crop", "brightness_", "contrast_", "saturation_", "hue_", "solarize", "normalize_")
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,8 @@ def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(N
 def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
     """uint8 images -> one normalised view of each.
 
-    Files that do not fit in memory are cropped one by one instead, by `_crop` in twoview/data/inputs.py. They get the
-    same `crop_boxes` and `finish_view_`.
+    Files that do not fit in memory are cropped one by one instead, by `loader.Table.crops`. They get the same
+    `crop_boxes` and `finish_view_`.
     """
     height, width = images.shape[2:]
     boxes = crop_boxes(choices.crop, height, width, policy.min_crop, policy.max_crop)

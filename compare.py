@@ -11,17 +11,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import models  # noqa: F401 (it tells `Config` which methods inherit which settings)
+import utils
+from config import Parser, checkpoint_path
 from twoview import cli, console
-from twoview.files import check_new_files, read_lines, write_atomically
+from twoview.files import check_new_files
 from twoview.training import comparison, report
-from utils import UserError
+from utils import UserError, read_lines, write_atomically
 
 
 def expanded(pattern: str) -> list[Path]:
     """Windows' shells leave runs/* for the program to expand."""
     matches = [] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern)))
-    return [cli.checkpoint(path) for path in matches or [pattern]]
+    return [checkpoint_path(path) for path in matches or [pattern]]
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -44,7 +45,7 @@ def compare(args: argparse.Namespace) -> None:
     if not runs:
         raise UserError("none of these is a run with a checkpoint: give the folders that train.py wrote")
     groups = comparison.group(runs)
-    console.print0(report.markdown(groups))
+    utils.print0(report.markdown(groups))
     if args.csv:
         write_atomically(args.csv, report.spreadsheet(groups))
     if args.plot:
@@ -52,12 +53,12 @@ def compare(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(__doc__, computes=False)
+    parser = Parser(__doc__, hardware=False)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run")
     parser.add_argument("--csv", type=Path, metavar="OUT.csv", help="also write the table for a spreadsheet")
     parser.add_argument("--plot", type=Path, metavar="OUT.png", help="plot a metric against steps and time")
     parser.add_argument("--metric", metavar="NAME", help="loss, or any other key of metrics.jsonl (default: knn_top1)")
-    with cli.one_line_errors(out_of_memory="free some memory, as each checkpoint is opened whole"):
+    with utils.one_line_errors(out_of_memory="free some memory, as each checkpoint is opened whole"), cli.command():
         compare(parser.parse_args(argv))
 
 

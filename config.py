@@ -1,33 +1,49 @@
-"""The settings of an experiment, by topic, each with its default, what it accepts, and what it means.
+"""The settings of an experiment, each with its default, what it accepts, and what it means. Each makes one flag.
 
 `resolve("moco", "cifar", batch_size=128)` takes a recipe, and changes what is given and what follows from that.
 """
 
-import json
+import argparse
 import math
-from dataclasses import dataclass, field, fields, replace
+import os
+from collections.abc import Iterable
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
-from typing import Any, Self
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
+import utils
 from augment import MEAN, STD, Policy, quarter_turns, vertical_flip
-from networks import HOP, IMAGE_BACKBONES, RESNETS, VITS
+from networks import VITS, image_archs
 from recipes import OPTIMIZERS, RECIPES
 from utils import UserError
 
-IMAGE_ARCHS = (*IMAGE_BACKBONES, *RESNETS, *VITS)
-AUDIO_ARCHS = ("quick-audio", "audio")
-FROM_PYTHON = "python:"  # the `data` that `twoview.pretrain` was handed, and the start of such a backbone's `arch`
-PARENTS: dict[str, list[str]] = {}  # the methods that each one inherits from; models.py fills it in
+PARENTS: dict[str, list[str]] = {}  # the methods that each one inherits from; `models.Method` fills it in
+SETTINGS: dict[str, type["Config"]] = {}  # and each one's class of settings
+AnyConfig = TypeVar("AnyConfig", bound="Config")
 
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers that a setting accepts: from `low`, or from just `above` it, to `high`."""
+    """The finite numbers that a flag accepts: from `low`, or from just `above` it, to `high`."""
 
     kind: type
     low: float
     high: float = math.inf
     above: bool = False
+
+    def __call__(self, text: str) -> Any:
+        value = self.kind(text)
+        if not (self.low <= value <= self.high and abs(value) < math.inf) or (self.above and value == self.low):
+            limit = f" and at most {self.high:,}" if self.high < math.inf else " and finite"
+            raise argparse.ArgumentTypeError(
+                f"must be {'above' if self.above else 'at least'} {self.low}{limit}, not {text}"
+            )
+        return value
+
+    def __repr__(self) -> str:
+        return self.kind.__name__  # for argparse's "invalid int value"
 
 
 _COUNT = Range(int, 1, 2**24)
@@ -42,34 +58,29 @@ _AREA = Range(float, 0, 1, above=True)
 SEED = Range(int, 0, 2**32 - 1)  # torch's CPU generator ignores higher bits
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Topic:
     """A group of settings. Calling it makes one of them. `Config.reads` has the rule for which methods read it."""
 
     title: str
     not_for: tuple[str, ...] = ()  # the methods that never read these
-    opt_in: bool = False  # whether only some methods do
-    only_for: tuple[str, ...] = ()  # which of ours those are, unless each setting names its own
+    opt_in: bool = False  # whether a method reads one only if the setting or one of the method's recipes says so
 
     def __call__(self, default: Any, accepts: Any, help: str, *methods: str) -> Any:
         """`accepts` is a `Range`, a tuple of choices, `bool` or `str`; or None for a setting that has no flag."""
-        facts = {"topic": self, "accepts": accepts, "help": help, "methods": methods or self.only_for}
-        return field(default=default, metadata=facts)
+        return field(default=default, metadata={"topic": self, "accepts": accepts, "help": help, "methods": methods})
 
 
 _experiment = Topic("the experiment")
-_training = Topic("length, batch and optimiser")
-_backbone = Topic("backbone", not_for=("cpc",))
-_heads = Topic("projection head", not_for=("cpc",))
-_projector = Topic("projection head", not_for=("cpc", "dim"))
-_views = Topic("views", not_for=("cpc",))
-_local = Topic(
-    "multi-crop", opt_in=True, only_for=("simclr", "moco", "byol", "simsiam", "barlow", "vicreg", "dino", "lejepa")
-)
-_files = Topic("reading and evaluating images", not_for=("cpc",))
-_custom = Topic("what `twoview.pretrain` found in the user's data and transforms")
-_released = Topic("what an earlier release did otherwise, and its runs go on doing")
 _method = Topic("settings of single methods", opt_in=True)
+_training = Topic("length, batch and optimiser")
+_backbone = Topic("backbone", not_for=())
+_heads = Topic("projection head", not_for=())
+_projector = Topic("projection head", not_for=())
+_views = Topic("views")
+_local = Topic("multi-crop", opt_in=True)
+_evaluation = Topic("reading and evaluating images")
+setting = Topic("this method's own settings")  # for a file in methods/
 
 
 # fmt: off
@@ -77,33 +88,30 @@ _method = Topic("settings of single methods", opt_in=True)
 class Config:
     """All that defines an experiment. A recipe overrides these defaults, and the checkpoint stores every field."""
 
-    method: str = _experiment("simclr", str, "the method (default: simclr, or distill with --teacher)")
-    data: str = _experiment(
-        "sample", str, "what to train on: sample (the default), cifar10, cifar100, stl10, a folder or a LABELS.csv")
+    also_reads: ClassVar[tuple[str, ...]] = ()  # in a relative's subclass: the opt-in settings that it shares
+    usual_views: ClassVar[int] = 2  # of a method that does not read `views`
+    needs_the_package: ClassVar[bool] = False
+    optimizers: ClassVar = OPTIMIZERS
+
+    method: str = _experiment("simclr", str, "simclr (the default), moco, byol, or the name of a file in methods/")
+    data: str = _experiment("sample", str, "sample (the default), cifar10, cifar100, stl10, FILE.npz or imagefolder:ROOT")
     recipe: str = _experiment("quick", str, "the named settings that the other flags change (default: suits the data)")
-    arch: str = _experiment(
-        "resnet18", str, f"the backbone: {', '.join(IMAGE_ARCHS + AUDIO_ARCHS)}, timm:NAME or hf:NAME_OR_FOLDER")
-    init: str | None = _experiment(
-        None, str, "start from these weights: timm:NAME, hf:NAME_OR_FOLDER, a run, or any tool's checkpoint")
-    holdout: float = _experiment(
-        0.2, Range(float, 0, 0.9),
-        "the fraction of a labelled folder with no split that is held out (default: 0.2; 0 with --eval-data)")
-    group_similar: bool = _experiment(
-        True, bool, "find repeat shots of an object, and keep them on one side of a split as a group is kept")
+    arch: str = _experiment("resnet18", str, f"the backbone: {', '.join(image_archs())}")
     seed: int = _experiment(0, SEED, "fixes the initial weights, the order of the data and the views")
-    columns: tuple[str, ...] = _experiment(
-        (), str, "a label table's headings, as in: path=image_name label=target group=patient split=fold")
+
+    # Each of these ends with the methods that read it.
+    temperature: float = _method(0.5, _POSITIVE, "the loss's temperature; lower is sharper", "simclr", "moco")
+    momentum: float = _method(0.99, _SHARE, "the momentum encoder's EMA; lower it for short runs", "moco", "byol")
+    rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine", "byol")
+    queue_size: int = _method(4096, _COUNT, "the negatives in the queue; keep it well below the data's size", "moco")
+    bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch: the paper's GPUs", "moco")
+    symmetric: bool = _method(True, bool, "use each view both as query and as key", "moco")
 
     epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
     max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
-    min_steps: int = _training(
-        0, Range(int, 0, 2**31), "with little data, an epoch is as many passes as give this many steps in all")
+    min_steps: int = _training(0, Range(int, 0, 2**31), "with little data, stretch the epochs to this many steps in all")
     batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
-    micro_batch_size: int | None = _training(
-        None, _TWO_OR_MORE,
-        "to save memory, the most images that a network and its batch norm take at once; the loss still sees all")
-    optimizer: str = _training(
-        "lars", tuple(OPTIMIZERS), "the optimiser; changing the recipe's also resets --lr and --weight-decay to suit")
+    optimizer: str = _training("lars", str, f"{', '.join(OPTIMIZERS)}; a change also resets --lr and --weight-decay")
     lr: float = _training(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
     lr_exponent: float = _training(1.0, _SHARE, "the default --lr grows as this power of the batch size")
     warmup_epochs: float = _training(10, _NOT_NEGATIVE, "the learning rate's linear warm-up; at most 1/4 of the run")
@@ -111,166 +119,70 @@ class Config:
     bias_lr_scale: float = _training(1.0, _POSITIVE, "multiplies the learning rate of norm layers and biases")
     lr_in_momentum: bool = _training(False, bool, "LARS applies --lr before its momentum, as SimCLR's code does")
     adam_beta1: float = _training(0.9, Range(float, 0, 0.999), "the momentum of adam and adamw")
-    weight_decay: float = _training(
-        1e-6, _NOT_NEGATIVE, "weight decay: decoupled for adamw and muon, and otherwise part of the gradient")
+    weight_decay: float = _training(1e-6, _NOT_NEGATIVE, "decoupled for adamw and muon; otherwise part of the gradient")
     spare_norm_and_bias: bool = _training(True, bool, "exclude norm layers and biases from weight decay and from LARS")
     decay_tokens: bool = _training(False, bool, "weight decay on a ViT's class token and position embeddings too")
     clip_norm: float | None = _training(None, _POSITIVE, "the largest norm that each tensor's gradient may have")
     loss_weight: float = _training(1.0, _POSITIVE, "multiplies the loss's gradient, to match another code's scale")
 
-    small_stem: bool = _backbone(
-        False, bool, "start a ResNet with a 3x3 convolution and no max-pool (default: for views of up to 64 px)")
+    small_stem: bool = _backbone(False, bool, "a ResNet starts with a 3x3 convolution and no pool (default: to 64 px)")
     zero_init_residual: bool = _backbone(False, bool, "start the last norm of each of a ResNet's branches at zero")
-    patch_size: int | None = _backbone(
-        None, Range(int, 1, 224), "the side of a patch in our ViTs (default: 16 px, or 4 for vit-quick)")
-    arch_config: str | None = _backbone(None, None, "how to build a network of timm or transformers, as JSON")
-    trained_blocks: int = _backbone(
-        0, Range(int, 0), "train only this many of the backbone's last residual or transformer blocks; 0 for all")
-    freeze_statistics: bool = _backbone(False, bool, "keep the backbone's batch-norm statistics as they are")
+    patch_size: int | None = _backbone(None, Range(int, 1, 224), "a ViT's patches (default: 16 px, or 4 for vit-quick)")
     backbone_lr_scale: float = _backbone(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
 
-    head_layers: int = _heads(
-        2, Range(int, 0, 64), "linear layers in the head and BYOL's predictor; with 0 the loss sees the first features")
+    head_layers: int = _heads(2, Range(int, 0, 64), "linear layers in each head; with 0 the loss sees the first features")
     hidden_dim: int = _heads(512, _COUNT, "the hidden width of the projection head and BYOL's predictor")
     embedding_dim: int = _heads(128, _COUNT, "the size of the embedding that the loss sees")
     head_norm: bool = _projector(True, bool, "batch norm after the heads' hidden layers")
     embedding_norm: bool = _projector(False, bool, "batch norm at the end of the projection head")
-    embedding_bias: bool = _projector(
-        True, bool, "a bias in each head's last linear layer, unless a batch norm follows it")
+    embedding_bias: bool = _projector(True, bool, "a bias in each head's last layer, unless a batch norm follows it")
     embedding_scale: bool = _projector(False, bool, "give --embedding-norm a learned scale")
     embedding_shift: bool = _projector(False, bool, "give --embedding-norm a learned scale and a learned shift")
-    head_init_std: float | None = _projector(
-        None, _POSITIVE, "draw the projection head's initial weights with this standard deviation")
+    head_init_std: float | None = _projector(None, _POSITIVE, "the std of the projection head's initial weights")
 
     image_size: int = _views(224, _PIXELS, "the side of a view in pixels; --eval-resize and --eval-size follow it")
     min_crop: float = _views(0.08, _AREA, "the least fraction of an image's area that a random crop keeps")
     flip_prob: float = _views(0.5, _SHARE, "probability of a horizontal flip")
-    jitter: tuple[float, ...] = _views(
-        (0.4, 0.4, 0.4, 0.1), _SHARE, "the strengths of colour jitter: brightness, contrast, saturation and hue")
+    jitter: tuple[float, ...] = _views((0.4, 0.4, 0.4, 0.1), _SHARE, "of brightness, contrast, saturation and hue")
     jitter_prob: float = _views(0.8, _SHARE, "probability of colour jitter")
     gray_prob: float = _views(0.2, _SHARE, "probability of grayscale")
-    blur_prob: tuple[float, ...] = _views(
-        (0.0, 0.0), _SHARE, "probability of Gaussian blur, for the first and the second view; further views alternate")
+    blur_prob: tuple[float, ...] = _views((0.0, 0.0), _SHARE, "probability of blur: for odd views, and for even ones")
     blur_kernel: int | None = _views(None, _COUNT, "the odd side of the blur kernel (default: a tenth of the view's)")
-    solarize_prob: tuple[float, ...] = _views(
-        (0.0, 0.0), _SHARE, "probability of solarisation, for the first and the second view; further views alternate")
+    solarize_prob: tuple[float, ...] = _views((0.0, 0.0), _SHARE, "probability of solarisation, as for --blur-prob")
     vertical_flip_prob: float = _views(0.0, _SHARE, "probability of a vertical flip; 0.5 for rotation-invariant images")
     turn_prob: float = _views(0.0, _SHARE, "probability of 0 to 3 quarter turns; 1 for rotation-invariant images")
     interpolation: str = _views("bilinear", ("bilinear", "bicubic"), "how images are resized, in evaluation too")
     mean: tuple[float, ...] = _views(MEAN, None, "the mean that the backbone takes from RGB values of 0 to 1")
     std: tuple[float, ...] = _views(STD, None, "the standard deviation that it then divides by")
 
-    views: int = _local(2, Range(int, 2, 64), "the number of full-size views of each image")
-    local_views: int = _local(0, Range(int, 0, 64), "multi-crop: the number of small crops beside the --views")
+    views: int = _local(2, Range(int, 2, 64), "the number of full-size views of each image", "simclr", "moco", "byol")
+    local_views: int = _local(0, Range(int, 0, 64), "the number of small crops beside the --views")
     local_size: int | None = _local(None, _PIXELS, "the side of a small crop in pixels (default: half of --image-size)")
-    local_crop: tuple[float, ...] = _local(
-        (0.05, 0.4), _AREA, "the least and the greatest fraction of an image's area that a small crop keeps")
+    local_crop: tuple[float, ...] = _local((0.05, 0.4), _AREA, "the least and the greatest area of a small crop")
     local_solarize_prob: float = _local(0.0, _SHARE, "probability of solarisation, for a small crop")
 
-    eval_resize: int = _files(256, _PIXELS, "evaluation resizes an image's shorter side to this many pixels")
-    eval_size: int = _files(224, _PIXELS, "the side of the central square that evaluation cuts from the resized image")
-    eval_whole: bool = _files(False, bool, "evaluate on the whole image, squeezed to a square, and not on its centre")
-    eval_squash: bool = _files(False, None, "evaluation resizes both sides to eval_resize, and not the shorter alone")
-    pixel_range: tuple[float, ...] | None = _files(
-        None, Range(float, -math.inf),
-        "the values that are black and white in files that are not plain 8-bit (default: found from the data)")
-    found_pixel_range: bool = _files(False, None, "whether that range was found from the data, and not given")
-    ignore_alpha: bool = _files(False, bool, "drop a fourth channel, such as infrared, that is no transparency")
-
-    custom_views: str | None = _custom(None, None, "the shapes and a checksum of the user's views, which replace ours")
-    custom_input: str | None = _custom(None, None, "what replaces our evaluation input: item, or eval_transform")
-    item_form: str | None = _custom(None, None, "what those two take: image:MODE, floats:NDIM, integers:NDIM or other")
-    item_size: tuple[int, ...] | None = _custom(None, None, "the views' height and width, if the items are images")
-    item_rms: float | None = _custom(None, None, "the root mean square of the first items, if they are the input")
-
-    data_rules: int = _released(4, None, "the version of the rules by which its data is listed and decoded")
-    range_of_type: bool = _released(False, None, "with no pixel range, integers are read from 0 to 65535")
-    one_window_a_file: bool = _released(False, None, "a pass over the data takes one window of each recording")
-    uneven_micro_batches: bool = _released(False, None, "a micro-batch need not divide a process's shard")
-    freezes_unreached: bool = _released(False, None, "weights that a plain pass does not reach are never trained")
-
-    # Each of the rest ends with the methods of ours that read it.
-    temperature: float = _method(
-        0.5, _POSITIVE, "the loss's temperature (DINO: the student's); lower is sharper", "simclr", "moco", "dino")
-    momentum: float = _method(
-        0.99, _SHARE, "the momentum encoder's EMA, not SGD's; lower it for short runs", "moco", "byol", "dino")
-    rising_momentum: bool = _method(True, bool, "raise --momentum to 1 over the run, along a cosine", "byol", "dino")
-
-    queue_size: int = _method(4096, _COUNT, "the negatives in the queue; keep it well below the data's size", "moco")
-    bn_groups: int = _method(8, _COUNT, "shuffling BN's groups in the global batch: the paper's GPUs", "moco")
-    symmetric: bool = _method(True, bool, "use each view both as query and as key", "moco")
-
-    predictor_dim: int = _method(512, _COUNT, "the width of the predictor's hidden layer", "simsiam")
-    constant_predictor_lr: bool = _method(True, bool, "keep the predictor's learning rate at its peak", "simsiam")
-
-    redundancy_weight: float = _method(0.0051, _NOT_NEGATIVE, "weighs the off-diagonal correlations (lambda)", "barlow")
-    invariance_weight: float = _method(25.0, _NOT_NEGATIVE, "weighs the distance between the views (lambda)", "vicreg")
-    variance_weight: float = _method(25.0, _NOT_NEGATIVE, "weighs the hinge on each dimension's std (mu)", "vicreg")
-    covariance_weight: float = _method(1.0, _NOT_NEGATIVE, "weighs the off-diagonal covariances (nu)", "vicreg")
-
-    prototypes: int = _method(65536, _TWO_OR_MORE, "the number of prototypes that images are sorted into (K)", "dino")
-    teacher_temperature: float = _method(0.04, _POSITIVE, "sharpens the teacher; keep it below the student's", "dino")
-    first_teacher_temperature: float = _method(0.04, _POSITIVE, "where that temperature starts its warm-up", "dino")
-    teacher_warmup_epochs: float = _method(0.0, _NOT_NEGATIVE, "the length of that warm-up", "dino")
-    center_momentum: float = _method(0.9, _SHARE, "the EMA of the centre of the teacher's scores", "dino")
-    frozen_prototype_epochs: float = _method(1.0, _NOT_NEGATIVE, "the prototypes are not trained for this long", "dino")
-    final_weight_decay: float | None = _method(None, _NOT_NEGATIVE, "--weight-decay goes to this by a cosine", "dino")
-    masked_fraction: tuple[float, ...] = _method(
-        (0.1, 0.5), _AREA, "the least and the greatest fraction of the patches that a masked view hides", "ibot")
-
-    sigreg_weight: float = _method(0.05, _SHARE, "the weight of SIGReg (lambda); invariance has the rest", "lejepa")
-    directions: int = _method(1024, Range(int, 1, 2**14), "the random directions that SIGReg tests in a step", "lejepa")
-
-    teacher: str | None = _method(None, str, "distil this network: anything that --init takes", "distill")
-    teacher_arch: str | None = _method(None, str, "its network, if it is another tool's file and no ResNet", "distill")
-    unlabelled_only: bool = _method(False, None, "it learns from the unlabelled images alone", "distill")
-    teacher_size: int | None = _method(None, _PIXELS, "feed it this size, to save time (default: its own)", "distill")
-
-    bound: str = _method("jsd", ("jsd", "infonce"), "the bound on mutual information", "dim")
-    local_layer: int = _method(2, Range(int, 1, 3), "the backbone stage whose feature map gives the patches", "dim")
-
-    steps_ahead: int = _method(12, _COUNT, "the number of future frames that each context predicts", "cpc")
-    sample_rate: int = _method(16000, Range(int, 1000, 768_000), "audio is resampled to this many Hz", "cpc")
-    window: int = _method(
-        20480, Range(int, 2 * HOP, 2**24), f"the samples in a training clip; {HOP} make a frame", "cpc")
+    eval_resize: int = _evaluation(256, _PIXELS, "resize an image's shorter side to this many pixels")
+    eval_size: int = _evaluation(224, _PIXELS, "and then cut out a central square of this side")
 # fmt: on
 
-    def reads(self, setting: str) -> bool:
-        """Whether a setting is for this method. A new method also reads those that its recipes name.
-
-        A new setting that nothing names is for all.
-        """
-        facts = self.__dataclass_fields__[setting].metadata
-        if not facts["topic"].opt_in:
-            return not any(map(self.is_a, facts["topic"].not_for))
-        names = settings_of(_local) if facts["topic"] is _local else [setting]  # multi-crop comes as a whole
-        owners = [*facts["methods"], *(method for (_, method), row in RECIPES.items() if row.keys() & names)]
-        return not owners or any(map(self.is_a, owners))
+    def reads(self, name: str) -> bool:
+        """Whether a setting is for this method. An opt-in setting that no method and no recipe names is for all."""
+        topic = self.__dataclass_fields__[name].metadata["topic"]
+        if not topic.opt_in:
+            return not any(map(self.is_a, topic.not_for))
+        together = [f for f in fields(self) if f.name == name or f.metadata["topic"] is topic is _local]
+        names = {f.name for f in together}  # multi-crop comes as a whole
+        owners = [method for f in together for method in f.metadata["methods"]]
+        owners += [method for (_, method), recipe in RECIPES.items() if names & recipe.keys()]
+        return not owners or any(map(self.is_a, owners)) or not names.isdisjoint(self.also_reads)
 
     def is_a(self, method: str) -> bool:
         """Whether this is that method, or a subclass of it."""
         return method == self.method or method in PARENTS.get(self.method, ())
 
-    def in_use(self) -> dict[str, Any]:
-        """The settings that have a value and that this method reads."""
-        idle = ["arch_config", "item_rms", "unlabelled_only", "found_pixel_range"]
-        idle += [] if self.local_views else ["local_size", "local_crop", "local_solarize_prob"]
-        values = {name: value for name, value in vars(self).items() if value is not None and name not in idle}
-        return {name: value for name, value in values.items() if self.reads(name)}
-
-    @property
-    def audio(self) -> bool:
-        return self.is_a("cpc")
-
-    @property
-    def takes_one_view(self) -> bool:
-        return self.is_a("dim") or self.is_a("distill")
-
     @property
     def patch(self) -> int:
         """The side of the network's patches, or 1 if it has none."""
-        if self.arch_config:
-            return json.loads(self.arch_config)["patch_size"]
         return self.patch_size or VITS.get(self.arch, {}).get("patch_size", 1)
 
     def in_whole_patches(self, size: int) -> int:
@@ -285,7 +197,7 @@ class Config:
     def view_policies(self) -> list[Policy]:
         """The views that these settings describe, with any local ones last."""
         if not self.reads("views"):
-            return [self._global_view(i) for i in range(1 if self.takes_one_view else 2)]
+            return [self._global_view(i) for i in range(self.usual_views)]
         return [self._global_view(i) for i in range(self.views)] + [self._local_view()] * self.local_views
 
     def _global_view(self, index: int) -> Policy:
@@ -317,13 +229,58 @@ class Config:
             solarize_prob=self.local_solarize_prob,
         )
 
+    def faults(self) -> dict[str, Any]:
+        """Each message, with whether it is due. A relative's subclass adds its own."""
+        faults: dict[str, Any] = {
+            "the hue's range in --jitter must be at most 0.5, which is half a turn": self.jitter[3] > 0.5,
+            "--blur-kernel must be odd": self.blur_kernel and self.blur_kernel % 2 == 0,
+            "--blur-kernel must be at most --image-size": (self.blur_kernel or 0) > self.image_size,
+            "--local-crop is empty: give the lower fraction first": self.local_crop[0] > self.local_crop[1],
+            "--local-size must be at most --image-size": self.local_views and (self.local_size or 0) > self.image_size,
+            f"--eval-resize must be at least --eval-size {self.eval_size}": self.eval_resize < self.eval_size,
+            f"--small-stem is for ResNets, not {self.arch}": self.small_stem and not self.arch.startswith("resnet"),
+            f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and self.arch in {*image_archs()} - {*VITS},
+            "byol needs a head with layers: use --head-layers 1 or more": self.is_a("byol") and not self.head_layers,
+            "--hidden-dim is past the limit of 2^31 weights": sum(map(math.prod, pairwise([2048, *self.head_widths]))) > 2**31,
+            "--queue-size x --embedding-dim is past the limit of 2^31": self.queue_size * self.embedding_dim > 2**31,
+        }
+        for name in "image_size", "eval_size", "local_size":
+            size = getattr(self, name) or 0
+            fix = f"use {self.in_whole_patches(size)}"
+            faults[f"{flag_of(name)} {size} is not whole patches of {self.patch} px: {fix}"] = size % self.patch
+        return faults
 
-def settings_of(topic: Topic) -> list[str]:
-    return [setting.name for setting in fields(Config) if setting.metadata["topic"] is topic]
+    def check(self, given: dict[str, Any]) -> None:
+        """Refuse settings that cannot go together, and warn of any given one that does nothing."""
+        for fault, is_due in self.faults().items():
+            if is_due:
+                raise UserError(fault)
+        needs = {"embedding_scale": self.embedding_norm, "embedding_shift": self.embedding_norm}
+        needs |= {"adam_beta1": "adam" in self.optimizer, "lr_in_momentum": self.optimizer == "lars"}
+        needs |= dict.fromkeys(["local_size", "local_crop", "local_solarize_prob"], self.local_views > 0)
+        for name, value in given.items():
+            if not self.reads(name):  # which is harmless in a sweep over methods
+                utils.warn(f"{flag_of(name)} is not a setting of {self.method}")
+            elif value and not needs.get(name, True):
+                utils.warn(f"{flag_of(name)} has no effect beside the other settings")
 
-
-RELEASED_SETTINGS = settings_of(_released)
-VIEW_SETTINGS = [*settings_of(_views), "local_size", "local_crop"]
+    def check_batch(self, processes: int, n_items: int) -> None:
+        """Refuse a batch that the training items cannot fill, or that the processes or MoCo's groups cannot share."""
+        parts, who, least = processes, f"{processes} processes", 1
+        if self.reads("bn_groups"):
+            if self.bn_groups % processes:
+                works = math.ceil(self.bn_groups / processes) * processes
+                raise UserError(f"{who} cannot share --bn-groups {self.bn_groups}: use {works} or {works + processes}")
+            parts, who, least = self.bn_groups, f"--bn-groups {self.bn_groups}", 2  # batch norm needs two images
+        if self.batch_size % parts or self.batch_size < least * parts:
+            works = max(self.batch_size // parts, least) * parts
+            raise UserError(f"{who} cannot share --batch-size {self.batch_size}: use {works} or {works + parts}")
+        if n_items < self.batch_size:
+            raise UserError(f"--batch-size {self.batch_size} is more than the training items: use {n_items} or less")
+        if self.reads("queue_size") and n_items < self.queue_size:
+            utils.warn(f"--queue-size {self.queue_size} exceeds the {n_items} images, so each is its own negative")
+        if self.reads("bn_groups") and self.bn_groups == 1:
+            utils.warn("with --bn-groups 1 the shuffle does nothing, and batch statistics can give a key away")
 
 
 @dataclass(frozen=True)
@@ -342,57 +299,127 @@ class Schedule:
         return cls(steps_per_epoch, total_steps, round(config.warmup_epochs * steps_per_epoch))
 
 
-def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:
+def settings_class(method: str) -> type[Config]:
+    utils.import_relative(method)
+    return SETTINGS.get(method, Config)
+
+
+def beyond_the_flat_program(values: dict[str, Any]) -> list[str]:
+    """Those of these settings that only the package can serve, as flags."""
+    kind = settings_class(values.get("method", Config.method))
+    known = {"recipe": [recipe for recipe, _ in RECIPES], "arch": image_archs(), "optimizer": OPTIMIZERS}
+    names = [name for name in values if name not in kind.__dataclass_fields__]
+    names += [name for name in known if name in values and values[name] not in known[name]]
+    return [f"{flag_of(name)} {values[name]}" for name in ["method"] * kind.needs_the_package + names]
+
+
+def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Any:
     """A recipe's settings, overridden by those given."""
-    return override(from_recipe(method, recipe), **given)
+    return override(settings_class(method)(method=method, recipe=recipe, **find_recipe(method, recipe)), **given)
 
 
-def from_recipe(method: str, recipe: str) -> Config:
-    if (recipe, method) in RECIPES:
-        return Config(method=method, recipe=recipe, **RECIPES[recipe, method])
-    its_recipes = " or ".join(name for name, owner in RECIPES if owner == method)
-    its_methods = " or ".join(owner for name, owner in RECIPES if name == recipe)
-    fix = f"use the recipe {its_recipes}" if its_recipes else "add one for it to recipes.py"
-    if its_methods:
-        fix += f", or the method {its_methods}"
-    raise UserError(f"{method} has no recipe {recipe}: {fix}")
+def find_recipe(method: str, recipe: str, recipes: dict[tuple[str, str], Any] = RECIPES) -> dict[str, Any]:
+    if (recipe, method) in recipes:
+        return recipes[recipe, method]
+    if its_recipes := [name for name, owner in recipes if owner == method]:
+        raise UserError(f"{method} has no recipe {recipe}: use {' or '.join(its_recipes)}")
+    methods = dict.fromkeys([owner for _, owner in recipes] + utils.relatives())
+    raise UserError(f"there is no method {method} with a recipe: use one of {', '.join(methods)}")
 
 
-def override(base: Config, **given: Any) -> Config:
+def default_recipe(method: str, suited: str) -> str:
+    """`suited` is the recipe that suits the data."""
+    if (suited, method) in RECIPES or ("quick", method) not in RECIPES:
+        return suited
+    utils.warn(f"this data suits the {suited} recipe, which {method} lacks: it gets quick, with its tiny network")
+    return "quick"
+
+
+def override(base: AnyConfig, **given: Any) -> AnyConfig:
     """Change the given settings. Those that depend on them follow, unless they are given too."""
-    following = scale_lr(base, given) | scale_sizes(base, given)
+    following = _scale_lr(base, given) | _scale_sizes(base, given)
     if "epochs" in given or "max_steps" in given:
         following["min_steps"] = 0
     return replace(base, **(following | given))
 
 
-def scale_lr(base: Config, given: dict[str, Any]) -> dict[str, Any]:
+def _scale_lr(base: Config, given: dict[str, Any]) -> dict[str, Any]:
     """The learning rate grows with the batch. Another optimiser brings its own, and its own weight decay."""
-    if given.get("optimizer", base.optimizer) == base.optimizer:
-        usual, usual_batch_size = {"lr": base.lr, "lr_exponent": base.lr_exponent}, base.batch_size
-    else:
-        usual, usual_batch_size = OPTIMIZERS[given["optimizer"]], 256
+    usual, usual_batch_size = {"lr": base.lr, "lr_exponent": base.lr_exponent}, base.batch_size
+    if given.get("optimizer", base.optimizer) != base.optimizer:
+        usual, usual_batch_size = base.optimizers[given["optimizer"]], 256
     growth = given.get("batch_size", base.batch_size) / usual_batch_size
-    exponent = given.get("lr_exponent", usual["lr_exponent"])
-    return usual | {"lr": usual["lr"] * growth**exponent}
+    return usual | {"lr": usual["lr"] * growth ** given.get("lr_exponent", usual["lr_exponent"])}
 
 
-def scale_sizes(base: Config, given: dict[str, Any]) -> dict[str, Any]:
-    """The sizes of evaluation and of local views keep their ratio to the views'. Small views get the small stem."""
-    wanted = replace(base, **given)
-
-    def scaled(size: int) -> int:
-        return round(size * wanted.image_size / base.image_size)
-
-    eval_size = given.get("eval_size", wanted.in_whole_patches(scaled(base.eval_size)))
+def _scale_sizes(base: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The sizes are whole patches, and keep their ratio to the views'. Small views get the small stem."""
+    patch_size = base.patch_size if given.get("arch", base.arch) in VITS else None
+    wanted = replace(replace(base, patch_size=patch_size), **given)
+    size = given.get("image_size", wanted.in_whole_patches(base.image_size))
+    eval_size = given.get("eval_size", wanted.in_whole_patches(round(base.eval_size * size / base.image_size)))
+    local_size = base.local_size and max(8, round(base.local_size * size / base.image_size))
     return {
+        "patch_size": patch_size,
+        "image_size": size,
         "eval_size": eval_size,
-        "eval_resize": at_eval_size(base, eval_size).eval_resize,
-        "local_size": base.local_size and wanted.in_whole_patches(max(8, scaled(base.local_size))),
-        "small_stem": wanted.arch.startswith("resnet") and wanted.image_size <= 64,
+        "eval_resize": round(base.eval_resize * eval_size / base.eval_size),
+        "local_size": local_size and wanted.in_whole_patches(local_size),
+        "small_stem": wanted.arch.startswith("resnet") and size <= 64,
     }
 
 
-def at_eval_size(config: Config, size: int) -> Config:
-    """The settings for evaluating at another size, with the same fraction of the image cut away."""
-    return replace(config, eval_size=size, eval_resize=round(config.eval_resize * size / config.eval_size))
+# The command line.
+
+
+class Parser(argparse.ArgumentParser):
+    """It reports a mistake in one line, and has the flags for the hardware."""
+
+    def __init__(self, description: str | None, epilog: str = "", hardware: bool = True, **options: Any) -> None:
+        layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=120)
+        super().__init__(None, "%(prog)s ...", description, epilog, formatter_class=layout, allow_abbrev=False, **options)
+        if hardware:
+            workers = min(32, max(1, utils.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+            add = self.add_argument_group("hardware").add_argument
+            add("--device", type=str, default="auto", help="cpu, cuda, cuda:N or mps (default: cuda if there is one)")
+            add("--workers", type=Range(int, 0, 1024), default=workers, metavar="N", help="processes that decode files")
+            add("--precision", choices=["auto", *utils.DTYPES], help="default: auto to train, and fp32 for features")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see --help")
+
+    def add_settings(self, settings: Any) -> None:
+        """A flag for each of these fields of `Config`, grouped by topic. One that is not given sets no option."""
+        groups: dict[str, Any] = {}
+        for each in (each for each in settings if each.metadata["accepts"]):
+            title, help, methods = each.metadata["topic"].title, each.metadata["help"], each.metadata["methods"]
+            if title not in groups:
+                groups[title] = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
+            help += f" [{', '.join(methods)}]" if methods else ""
+            groups[title].add_argument(flag_of(each.name), help=help, **_how_to_read(each))
+
+
+def _how_to_read(setting: Field[Any]) -> dict[str, Any]:
+    accepts = setting.metadata["accepts"]
+    if accepts is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(accepts, tuple):
+        return {"choices": accepts}
+    count = (len(setting.default) or "+") if isinstance(setting.default, tuple) else None
+    return {"type": accepts, "nargs": count, "metavar": {int: "N", float: "X"}.get(getattr(accepts, "kind", str), "NAME")}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given_settings(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these settings that the user chose."""
+    given = {name: getattr(options, name) for name in names if name in options}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+
+
+def checkpoint_path(text: str | Path) -> Path:
+    """A run's folder stands for its checkpoint."""
+    path = Path(text).expanduser()
+    return path / "checkpoint.pt" if path.is_dir() else path

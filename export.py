@@ -16,23 +16,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from config import Config
-from twoview import cli, console, flags, hardware, tables
+import utils
+from config import Parser
+from twoview import cli, console, flags, tables
 from twoview.data import readers, survey
 from twoview.data.items import Items
 from twoview.evaluation import features, labelling, sheets
 from twoview.evaluation.model import open_to_use
-from twoview.files import check_new_files, free_name, write_atomically
+from twoview.files import check_new_files, free_name
+from twoview.full_config import FullConfig
 from twoview.weights import exports
 from twoview.weights.description import description_path
 from twoview.weights.loading import load_backbone, load_head
-from utils import UserError
+from utils import UserError, write_atomically
 
 
 def export(args: cli.Options) -> None:
     check_flags(args)
-    device = hardware.use_device(args.device)
-    precision = hardware.pick_precision(args.precision or "fp32", device)
+    device = utils.use_device(args.device)
+    precision = utils.pick_precision(args.precision or "fp32", device)
     checkpoint = open_to_use(args.checkpoint, args.arch, args.image_size)
     backbone, config = load_backbone(checkpoint), flags.with_data_flags(checkpoint.config, args)
     if config.custom_input:
@@ -41,35 +43,37 @@ def export(args: cli.Options) -> None:
         raise UserError(f"{config.arch} has no grid of tokens to draw: leave --patches out")
     head = load_head(checkpoint, backbone.width)
     if args.predictions and not head:
-        raise UserError(f"{args.checkpoint} is no classifier: make one with {cli.command('linear_eval.py', '--save')}")
+        raise UserError(
+            f"{args.checkpoint} is no classifier: make one with {utils.command('linear_eval.py', '--save')}"
+        )
     files: Any = args.data and read_files(args, config)  # first, so that a mistake in it leaves nothing half written
 
     if args.weights:
         exports.write_weights(args.weights, backbone, head, checkpoint, config)
-    backbone = hardware.place(backbone, device)
+    backbone = utils.place(backbone, device)
     if args.to_label:
         count, table = args.to_label
         labelling.write_table(table, count, files, backbone, config, args.workers, precision)
         next_step = "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
-        console.note("Then: " + cli.command("linear_eval.py", *flags.source_words(args), *next_step))
+        console.note("Then: " + utils.command("linear_eval.py", *flags.source_words(args), *next_step))
     if args.patches:
         sheets.save_patches(args.patches, backbone, files, config)
-        console.print0(f"Drew images beside their tokens' principal components in {args.patches}")
+        utils.print0(f"Drew images beside their tokens' principal components in {args.patches}")
     if not (args.embeddings or args.predictions):
         return
     embedded = features.embed_checked(backbone, files, config, args.workers, precision)
-    paths, vectors = list(map(embedded.items.name, range(len(embedded.items)))), embedded.vectors.cpu()
+    paths, vectors = list(map(embedded.table.name, range(len(embedded.table)))), embedded.vectors.cpu()
     if args.embeddings:
         buffer = io.BytesIO()
         np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
         write_atomically(args.embeddings, buffer.getbuffer())
-        console.print0(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
+        utils.print0(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
     if args.predictions and head and checkpoint.classes:
         write_atomically(args.predictions, predictions_csv(head, checkpoint.classes, paths, vectors))
-        console.print0(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
+        utils.print0(f"Wrote predictions for {len(paths):,} of {len(files):,} files to {args.predictions}")
 
 
-def read_files(args: cli.Options, config: Config) -> Items:
+def read_files(args: cli.Options, config: FullConfig) -> Items:
     """They get the model's pixel range, so that no file's features depend on its neighbours."""
     files = readers.read_everything(args.data, config, args)
     survey.require_range(files, config)
@@ -111,7 +115,7 @@ def check_flags(args: cli.Options) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(__doc__)
+    parser = cli.extended(Parser(__doc__))
     flags.add_source(parser)
     add = parser.add_argument_group("what to write").add_argument
     add("--weights", type=Path, metavar="OUT", help="the network as .safetensors, .onnx or .pt, with a .json beside it")
@@ -124,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="FOLDER",
         help="the files to embed, classify, draw or choose from, or a table of them, in any layout",
     )
-    with cli.one_line_errors(out_of_memory="use --device cpu, or export one part of the folder at a time"):
+    with utils.one_line_errors(out_of_memory="use --device cpu, or export a part of the folder"), cli.command():
         export(parser.parse_args(argv))
 
 

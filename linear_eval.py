@@ -1,275 +1,536 @@
 """Evaluate a backbone by how well its features classify labelled data.
 
-python linear_eval.py runs/simclr-1/checkpoint.pt               # logistic regression on fixed features: quick
-python linear_eval.py runs/simclr-1/checkpoint.pt --mode sgd    # the papers' protocol, to compare with their figures
-python linear_eval.py runs/simclr-1/checkpoint.pt --data LABELLED --mode finetune --save classifier.pt
+python linear_eval.py runs/simclr-1               # logistic regression on fixed features: quick
+python linear_eval.py runs/simclr-1 --mode sgd    # the papers' protocol, to compare with their figures
 """
 
 import copy
 import json
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import config as settings
+import loader
+import networks
 import utils
 from augment import Policy, to_device
-from config import SEED, Config
+from config import SEED, Parser, Range
+from loader import UNLABELLED, Table, TrainingBatches
 from recipes import RECIPES
-from twoview import cli, console, flags, hardware
-from twoview.console import flag
-from twoview.data.items import UNLABELLED, Items
-from twoview.data.sampling import validation_rows
-from twoview.evaluation import features, records, scoring, summary
-from twoview.evaluation.calibration import calibrate_
-from twoview.evaluation.features import Embedded
-from twoview.evaluation.folds import cross_validate
-from twoview.evaluation.heads import Classifier, best_head, finetune_lrs, merit, on_raw_features, zero_head
-from twoview.evaluation.knn import knn_scores, usual_k
-from twoview.evaluation.logistic import logistic_regression
-from twoview.evaluation.mistakes import show_mistakes
-from twoview.evaluation.task import Task, load_task
-from twoview.files import free_name
-from twoview.weights.checkpoint import Checkpoint, save_backbone
-from utils import UserError
+from utils import UserError, print0
 
 PROBE_LRS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)  # from DINO's to MoCo's, for a batch of 256
+FINETUNE_LRS, TRANSFORMER_LRS = (1e-4, 1e-3, 1e-2), (3e-6, 1e-5, 3e-5, 1e-4)
+DECAYS = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+MAX_COPIED = 2**25  # the most features that are standardised once, and not anew in each pass
+
+
+class Embedded(NamedTuple):
+    table: Any  # the items that could be read
+    vectors: Tensor  # (N, width) their features
+
+
+@torch.no_grad()
+def embed(backbone: Any, table: Table, config: Any, workers: int, precision: str = "fp32") -> tuple[Tensor, np.ndarray]:
+    """The features of the plain images, and their rows. A row that comes in several pieces gets their mean."""
+    device, was_training = utils.device_of(backbone), backbone.training
+    sums, counts = torch.zeros(len(table), backbone.width, device=device), np.zeros(len(table))
+    with utils.progress(total=len(table), desc="features") as bar:
+        for batch, rows in table.plain_batches(config, device, workers):
+            with utils.autocast(device, precision):
+                sums.index_add_(0, to_device(rows, device), backbone.eval()(*batch).to(sums.dtype))
+            np.add.at(counts, rows, 1)
+            bar.update(rows[-1] + 1 - bar.n)
+    backbone.train(was_training)
+    rows = np.flatnonzero(counts)
+    return (sums if counts.all() else sums[rows]).div_(to_device(counts[rows, None], device)), rows
+
+
+def in_shards(how: Callable[..., Any], backbone: Any, table: Table, *more: Any) -> Embedded:
+    """The processes share the work of `embed`, and each gets all of the result."""
+    mine = utils.my_rows(len(table))
+    vectors, rows = how(backbone, table[mine], *more)
+    shards, all_rows = zip(*utils.gather_objects((vectors.cpu(), rows + mine.start)), strict=True)
+    return Embedded(table[np.concatenate(all_rows)], torch.cat(shards).to(vectors.device))
+
+
+@dataclass(frozen=True)
+class Task:
+    """A backbone, the settings to feed it by, and the command's options."""
+
+    backbone: Any
+    config: Any
+    options: Namespace
+
+    def embed(self, backbone: Any, table: Table) -> Embedded:
+        precision = utils.pick_precision(self.options.precision or "fp32", utils.device_of(backbone))
+        vectors, _ = embed(backbone, table, self.config, self.options.workers, precision)
+        return Embedded(table, check_finite(vectors))
+
+    def batches(self, table: Table, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
+        """One view of each image: a crop at the size of evaluation, with any flips and turns that the user chose."""
+        c = replace(self.config, batch_size=batch_size, seed=self.options.seed)
+        flip_prob = 0.5 if c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob") else c.flip_prob
+        view = Policy(c.eval_size, min_crop, flip_prob, extras=c.view_policies()[0].extras, mean=c.mean, std=c.std)
+        view = replace(view, interpolation="bicubic") if c.interpolation == "bicubic" else view
+        batches = TrainingBatches(table, c, policies=[view])
+        with closing(batches(range(n_steps), utils.device_of(self.backbone), self.options.workers)) as results:
+            yield from utils.progress(results, total=n_steps, desc="training")
+
+
+class Classifier(NamedTuple):
+    backbone: Any
+    head: Any  # features (N, width) -> scores (N, classes): a linear layer, or the kNN vote
+    n_train: int
+    protocol: dict[str, Any]  # the mode's own settings
+    chosen: dict[str, float]  # those that a held-out fifth of the training labels chose; the test split has no say
+    trial: Any = None  # the scores and the labels of that fifth, by the classifier that never learnt from it
+    probe: Any = None  # beside a fine-tuned network: the linear layer on the backbone as it was
+
+
+# --mode sgd and finetune
 
 
 def supervised_loop(
-    backbone: nn.Module,
-    heads: Sequence[nn.Module],
-    labels: Tensor,
-    optimizer: torch.optim.Optimizer,
-    batches: Iterable[tuple[list[Tensor], np.ndarray]],
-    n_steps: int,
-    warmup_steps: int,
     task: Task,
+    backbone: nn.Module,
+    heads: dict[Any, Tensor],
+    optimizer: Any,
+    batches: Any,
+    n_steps: int,
+    warmup: int,
 ) -> None:
-    """Train the heads by cross-entropy, and the backbone too, unless it is in `eval()` mode.
-
-    The papers have one head. Several share the backbone's pass, which is nearly all of the cost.
-    labels: (heads, items), with UNLABELLED where a head must not learn from an item.
-    """
-    for step, (view, rows) in enumerate(batches):  # one augmented view of n images, and which items they are
+    """Train each head by cross-entropy on its labels, and the backbone too, unless it is in `eval()` mode."""
+    device = utils.device_of(backbone)
+    precision = "bf16" if utils.pick_precision(task.options.precision or "auto", device) == "bf16" else "fp32"
+    heads = {head: labels.to(device) for head, labels in heads.items()}
+    for step, (view, rows) in enumerate(batches):
         utils.seed_dropout(task.options.seed, step)
         for group in optimizer.param_groups:
-            group["lr"] = utils.learning_rate(step, n_steps, group["peak_lr"], warmup_steps)
-
-        with torch.set_grad_enabled(backbone.training), hardware.autocast(task.device, task.training_precision):
-            x = backbone(*view).to(torch.get_default_dtype())  # (n, width), computed in bf16 where the hardware has it
-        for_each_head = zip(heads, to_device(labels[:, rows].numpy(), task.device), strict=True)
-        losses = [F.cross_entropy(head(x), classes, ignore_index=UNLABELLED) for head, classes in for_each_head]
-
+            group["lr"] = utils.learning_rate(step, n_steps, group["peak_lr"], warmup)
+        with torch.set_grad_enabled(backbone.training), utils.autocast(device, precision):
+            x, rows = backbone(*view).to(torch.get_default_dtype()), to_device(rows, device)  # (n, width) and (n,)
+        losses = [F.cross_entropy(head(x), labels[rows], ignore_index=UNLABELLED) for head, labels in heads.items()]
         torch.stack(losses).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def linear_probe(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -> tuple[nn.Linear, float]:
+def linear_probes(task: Task, train: Table, epochs: int, probes: list[tuple[float, Tensor]]) -> list[nn.Linear]:
     """The papers' protocol: a linear layer on the frozen backbone, by SGD with no weight decay, on crops and flips.
 
-    This is `--mode sgd`. Returns the layer and its learning rate. Each of the `lrs` gets two layers. The trial never
-    learns from a held-out fifth of the labels, which then chooses among the trials. The final one learns from all.
+    There is one layer for each (learning rate, labels). They share the backbone's pass, which is nearly all of the cost.
     """
-    backbone = task.backbone.eval()  # frozen: no gradient, and batch norm keeps its statistics
-    trials = [zero_head(backbone.width, len(train.classes), task.device) for _ in lrs]
-    finals = copy.deepcopy(trials)
-    held_out = validation_rows(train.labels, train.clusters, task.options.seed)
-    without_those = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
-    labels = torch.stack([without_those] * len(trials) + [train.labels] * len(finals))
-
-    batch_size = min(len(train), 256)
+    backbone, batch_size, heads, groups = task.backbone.eval(), min(len(train), 256), {}, []
+    for lr, labels in probes:
+        head = zeroed(nn.Linear(backbone.width, len(train.classes), device=utils.device_of(backbone)))
+        heads[head] = labels
+        groups.append({"params": head.parameters(), "peak_lr": lr * batch_size / 256})
     n_steps = epochs * (len(train) // batch_size)
-    groups = [
-        {"params": head.parameters(), "peak_lr": lr * batch_size / 256}
-        for head, lr in zip(trials + finals, [*lrs, *lrs], strict=True)
-    ]
-    optimizer = torch.optim.SGD(groups, momentum=0.9)
-    batches = task.batches(train, crop_and_flip(task.config, min_crop=0.08), batch_size, n_steps)
-    supervised_loop(backbone, trials + finals, labels, optimizer, batches, n_steps, 0, task)
-
-    best, scores, true_labels = best_head(trials, backbone, train[held_out], task.config, task.options.workers)
-    if not finals[best].weight.isfinite().all():
-        raise UserError(f"the probe diverged at every learning rate: try a lower {flag('lr')}")
-    calibrate_(finals[best], scores, true_labels)  # one factor, for the confidence: it changes no prediction
-    return finals[best].requires_grad_(False), lrs[best]
+    batches = task.batches(train, 0.08, batch_size, n_steps)
+    supervised_loop(task, backbone, heads, torch.optim.SGD(groups, momentum=0.9), batches, n_steps, warmup=0)
+    return [head.requires_grad_(False) for head in heads]
 
 
-def finetune(task: Task, train: Items, epochs: int, lr: float, n_trainings: int = 1) -> tuple[nn.Module, nn.Linear]:
-    """A copy of the backbone and a linear layer, trained together by AdamW. `n_trainings` is for the time estimate."""
-    batch_size = min(len(train), 64)
+def best_linear_probe(task: Task, train: Table, epochs: int, lrs: Sequence[float]) -> Classifier:
+    """Each rate gets a trial that never learns from a held-out fifth of the labels, and a probe that learns from all."""
+    held_out = train.held_out(task.options.seed)
+    fewer_labels = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
+    heads = linear_probes(task, train, epochs, [(lr, labels) for labels in (fewer_labels, train.labels) for lr in lrs])
+    best, trial = len(lrs) // 2, None
+    if held_out.any():
+        x, rows = embed(task.backbone, train[held_out], task.config, task.options.workers)
+        best = max(range(len(lrs)), key=lambda i: merit(heads[i](x), train.labels[held_out][rows]))
+        trial = heads[best](x), train.labels[held_out][rows]
+    if not (head := heads[len(lrs) + best]).weight.isfinite().all():
+        raise UserError("the probe diverged at every learning rate: try a lower --lr")
+    return Classifier(task.backbone, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lrs[best]}, trial)
+
+
+def finetune(task: Task, train: Table, epochs: int, lr: float) -> tuple[nn.Module, nn.Linear]:
+    """A copy of the backbone and a linear layer, trained together by AdamW."""
+    batch_size, device = min(len(train), 64), utils.device_of(task.backbone)
     n_steps = max(epochs * (len(train) // batch_size), min(20 * epochs, 200))  # a pass over few labels is too short
-
     backbone = copy.deepcopy(task.backbone).train()
-    linear = zero_head(backbone.width, len(train.classes), task.device)
+    linear = zeroed(nn.Linear(backbone.width, len(train.classes), device=device))
     # This makes the features' scale irrelevant. Its running statistics must catch up even in a very short run.
-    norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / n_steps), affine=False, device=task.device)
-    groups = [group | {"peak_lr": lr} for group in utils.parameter_groups(backbone)]
-    groups += [group | {"peak_lr": 1e-2} for group in utils.parameter_groups(linear)]
+    norm: Any = nn.BatchNorm1d(backbone.width, momentum=min(1, 0.1 + 8 / n_steps), affine=False, device=device)
+    groups = [group | {"peak_lr": lr} for group in utils.parameter_groups(backbone, settings.Config())]
+    groups += [group | {"peak_lr": 1e-2} for group in utils.parameter_groups(linear, settings.Config())]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
-
-    batches = task.batches(train, crop_and_flip(task.config, min_crop=0.5), batch_size, n_steps, n_trainings)
-    head, warmup_steps = nn.Sequential(norm, linear), math.ceil(n_steps / 10)
-    supervised_loop(backbone, [head], train.labels[None], optimizer, batches, n_steps, warmup_steps, task)
+    heads, batches = {nn.Sequential(norm, linear): train.labels}, task.batches(train, 0.5, batch_size, n_steps)
+    supervised_loop(task, backbone, heads, optimizer, batches, n_steps, warmup=math.ceil(n_steps / 10))
     return backbone.eval(), on_raw_features(linear, norm.running_mean, (norm.running_var + norm.eps).sqrt())
 
 
-def best_finetune(task: Task, train: Items, epochs: int, lrs: Sequence[float]) -> tuple[nn.Module, nn.Linear, float]:
-    """`finetune` at the learning rate that does best on a held-out fifth of the labels, and that rate."""
-    held_out = validation_rows(train.labels, train.clusters, task.options.seed)
-    trials = {}
-    for lr in lrs if (len(lrs) > 1 or task.options.save) and held_out.any() else []:
-        backbone, head = finetune(task, train[~held_out], epochs, lr, n_trainings=len(lrs) + 1)
-        vectors, readable = features.embed(backbone, train[held_out], task.config, task.options.workers)
-        trials[lr] = head(vectors), train.labels[held_out][readable]
+def best_finetune(task: Task, train: Table, epochs: int, lrs: Sequence[float]) -> Classifier:
+    """`finetune` at the learning rate that does best on a held-out fifth of the labels."""
+    held_out, trials = train.held_out(task.options.seed), {}
+    if held_out.any() and len(lrs) > 1:
+        trials = {lr: finetune_trial(task, train, held_out, epochs, lr) for lr in lrs}
     lr = max(trials, key=lambda each: merit(*trials[each]), default=lrs[len(lrs) // 2])
-    backbone, head = finetune(task, train, epochs, lr)
-    return backbone, calibrate_(head, *trials[lr]) if trials else head, lr
+    protocol = {"epochs": epochs, "rates": list(lrs)}
+    return Classifier(*finetune(task, train, epochs, lr), len(train), protocol, {"lr": lr}, trials.get(lr))
 
 
-def crop_and_flip(c: Config, min_crop: float) -> Policy:
-    """The view to train on, at the size of evaluation. It keeps any flips and turns that the user chose for the run."""
-    is_the_recipes = c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob")
-    return Policy(
-        c.eval_size,
-        min_crop,
-        flip_prob=0.5 if is_the_recipes else c.flip_prob,  # so it flips even after Deep InfoMax, which does not
-        interpolation="bicubic" if c.interpolation == "bicubic" else "bilinear",
-        extras=c.view_policies()[0].extras,
-        mean=c.mean,
-        std=c.std,
-    )
+def finetune_trial(task: Task, train: Table, held_out: np.ndarray, epochs: int, lr: float) -> tuple[Tensor, Tensor]:
+    backbone, head = finetune(task, train[~held_out], epochs, lr)
+    vectors, rows = embed(backbone, train[held_out], task.config, task.options.workers)
+    return head(vectors), train.labels[held_out][rows]
 
 
-def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
-    """The classifier that --mode names. `bank` has the items' frozen features, if they are at hand."""
-    options, backbone, n_classes = task.options, task.backbone, len(train.classes)
+# --mode linear and knn, on features that are computed once
 
+
+class Standardized:
+    """(N, D) features with mean 0 and about std 1. The problem is then convex and has no learning rate to get wrong."""
+
+    def __init__(self, vectors: Tensor) -> None:
+        self.vectors, self.mean, std = vectors, vectors.mean(dim=0), vectors.std(dim=0)
+        std = std + 0.01 * std.mean() + 1e-30  # a feature that is nearly constant must not blow up
+        self.std = std.maximum(1e-6 * self.mean.abs())  # nor the rounding error of its mean, if all are constant
+
+    def chunks(self, mask: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some of the rows in the mask at a time, and their features. On a CPU, few enough to stay in its cache."""
+        size = 2**16 if self.vectors.is_cuda else max(1, 2**21 // max(256, self.vectors.shape[1]))
+        for rows in torch.from_numpy(np.flatnonzero(mask)).split(size):
+            yield rows, self.vectors[rows].sub_(self.mean).div_(self.std)
+
+    @torch.no_grad()
+    def scores(self, head: nn.Linear, mask: np.ndarray) -> Tensor:
+        return torch.cat([head(x) for _, x in self.chunks(mask)])
+
+
+def logistic_regression(
+    vectors: Tensor, labels: Tensor, n_classes: int, held_out: np.ndarray
+) -> tuple[Any, float, Any]:
+    """A linear layer on these (N, D) features, the weight decay that the `held_out` rows chose, and its trial on those."""
+    x, decay, trials = Standardized(vectors), 1e-2, {}
+    if held_out.any():
+        heads = solve(x, labels, n_classes, ~held_out[:, None], DECAYS)
+        trials = {each: (x.scores(head, held_out), labels[held_out]) for each, head in zip(DECAYS, heads, strict=True)}
+        decay = max(DECAYS, key=lambda each: (merit(*trials[each]), each))
+    *_, head = solve(x, labels, n_classes, np.ones((len(labels), 1), bool), DECAYS[: DECAYS.index(decay) + 1])
+    return on_raw_features(head, x.mean, x.std), decay, trials.get(decay)
+
+
+def solve(x: Standardized, labels: Tensor, n_classes: int, trains: np.ndarray, decays: Any) -> Iterator[nn.Linear]:
+    """Minimise the mean cross-entropy + decay / 2 |W|^2 for each decay in turn, each from the last one's solution.
+
+    `trains` (N, P) says which items each of P probes learns from. They are solved as one problem, which is quicker, and
+    lie side by side in one layer. That is on the CPU: on a GPU, L-BFGS would wait for it 40 times in each iteration.
+    """
+    device, n_probes, is_used = x.vectors.device, trains.shape[1], trains.sum(axis=1) > 0
+    heads, labels = zeroed(nn.Linear(x.vectors.shape[1], n_probes * n_classes)), labels.to(device)
+    weights = torch.from_numpy(trains / trains.sum(axis=0).clip(min=1)).to(x.vectors.dtype).to(device)
+    once = list(x.chunks(is_used)) if x.vectors.numel() <= MAX_COPIED else None
+
+    def objective(decay: float) -> Tensor:
+        heads.zero_grad()
+        total = decay / 2 * heads.weight.square().sum()
+        total.backward()
+        for rows, features in once or x.chunks(is_used):
+            # (P, classes, n). With the items last, the softmax of a few classes is faster on a CPU.
+            scores = torch.addmm(heads.bias.to(device)[:, None], heads.weight.to(device), features.T)
+            scores = scores.view(n_probes, n_classes, len(rows))
+            each = F.cross_entropy(scores, labels[rows].expand(n_probes, -1), reduction="none")
+            loss = (each * weights[rows].T).sum().cpu()
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    for decay in utils.progress(decays, desc="linear probe"):
+        solver = torch.optim.LBFGS(heads.parameters(), max_iter=100, history_size=20, line_search_fn="strong_wolfe")
+        solver.step(partial(objective, decay))
+        yield copy.deepcopy(heads).to(device)
+
+
+@torch.no_grad()
+def knn_scores(
+    queries: Tensor, bank: Tensor, labels: Tensor, n_classes: int, k: int = 0, temperature: float = 0.1
+) -> Tensor:
+    """(Q, classes): each of the k nearest in the bank votes for its label, with a weight of exp(cosine / T)."""
+    k, labels, norms = k or usual_k(labels), labels.to(queries.device), bank.norm(dim=1).clamp(min=1e-12)
+    votes, size = queries.new_zeros(len(queries), n_classes), max(1, 2**25 // len(bank))
+    buffer = bank.new_empty(min(size, len(queries)), len(bank))  # for the cosines of some queries at a time
+    for some, their_votes in zip(queries.split(size), votes.split(size), strict=True):
+        cosines = torch.mm(F.normalize(some, dim=1), bank.T, out=buffer[: len(some)]).div_(norms)
+        cosines, nearest = cosines.topk(min(k, len(bank)))
+        their_votes.scatter_add_(1, labels[nearest], (cosines / temperature).softmax(dim=1))
+    return votes
+
+
+def usual_k(labels: Tensor) -> int:
+    """200 for plenty of labels. A k beyond a class's size would let the larger classes outvote it everywhere."""
+    smallest_class = int(labels.unique(return_counts=True)[1].min())
+    return max(1, min(200, len(labels) // 10, max(5, smallest_class // 2)))
+
+
+def fit(task: Task, train: Table, bank: Embedded | None = None) -> Classifier:
+    """The classifier that --mode names. `bank` has the images' frozen features, if they are at hand."""
+    options, backbone = task.options, task.backbone
     if options.mode == "sgd":
-        epochs, lrs = options.epochs or 90, options.lr or PROBE_LRS
-        head, lr = linear_probe(task, train, epochs, lrs)
-        return Classifier(backbone, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr})
+        return best_linear_probe(task, train, options.epochs or 90, options.lr or PROBE_LRS)
+    train, vectors = bank or task.embed(backbone, train)
+    if options.mode == "knn":
+        protocol: dict[str, Any] = {
+            "k": options.knn_k or usual_k(train.labels),
+            "temperature": options.knn_temperature or 0.1,
+        }
+        if protocol["k"] > len(train):
+            raise UserError(f"--knn-k {protocol['k']} is more than the {len(train):,} labelled items: use fewer")
+        vote = partial(knn_scores, bank=vectors, labels=train.labels, n_classes=len(train.classes), **protocol)
+        return Classifier(backbone, vote, len(train), protocol, {})
+    probe, decay, trial = logistic_regression(vectors, train.labels, len(train.classes), train.held_out(options.seed))
+    if options.mode == "linear":
+        return Classifier(backbone, probe, len(train), {}, {"weight_decay": decay}, trial)
+    lrs = TRANSFORMER_LRS if isinstance(backbone, networks.ViT) else FINETUNE_LRS
+    return best_finetune(task, train, options.epochs or 10, options.lr or lrs)._replace(probe=probe)
 
-    bank = bank or task.embed(backbone, train)  # of the items as they are, with no augmentation
-    train = bank.items  # without any unreadable files
-    if len(train.labels.unique()) < 2:
-        raise UserError("the readable training files are all of one class: add files of another")
 
-    if options.mode == "knn":  # the k nearest of them vote
-        k, temperature = options.knn_k or usual_k(train.labels), options.knn_temperature or 0.1
-        if k > len(train):
-            raise UserError(f"{flag('knn_k', k)} is more than the {len(train):,} labelled items: use fewer")
-        protocol: dict[str, Any] = {"k": k, "temperature": temperature}
-        vote = partial(knn_scores, bank=bank.vectors, bank_labels=train.labels, n_classes=n_classes, **protocol)
-        return Classifier(backbone, vote, len(train), protocol, {}, bank)
+def zeroed(head: Any) -> Any:
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return head
 
-    probe, weight_decay = logistic_regression(
-        bank.vectors, train.labels, n_classes, options.seed, train.clusters, calibrated=options.mode == "linear"
+
+@torch.no_grad()
+def on_raw_features(head: nn.Linear, mean: Tensor, std: Tensor) -> nn.Linear:
+    """From a layer that takes (x - mean) / std, the layer that takes x."""
+    head.weight.div_(std)
+    head.bias.sub_(head.weight @ mean)
+    return head.requires_grad_(False)
+
+
+@torch.no_grad()
+def calibrate_(head: nn.Linear, scores: Tensor, labels: Tensor) -> nn.Linear:
+    """Scale the layer by the factor that gives held-out scores the least Brier score. No prediction changes.
+
+    Among n items with no error, the best factor is infinite. So, as in Platt's scaling, each label is taken to be
+    wrong with a chance of about 1 / n.
+    """
+    if len(labels) and scores.isfinite().all():
+        scores, doubt = scores.cpu(), 1 / (len(labels) + 2)
+        targets = (1 - doubt) * F.one_hot(labels.cpu(), scores.shape[1]) + doubt / scores.shape[1]
+        factors = torch.logspace(-2, 2, 161).tolist()
+        factor = min(factors, key=lambda each: F.mse_loss((each * scores).softmax(dim=1), targets.to(scores)))
+        head.weight.mul_(factor)
+        head.bias.mul_(factor)
+    return head
+
+
+def check_finite(vectors: Tensor) -> Tensor:
+    if not vectors.norm(dim=1).isfinite().all():
+        raise UserError("the features are not finite: train at a lower --lr, or if this is fp16, use --precision fp32")
+    return vectors
+
+
+# Scoring.
+
+
+def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
+    """The percentage of rows whose label is among the `top` scores."""
+    best = scores.topk(min(top, scores.shape[1])).indices.cpu()
+    return 100 * (best == labels.cpu()[:, None]).any(dim=1).sum().item() / len(labels)
+
+
+def merit(scores: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Accuracy first. The loss settles ties, which are common with few labels. A diverged model never wins."""
+    if not scores.isfinite().all():
+        return -math.inf, -math.inf
+    return accuracy(scores, labels), -F.cross_entropy(scores, labels.to(scores.device)).item()
+
+
+def accuracy_interval(percent: float, n: float) -> tuple[float, float]:
+    """Wilson's 95% interval for an accuracy on n independent items, in per cent."""
+    fraction, z = percent / 100, 1.959964
+    centre = (fraction + z**2 / (2 * n)) / (1 + z**2 / n)
+    half_width = z * math.sqrt(fraction * (1 - fraction) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    return 100 * max(0, centre - half_width), 100 * min(1, centre + half_width)
+
+
+def guessing(train_labels: Tensor, test_labels: Tensor) -> float:
+    """The accuracy of always naming the largest training class, or the best of those that tie."""
+    sizes = train_labels.bincount()
+    hits = test_labels.bincount(minlength=len(sizes))[: len(sizes)]
+    return 100 * hits[sizes == sizes.max()].max().item() / len(test_labels)
+
+
+def calibration_error(scores: Tensor, labels: Tensor) -> float:
+    """The expected calibration error: the mean gap between confidence and accuracy, in ten bins of confidence."""
+    confidence, predicted = scores.cpu().softmax(dim=1).max(dim=1)
+    gaps = confidence - (predicted == labels).to(confidence)
+    return torch.bincount((10 * confidence).long().clamp(max=9), gaps).abs().sum().item() / len(labels)
+
+
+def accuracies(scores: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+    """In per cent, from the test items' scores (N, classes)."""
+    members = {classes[label]: labels == label for label in labels.unique().tolist()}
+    per_class = {name: accuracy(scores[rows], labels[rows]) for name, rows in members.items()}
+    wrong = Counter(
+        sorted((a, b) for a, b in zip(labels.tolist(), scores.argmax(dim=1).tolist(), strict=True) if a != b)
     )
-    if options.mode == "linear":  # the probe's problem on those fixed features, solved by L-BFGS
-        return Classifier(backbone, probe, len(train), {}, {"weight_decay": weight_decay}, bank)
-
-    epochs, lrs = options.epochs or 10, options.lr or finetune_lrs(backbone)
-    tuned, head, lr = best_finetune(task, train, epochs, lrs)
-    return Classifier(tuned, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lr}, probe=probe)
-
-
-def fit_and_score(task: Task) -> tuple[Classifier, Embedded, Tensor]:
-    """A classifier, the test items, and its scores (N, classes) of those."""
-    if task.options.folds:
-        return cross_validate(task, fit)
-    classifier = fit(task, task.data.train)
-    test = task.embed(classifier.backbone, task.data.test)  # each image resized, and cut to its central square
-    return classifier, test, classifier.head(test.vectors)
+    return {
+        "top1": accuracy(scores, labels),
+        "top1_interval": accuracy_interval(accuracy(scores, labels), len(labels)),
+        "balanced": sum(per_class.values()) / len(per_class),
+        "top5": accuracy(scores, labels, top=5),
+        "per_class": per_class,
+        "n_per_class": {name: int(rows.sum()) for name, rows in members.items()},
+        "n_test": len(labels),
+        "confusions": [
+            {"true": classes[a], "predicted": classes[b], "count": n} for (a, b), n in wrong.most_common(10)
+        ],
+    }
 
 
-def evaluate(options: cli.Options, opened: Checkpoint | None = None) -> dict[str, Any]:
-    """Load, fit and score. Returns what `--json` prints, and writes the files that were asked for."""
-    task = load_task(options, opened)  # the backbone, and the labelled training and test splits
-    classifier, test, scores = fit_and_score(task)
-    result = scoring.result_of(task, classifier, scores, test.items)  # top-1 is how often the highest score is right
-    result |= scoring.ungrouped(task, opened, fit_and_score, result)  # if the data seems to have many repeat shots
+def result_of(task: Task, data: Any, classifier: Classifier, scores: Tensor, test: Table) -> dict[str, Any]:
+    """The accuracies, and all that decides them: the mode's own settings, the labels, and how the images are read."""
+    options, c = task.options, task.config
+    used = classifier.protocol | {
+        "data": data.train.title,
+        "label_fraction": options.label_fraction,
+        "seed": options.seed,
+    }
+    used |= {
+        "train_data": data.train.fingerprint(with_labels=True),
+        "test_data": data.test.fingerprint(with_labels=True),
+    }
+    used |= {"input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize}}
+    if options.precision and (options.precision != "fp32" or options.mode in ("sgd", "finetune")):
+        used["precision"] = utils.pick_precision(options.precision, scores.device)
+    result = accuracies(scores, test.labels, test.classes) | {"guess": guessing(data.train.labels, test.labels)}
+    if options.mode != "knn":  # whose votes are no probabilities
+        result["calibration_error"] = calibration_error(scores, test.labels)
+    if classifier.probe:  # fine-tuning can do worse than leaving the backbone frozen
+        frozen = task.embed(task.backbone, test)
+        result["probe_top1"] = accuracy(classifier.probe(frozen.vectors), frozen.table.labels)
+    result |= {"mode": options.mode, "n_train": classifier.n_train, "chosen": classifier.chosen, "settings": used}
+    result |= {"random_init": options.random_init, "initial": False, "features": "backbone", "image_size": c.eval_size}
+    return result | {"method": c.method, "seed": c.seed, "checkpoint": str(options.checkpoint)}
 
-    if not console.is_first_process():
-        return result
-    if options.save:  # with the items that the model has seen, so that it is never tested on one of them
-        head, classes, seen = classifier.head.state_dict(), task.data.classes, task.history_afterwards()
-        save_backbone(options.save, classifier.backbone, task.config, seen, head=head, classes=classes)
-    if task.is_run:
-        records.record(options.checkpoint, result)
-    show_mistakes(task, scores, test, classifier.backbone, classifier.bank)
-    return result
+
+def report(result: dict[str, Any]) -> None:
+    ranked = sorted(result["per_class"].items(), key=lambda pair: pair[1])
+    print0("Accuracy by class" + (", the 20 worst:" if len(ranked) > 20 else ":"))
+    for name, percent in ranked[:20]:
+        print0(f"{percent:7.1f}% of {result['n_per_class'][name]:<6,} {name}")
+    for each in result["confusions"][:5]:
+        print0(f"{each['count']:8,} of {each['true']} taken for {each['predicted']}")
+    mode = result["mode"] + (
+        ", untrained backbone" if result["random_init"] else ", initial weights" * result["initial"]
+    )
+    figures = (
+        "top-1 {top1:.2f}% (95% interval {top1_interval[0]:.1f} to {top1_interval[1]:.1f}), balanced {balanced:.2f}%"
+    )
+    figures += ", top-5 {top5:.2f}%" * (len(ranked) > 5) + " ({n_train:,} training and {n_test:,} test items"
+    print0(f"{mode}: " + figures.format(**result) + "".join(f", {k} {x:g}" for k, x in result["chosen"].items()) + ")")
+    print0(f"always guessing the largest class: top-1 {result['guess']:.2f}%, balanced {100 / len(ranked):.2f}%")
+    if "calibration_error" in result:
+        print0(f"expected calibration error: {result['calibration_error']:.3f}")
+    if "probe_top1" in result:
+        advice = ", so fine-tuning did worse: use --mode linear" if result["probe_top1"] > result["top1"] else ""
+        print0(f"a linear probe on the frozen backbone: top-1 {result['probe_top1']:.2f}%{advice}")
 
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(__doc__)
-    fraction, positive = cli.number(float, 0, 1, above=True), cli.number(float, 0, above=True)
+def record(checkpoint: Path, result: dict[str, Any]) -> None:
+    """Add a line to evaluations.jsonl, if the checkpoint lies in its run's folder."""
+    path = checkpoint.with_name("evaluations.jsonl")
+    try:
+        if utils.is_first_process() and path.with_name("metrics.jsonl").exists():
+            with open(path, "a+") as file:
+                file.seek(0)
+                file.write(("" if file.read()[-1:] in "\n" else "\n") + json.dumps(result) + "\n")  # after any cut line
+    except OSError as error:
+        utils.warn(f"this result is not saved, as {path} cannot be written: {error.strerror}")
 
-    add = flags.add_source(parser).add_argument
-    add("--initial", action="store_true", help="take the weights that the run began with: the baseline after --init")
+
+def measure_statistics(task: Task, table: Table) -> None:
+    """Untrained batch norm that has seen the data makes a stronger baseline for kNN, and a weaker one for a probe."""
+    some, device = table[np.random.default_rng(0).permutation(len(table))[:2048]], utils.device_of(task.backbone)
+    batches = (x for x, rows in some.plain_batches(task.config, device, task.options.workers) if len(rows) > 1)
+    torch.optim.swa_utils.update_bn(batches, task.backbone)
+
+
+def evaluate(options: Namespace, saved: dict[str, Any]) -> dict[str, Any]:
+    c = settings.settings_class(saved["config"]["method"])(**saved["config"])
+    torch.default_generator.manual_seed(c.seed)  # as in `models.build_method`, so a random init is the run's own
+    backbone = networks.build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.patch_size)
+    if not options.random_init:
+        prefix = saved["backbone"] + "."
+        utils.load_state(
+            backbone, {k.removeprefix(prefix): x for k, x in saved["model"].items() if k.startswith(prefix)}
+        )
+    task = Task(utils.place(backbone, utils.use_device(options.device)), c, options)
+
+    data = loader.load(loader.locate(options.data) or c.data)
+    if len(data.train.labelled().labels.unique()) < 2 or not len(data.test):
+        raise UserError(f"{data.train.title} lacks two classes of labels or a test split: give other --data")
+    if is_measured := options.random_init and options.mode == "knn":
+        measure_statistics(task, data.train)
+    data = replace(data, train=data.train[loader.stratified(data.train.labels, options.label_fraction, options.seed)])
+    classifier = fit(task, data.train)
+    if classifier.trial:
+        calibrate_(classifier.head, *classifier.trial)
+    classifier.protocol.update({"batch_norm": "measured"} if is_measured else {})
+    scores = classifier.head(task.embed(classifier.backbone, data.test).vectors)
+    return result_of(task, data, classifier, scores, data.test) | {"step": saved["step"]}
+
+
+def build_parser() -> Parser:
+    parser = Parser(__doc__, "python linear_eval.py RUN --help-all adds the package's flags.")
+    add, positive, modes = parser.add_argument, Range(float, 0, above=True), ("linear", "sgd", "knn", "finetune")
+    add("checkpoint", type=settings.checkpoint_path, help="a run's folder, or a checkpoint")
+    add(
+        "--mode", choices=modes, default="linear", help="default: linear; sgd is the papers' probe, on augmented images"
+    )
+    add("--data", help="labelled data, as for train.py (default: the checkpoint's)")
+    add("--label-fraction", type=Range(float, 0, 1, True), default=1.0, metavar="X", help="of each class's labels")
+    add("--seed", type=SEED, default=0, help="fixes which training labels are used, and which choose the settings")
     add("--random-init", action="store_true", help="take the same network untrained, as a baseline")
-    add("--features", choices=("backbone", "projection"), default="backbone", help="before (default) or after the head")
-
-    add = parser.add_argument_group("the labels").add_argument
-    add("--data", help="a labelled folder, a LABELS.csv or a named data set (default: the checkpoint's)")
-    add("--label-fraction", type=fraction, default=1.0, metavar="X", help="use this fraction of each class's labels")
-    add("--folds", type=cli.number(int, 2), metavar="K", help="test on every label once; --save then fits them all")
-    seed = cli.number(*astuple(SEED))
-    add("--seed", type=seed, default=0, help="fixes which training labels are used, and which choose the settings")
-    flags.add_settings(parser, ["group_similar"])
-
-    add = parser.add_argument_group("the classifier").add_argument
-    add(
-        "--mode",
-        choices=("linear", "sgd", "knn", "finetune"),
-        default="linear",
-        help="how to classify (default: linear); sgd is the papers' linear probe, on augmented images",
-    )
-    add("--epochs", type=cli.number(int, 1), help="the length of sgd (default: 90) or finetune (10)")
-    add(
-        "--lr",
-        type=positive,
-        nargs="+",
-        help="the learning rates to try (default: ten from 0.001 to 30 for sgd; three or four for finetune)",
-    )
-    add("--knn-k", type=cli.number(int, 1), metavar="K", help="neighbours that vote (default: up to 200)")
+    add("--epochs", type=Range(int, 1), help="the length of sgd (default: 90) or finetune (10)")
+    add("--lr", type=positive, nargs="+", help="the learning rates to try (default: ten for sgd; three for finetune)")
+    add("--knn-k", type=Range(int, 1), metavar="K", help="neighbours that vote (default: up to 200)")
     add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
-
-    add = parser.add_argument_group("the results").add_argument
     add("--json", action="store_true", help="print the results as one JSON object")
-    add("--save", type=Path, metavar="CLASSIFIER.pt", help="keep the classifier, for export.py and twoview.load")
-    add("--errors", type=Path, metavar="OUT.csv", help="list the wrong items, with their true and predicted classes")
-    add("--confusion", type=Path, metavar="OUT.png", help="draw the confusion matrix (default: as for --neighbours)")
-    add(
-        "--neighbours",
-        type=Path,
-        metavar="OUT.png",
-        help="draw test images beside their nearest training images (default: into the run, if it has none yet)",
-    )
     return parser
 
 
+def check_options(options: Namespace) -> None:
+    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr):
+        raise UserError("--epochs and --lr are for --mode finetune and sgd: leave them out")
+    if options.mode != "knn" and (options.knn_k or options.knn_temperature):
+        raise UserError("--knn-k and --knn-temperature are for --mode knn: leave them out")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
-        options = build_parser().parse_args(argv)
-        result = evaluate(options)
-        if options.json:
-            print(json.dumps(result))
-        else:
-            summary.report(result)
-        if options.save:
-            predict = ("--predictions", free_name("predictions.csv"), "--data", "FOLDER")
-            console.note(f"Saved {options.save}. Next: " + cli.command("export.py", options.save, *predict))
-        elif not (options.json or options.random_init or options.mode == "knn"):
-            console.note("To keep this classifier for export.py, add: --save classifier.pt")
+    with utils.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
+        (options, others), saved = build_parser().parse_known_args(argv), None
+        with suppress(UserError):  # other files are the package's
+            saved = utils.load_checkpoint(options.checkpoint)
+        others += [f"--data {options.data}"] if options.data and not loader.locate(options.data) else []
+        if others or not saved or settings.beyond_the_flat_program(saved["config"]):
+            utils.check_package(others or [str(options.checkpoint)])
+            from twoview import commands
+
+            return commands.evaluate(argv)
+
+        check_options(options)
+        result = evaluate(options, saved)
+        print0(json.dumps(result)) if options.json else report(result)
+        record(options.checkpoint, result)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Backbones, which turn an input into the features that you keep; the heads that only training uses; and batch norm."""
+"""Backbones, which turn an image into the features that you keep; the heads that only training uses; and batch norm.
+
+The papers' ResNet, heads and batch norm come first. The ViT and the laptop's small networks follow.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise, product, takewhile
-from typing import Any, Self
+from itertools import pairwise, product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +15,18 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from utils import UserError
+from utils import UserError, gather, import_relative, relatives, world_size
 
-HOP = 160  # audio samples in a frame: the product of the strides
+
+class Encoder(nn.Module):
+    """Images -> embeddings (N, D): a backbone and its projection head."""
+
+    def __init__(self, backbone: Any, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
 
 
 class HasTokens:
@@ -43,6 +55,322 @@ class ImageBackbone(HasTokens, nn.Sequential):
         return (x, last_map.permute(0, 2, 3, 1)) if with_tokens else x
 
 
+def _resnet(arch: str, small_stem: bool, zero_init_residual: bool) -> ImageBackbone:
+    """torchvision's ResNet without `fc`, under the same state-dict keys."""
+    net = torchvision.models.get_model(arch, zero_init_residual=zero_init_residual)
+    if small_stem:  # ImageNet's stem would shrink 32 px to 8 before the first block
+        net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        net.maxpool = nn.Identity()
+    layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
+    return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_MeanPool())
+
+
+class _MeanPool(nn.Module):
+    """(N, C, H, W) -> (N, C). Unlike that of `nn.AdaptiveAvgPool2d`, its gradient stays channels-last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
+
+
+def mlp(
+    widths: list[int],
+    norm: bool = True,
+    last_norm: bool = False,
+    *,
+    last_bias: bool = True,
+    last_scale: bool = False,
+    last_shift: bool = False,
+    init_std: float | None = None,
+    activation: type[nn.Module] = nn.ReLU,
+) -> nn.Sequential:
+    """Linear layers through the given widths, with batch norm (if `norm`) and the activation between them.
+
+    `last_norm` adds a batch norm at the end, with a learned scale if `last_scale`, and a shift too if `last_shift`.
+    A bias before a batch norm would do nothing, so there is none.
+    """
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers.append(nn.Linear(inputs, outputs, bias=not norm))
+        if norm:
+            layers.append(nn.BatchNorm1d(outputs))
+        layers.append(activation())
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=last_shift))
+        if last_scale and not last_shift:
+            layers.append(_Scale(widths[-1]))
+    for layer in layers:
+        if init_std and isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=init_std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return layers
+
+
+class _Scale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class FirstFeatures(nn.Module):
+    """A head with no layers, as in DirectCLR (Jing et al., 2022): the loss sees the first `count` features."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        if count > width:
+            raise UserError(f"a head with no layers cannot give {count} of {width} features: use a smaller embedding")
+        self.count = count
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features[:, : self.count]
+
+
+def networks_in(model: nn.Module) -> list[nn.Module]:
+    """The children that have a weight matrix, which a loss module or a lone norm layer lacks.
+
+    An `Encoder` counts as its backbone and its head, so a method may call them together or apart.
+    """
+    found = []
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or type(child) is Encoder:
+            found += networks_in(child)
+        elif any(parameter.ndim > 1 for parameter in child.parameters()):
+            found.append(child)
+    return list(dict.fromkeys(found))  # two encoders may share a backbone
+
+
+def turn_off_dropout(network: nn.Module) -> None:
+    """Every layer inside the network but batch norm acts as in evaluation, whatever the network's own mode."""
+    layers = [layer for layer in network.modules() if layer is not network and not isinstance(layer, _BatchNorm)]
+
+    def as_in_evaluation(network: nn.Module, inputs: Any) -> None:
+        for layer in layers:
+            layer.training = False
+
+    network.register_forward_pre_hook(as_in_evaluation)
+
+
+# Batch norm: over all processes for SimCLR and BYOL, and in groups for MoCo. Neither changes a state-dict key.
+
+
+class CustomBatchNorm(_BatchNorm):
+    """Takes a batch norm's place, with the same state-dict keys. A subclass decides what the batch is in training."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+    is_frozen = False
+
+    def __init__(self, plain: _BatchNorm) -> None:
+        if not self.is_frozen and (plain.momentum is None or not plain.track_running_stats):
+            raise UserError(f"{plain} cannot be grouped or made global: give it running statistics and a momentum")
+        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine, plain.track_running_stats)
+        self._parameters, self._buffers, self._modules = plain._parameters, plain._buffers, plain._modules
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and not self.is_plain(x):
+            x, mean, var = self.normalize(x)
+            torch._foreach_lerp_([self.running_mean, self.running_var], [mean.detach(), var.detach()], self.momentum)
+            self.num_batches_tracked += 1
+        else:
+            x = super().forward(x)
+        for layer in self.children():  # timm keeps the activation inside the norm layer
+            x = layer(x)
+        return x
+
+    def is_plain(self, x: Tensor) -> bool:
+        """Whether plain batch norm does the same for this input."""
+        return False
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and the mean and unbiased variance for the running statistics."""
+        raise NotImplementedError
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Accepts input of any number of dimensions."""
+
+
+class _GlobalBatchNorm(CustomBatchNorm):
+    """Statistics over all processes: `nn.SyncBatchNorm` for the CPU, which that class refuses."""
+
+    @torch.compiler.disable
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = x.movedim(1, -1).to(self.running_mean.dtype)
+        rows = values.flatten(0, -2)  # (count, C)
+        my_mean = rows.mean(dim=0)
+        means, variances = gather(torch.stack([my_mean, (rows - my_mean).square().mean(dim=0)])[None]).unbind(dim=1)
+        mean = means.mean(dim=0)
+        var = (variances + (means - mean).square()).mean(dim=0)
+        output = (values - mean) * torch.rsqrt(var + self.eps)
+        if self.affine:
+            output = output * self.weight + self.bias
+        count = len(rows) * world_size()
+        return output.to(x.dtype).movedim(-1, 1), mean, var * count / (count - 1)
+
+
+def global_batch_norm(model: nn.Module, device: torch.device) -> None:
+    """Normalise over the batches of all processes together."""
+
+    def replace(layer: _BatchNorm) -> nn.Module:
+        is_plain = not list(layer.children())  # nn.SyncBatchNorm would drop timm's activation
+        if device.type == "cuda" and is_plain:
+            return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+        return _GlobalBatchNorm(layer)
+
+    if world_size() > 1:
+        replace_batch_norm(model, replace)
+
+
+class GroupedBatchNorm(CustomBatchNorm):
+    """For MoCo's shuffling BN: each run of `group_size` images has its own statistics, as if it had its own GPU."""
+
+    def __init__(self, plain: _BatchNorm, group_size: int) -> None:
+        super().__init__(plain)
+        self.group_size = group_size
+
+    def is_plain(self, x: Tensor) -> bool:
+        return len(x) < 2 * self.group_size  # a process or a micro-batch with a single group
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        n_groups = len(x) // self.group_size
+        if len(x) % n_groups == 0:
+            return self._equal_groups(x, n_groups)
+        outputs, means, variances = zip(*(self._equal_groups(g, 1) for g in split_evenly(x, n_groups)), strict=True)
+        return torch.cat(outputs), torch.stack(means).mean(dim=0), torch.stack(variances).mean(dim=0)
+
+    def _equal_groups(self, x: Tensor, n_groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One call for them all: G groups of n images lie side by side, as n images with G C channels."""
+        folded = torch.cat(x.chunk(n_groups), dim=1)
+        weight, bias = (self.weight.repeat(n_groups), self.bias.repeat(n_groups)) if self.affine else (None, None)
+        statistics = self.running_mean.new_zeros(2, n_groups * self.num_features)  # momentum 1 fills these in
+        output = F.batch_norm(folded, statistics[0], statistics[1], weight, bias, True, momentum=1.0, eps=self.eps)
+        mean, var = statistics.unflatten(1, (n_groups, -1)).mean(dim=1)
+        return torch.cat(output.chunk(n_groups, dim=1)), mean, var
+
+
+def split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """`tensor_split`, but with one cheap backward pass for all the parts."""
+    return x.split([(len(x) + i) // parts for i in range(parts)])
+
+
+def replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
+    replace = cache(replace)  # a layer may be in the model twice
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, _BatchNorm) and not isinstance(layer, CustomBatchNorm):
+            model.set_submodule(name, replace(layer).train(layer.training))
+
+
+def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
+    """Make the model normalise each run of `group_size` images separately. These layers are never made global."""
+    replace_batch_norm(model, lambda layer: GroupedBatchNorm(layer, group_size))
+    return model
+
+
+def batch_norm_buffers(model: nn.Module) -> list[Tensor]:
+    layers = (layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training)
+    return [buffer for layer in layers for buffer in layer.buffers()]
+
+
+def sync_batch_norm_buffers(model: nn.Module) -> None:
+    """Give every process the mean of all processes' running statistics, which groups and micro-batches set apart."""
+    if world_size() > 1 and (buffers := [b for b in batch_norm_buffers(model) if b.is_floating_point()]):
+        mean = gather(torch.cat(buffers)[None]).mean(dim=0)
+        torch._foreach_copy_(buffers, mean.split([len(b) for b in buffers]))
+
+
+def remember_statistics(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that puts the running statistics back as they are now."""
+    saved = [(buffer, buffer.clone()) for buffer in batch_norm_buffers(model)]
+
+    def restore() -> None:
+        for buffer, value in saved:
+            buffer.data.copy_(value)  # through .data, or autograd takes it for a change to a saved input
+
+    return restore
+
+
+# The vision transformer.
+
+
+class ViT(HasTokens, nn.Module):
+    """A vision transformer (Dosovitskiy et al., 2021), under timm's state-dict keys. Its features are the class token.
+
+    The position embeddings are for 224 px, or with patches of under 8 px for 32. They are resized for any other image.
+    """
+
+    unreached = ("mask_token",)  # by a plain pass; see `utils.ddp_options`
+
+    def __init__(self, width: int, depth: int, heads: int, patch_size: int) -> None:
+        super().__init__()
+        self.width, self.patch_size = width, patch_size
+        self.side = max(1, (224 if patch_size >= 8 else 32) // patch_size)  # of the position embeddings' grid
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.pos_embed = nn.Parameter(0.3 * waves_of_places(self.side, width))
+        self.mask_token = nn.Parameter(torch.zeros(width))  # timm has none
+        self.patch_embed = _named(proj=nn.Conv2d(3, width, patch_size, stride=patch_size))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        for layer in self.blocks.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, images: Tensor, mask: Tensor | None = None, with_tokens: bool = False) -> Any:
+        patches = self.patch_embed(images).permute(0, 2, 3, 1)  # (N, h, w, width)
+        N, h, w, _ = patches.shape
+        if mask is not None:
+            patches = torch.where(mask[..., None], self.mask_token.to(patches.dtype), patches)
+        x = torch.cat([self.cls_token.expand(N, -1, -1), patches.flatten(1, 2)], dim=1)  # (N, 1 + h w, width)
+        x = self.norm(self.blocks(x + self.position_embeddings(h, w)))
+        return (x[:, 0], x[:, 1:].unflatten(1, (h, w))) if with_tokens else x[:, 0]
+
+    def position_embeddings(self, h: int, w: int) -> Tensor:
+        """(1, 1 + h w, width), with the class token's first."""
+        if h == w == self.side:
+            return self.pos_embed
+        grid = self.pos_embed[:, 1:].mT.unflatten(2, (self.side, self.side))
+        grid = F.interpolate(grid, (h, w), mode="bicubic", antialias=True)
+        return torch.cat([self.pos_embed[:, :1], grid.flatten(2).mT], dim=1)
+
+
+class Block(nn.Module):
+    """(N, L, width) -> the same. The tokens attend to each other, and then each goes through an MLP."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
+        self.norm2 = nn.LayerNorm(width, eps=1e-6)
+        self.mlp = _named(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        q, k, v = (each.transpose(1, 2) for each in qkv.unbind(dim=2))  # (N, heads, L, width / heads) each
+        attended = F.scaled_dot_product_attention(q, k, v)  # softmax(q k^T / sqrt(d)) v
+        x = x + self.attn["proj"](attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+def waves_of_places(side: int, width: int) -> Tensor:
+    """Where position embeddings begin: 0 for the class token, and then sines and cosines of each patch's y and x."""
+    places = torch.cartesian_prod(torch.arange(side), torch.arange(side))  # (side side, 2)
+    angles = (places[:, :, None] / 100 ** (torch.arange(width // 4) / (width // 4))).flatten(1)
+    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 4, 1, 0))[None]
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+# Networks for a laptop.
+
+
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
     return _stage(conv, pool, activation=partial(nn.ReLU, inplace=True))
@@ -51,13 +379,6 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: boo
 def _stage(conv: nn.Conv2d, pool: bool = False, activation: Callable[[], nn.Module] = nn.GELU) -> nn.Sequential:
     pooling = [nn.MaxPool2d(2)] if pool else []
     return nn.Sequential(conv, *pooling, nn.BatchNorm2d(conv.out_channels), activation())
-
-
-class _MeanPool(nn.Module):
-    """(N, C, H, W) -> (N, C). Unlike that of `nn.AdaptiveAvgPool2d`, its gradient stays channels-last."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 
 def _quick() -> ImageBackbone:
@@ -158,426 +479,36 @@ class _Regions(nn.Module):
         return torch.cat([embeddings.flatten(1), 0.1 * means.flatten(1)], dim=1)
 
 
-def _dcgan() -> ImageBackbone:
-    """Deep InfoMax's CIFAR encoder. At 32 px, layer2 gives its 8 x 8 x 128 local map."""
-    dense = nn.Sequential(nn.Linear(256 * 4 * 4, 1024, bias=False), nn.BatchNorm1d(1024), nn.ReLU())
-    return ImageBackbone(
-        [64, 128, 256, 1024],
-        layer1=_conv(3, 64, kernel=4, stride=2),
-        layer2=_conv(64, 128, kernel=4, stride=2),
-        layer3=_conv(128, 256, kernel=4, stride=2),
-        layer4=nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), *dense),
-    )
-
-
-def _resnet(arch: str, small_stem: bool, zero_init_residual: bool) -> ImageBackbone:
-    """torchvision's ResNet without `fc`, under the same state-dict keys."""
-    net = torchvision.models.get_model(arch, zero_init_residual=zero_init_residual)
-    if small_stem:  # ImageNet's stem would shrink 32 px to 8 before the first block
-        net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        net.maxpool = nn.Identity()
-    layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
-    return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_MeanPool())
-
-
-class ViT(HasTokens, nn.Module):
-    """A vision transformer (Dosovitskiy et al., 2021), under timm's state-dict keys. Its features are the class token.
-
-    The position embeddings are for 224 px, or with patches of under 8 px for 32. They are resized for any other image.
-    """
-
-    unreached = ("mask_token",)  # by a plain pass; see `utils.ddp_options`
-
-    def __init__(self, width: int, depth: int, heads: int, patch_size: int) -> None:
-        super().__init__()
-        self.width, self.patch_size = width, patch_size
-        self.side = max(1, (224 if patch_size >= 8 else 32) // patch_size)  # of the position embeddings' grid
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.pos_embed = nn.Parameter(0.3 * waves_of_places(self.side, width))
-        self.mask_token = nn.Parameter(torch.zeros(width))  # timm has none
-        self.patch_embed = _named(proj=nn.Conv2d(3, width, patch_size, stride=patch_size))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
-        self.norm = nn.LayerNorm(width, eps=1e-6)
-        for layer in self.blocks.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
-
-    def forward(self, images: Tensor, mask: Tensor | None = None, with_tokens: bool = False) -> Any:
-        patches = self.patch_embed(images).permute(0, 2, 3, 1)  # (N, h, w, width)
-        N, h, w, _ = patches.shape
-        if mask is not None:
-            patches = torch.where(mask[..., None], self.mask_token.to(patches.dtype), patches)
-        x = torch.cat([self.cls_token.expand(N, -1, -1), patches.flatten(1, 2)], dim=1)  # (N, 1 + h w, width)
-        x = self.norm(self.blocks(x + self.position_embeddings(h, w)))
-        return (x[:, 0], x[:, 1:].unflatten(1, (h, w))) if with_tokens else x[:, 0]
-
-    def position_embeddings(self, h: int, w: int) -> Tensor:
-        """(1, 1 + h w, width), with the class token's first."""
-        if h == w == self.side:
-            return self.pos_embed
-        grid = self.pos_embed[:, 1:].mT.unflatten(2, (self.side, self.side))
-        grid = F.interpolate(grid, (h, w), mode="bicubic", antialias=True)
-        return torch.cat([self.pos_embed[:, :1], grid.flatten(2).mT], dim=1)
-
-
-class Block(nn.Module):
-    """(N, L, width) -> the same. The tokens attend to each other, and then each goes through an MLP."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm1 = nn.LayerNorm(width, eps=1e-6)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
-        self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.mlp = _named(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1))
-        q, k, v = (each.transpose(1, 2) for each in qkv.unbind(dim=2))  # (N, heads, L, width / heads) each
-        attended = F.scaled_dot_product_attention(q, k, v)  # softmax(q k^T / sqrt(d)) v
-        x = x + self.attn["proj"](attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm2(x))
-
-
-def waves_of_places(side: int, width: int) -> Tensor:
-    """Where position embeddings begin: 0 for the class token, and then sines and cosines of each patch's y and x."""
-    places = torch.cartesian_prod(torch.arange(side), torch.arange(side))  # (side side, 2)
-    angles = (places[:, :, None] / 100 ** (torch.arange(width // 4) / (width // 4))).flatten(1)
-    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 4, 1, 0))[None]
-
-
-def _named(**layers: nn.Module) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(layers))
-
-
+RESNETS = ("resnet18", "resnet34", "resnet50")
 VITS = {
     "vit-quick": dict(width=64, depth=3, heads=2, patch_size=4),
     "vit-tiny": dict(width=192, depth=12, heads=3, patch_size=16),
     "vit-small": dict(width=384, depth=12, heads=6, patch_size=16),
 }
-RESNETS = ("resnet18", "resnet34", "resnet50")
-# Those that are neither ViTs nor ResNets.
 IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = {
     "quick": _quick,
     "fast": _fast,
     "speedrun": _speedrun,
     "speedrun-wide": partial(_speedrun, scale=4),
-    "dcgan": _dcgan,
 }
+AUDIO_BACKBONES: dict[str, Callable[[], nn.Module]] = {}  # a file in methods/ may add to either
 
 
-class AudioBackbone(nn.Module):
-    """Strided convolutions turn a waveform into frames, and a GRU sums up the frames so far as a context.
-
-    Nothing looks ahead: the convolutions pad on the left only, and each frame is normalised on its own.
-    (Batch norm would pool over time, and so hand the context the future that it must predict.)
-    """
-
-    _GAIN = 20  # speech lies near 0.05 of full scale, where the first layer's biases would drown it
-
-    def __init__(self, widths: list[int], kernels: list[int], strides: list[int], context_width: int = 256) -> None:
-        super().__init__()
-        shapes = zip(pairwise([1, *widths]), kernels, strides, strict=True)
-        self.convs = nn.ModuleList(nn.Conv1d(*channels, kernel, stride) for channels, kernel, stride in shapes)
-        self.paddings = [kernel - stride for kernel, stride in zip(kernels, strides, strict=True)]
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths)
-        self.gru = nn.GRU(widths[-1], context_width, batch_first=True)
-        self.frame_width, self.width = widths[-1], context_width
-
-    def sequences(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, samples) -> frames (N, L, frame_width) and contexts (N, L, width)."""
-        x = self._GAIN * waveforms[:, :, None]
-        for padding, conv, norm in zip(self.paddings, self.convs, self.norms, strict=True):
-            x = F.relu(norm(conv(F.pad(x.mT, (padding, 0))).mT))
-        with torch.amp.autocast("cuda", enabled=False):  # cuDNN may pick fp16 under bf16, where nothing scales the loss
-            return x, self.gru(x.to(waveforms.dtype) if x.is_cuda else x)[0]
-
-    def valid_frames(self, lengths: Tensor, count: int) -> Tensor:
-        """(N,) lengths in samples -> (N, count), true for frames that hold no padding. Every clip has a first."""
-        return torch.arange(count, device=lengths.device) < (lengths[:, None] // HOP).clamp(min=1)
-
-    def forward(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
-        """A clip's features: its mean context, (N, width)."""
-        _, contexts = self.sequences(F.pad(waveforms, (0, max(0, HOP - waveforms.shape[1]))))
-        valid = self.valid_frames(lengths, contexts.shape[1])[:, :, None]
-        return (contexts.float() * valid).sum(dim=1) / valid.sum(dim=1)
-
-
-def has_mask_token(backbone: nn.Module) -> bool:
-    return any("mask_token" in name for name, _ in backbone.named_parameters())
-
-
-def is_hub_name(source: object) -> bool:
-    """Whether this names a network of timm or transformers, and not one of ours or a file."""
-    return str(source).startswith(("timm:", "hf:"))
+def image_archs() -> list[str]:
+    return [*RESNETS, *VITS, *IMAGE_BACKBONES]
 
 
 def build_backbone(
-    arch: str,
-    small_stem: bool = False,
-    zero_init_residual: bool = False,
-    arch_config: str | None = None,
-    image_size: int | None = None,
-    patch_size: int | None = None,
+    arch: str, small_stem: bool = False, zero_init_residual: bool = False, patch_size: int | None = None
 ) -> Any:
-    """A module that maps a batch to (N, `width`) features. `arch_config` and `image_size` are for a hub's networks."""
-    if is_hub_name(arch):
-        from twoview.weights import hubs
-
-        return hubs.build(arch, arch_config, image_size)
-    if arch == "audio":
-        return AudioBackbone([512] * 5, kernels=[10, 8, 4, 4, 4], strides=[5, 4, 2, 2, 2])
-    if arch == "quick-audio":
-        return AudioBackbone([64, 128, 128, 128, 128], kernels=[32, 4, 4, 4, 4], strides=[10, 2, 2, 2, 2])
+    """A module that maps a batch to (N, `width`) features."""
     if arch in RESNETS:
         return _resnet(arch, small_stem, zero_init_residual)
     if arch in VITS:
         return ViT(**VITS[arch] | ({"patch_size": patch_size} if patch_size else {}))
-    if arch not in IMAGE_BACKBONES:
+    if arch not in IMAGE_BACKBONES | AUDIO_BACKBONES:
+        for name in relatives():
+            import_relative(name)
+    if not (build := (IMAGE_BACKBONES | AUDIO_BACKBONES).get(arch)):
         raise UserError(f"networks.py has no backbone {arch}: add it to IMAGE_BACKBONES")
-    return IMAGE_BACKBONES[arch]()
-
-
-def train_only_last_blocks(backbone: nn.Module, count: int) -> None:
-    """Freeze all that precedes the last `count` blocks. The backward pass then ends where they begin."""
-    blocks = _blocks(backbone) or _layers(backbone)
-    first_trained = next(blocks[-min(count, len(blocks))].parameters())
-    for name, parameter in takewhile(lambda named: named[1] is not first_trained, backbone.named_parameters()):
-        if "mask_token" not in name:  # which pretrained weights may lack, and only a method that masks reaches
-            parameter.requires_grad_(False)
-
-
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    """The repeated units, such as residual or transformer blocks: the innermost list items with two weight matrices."""
-    found = []
-    for child in module.children():
-        is_item = isinstance(module, nn.Sequential | nn.ModuleList)
-        is_block = is_item and sum(parameter.ndim > 1 for parameter in child.parameters()) >= 2
-        found += _blocks(child) or ([child] if is_block else [])
-    return found
-
-
-def _layers(module: nn.Module) -> list[nn.Module]:
-    """The children that have parameters, looking through any wrapper."""
-    layers = [child for child in module.children() if list(child.parameters())]
-    return (len(layers) == 1 and _layers(layers[0])) or layers
-
-
-def mlp(
-    widths: list[int],
-    norm: bool = True,
-    last_norm: bool = False,
-    *,
-    last_bias: bool = True,
-    last_scale: bool = False,
-    last_shift: bool = False,
-    init_std: float | None = None,
-    activation: type[nn.Module] = nn.ReLU,
-) -> nn.Sequential:
-    """Linear layers through the given widths, with batch norm (if `norm`) and the activation between them.
-
-    `last_norm` adds a batch norm at the end, with a learned scale if `last_scale`, and a shift too if `last_shift`.
-    A bias before a batch norm would do nothing, so there is none.
-    """
-    layers = nn.Sequential()
-    for inputs, outputs in pairwise(widths[:-1]):
-        layers.append(nn.Linear(inputs, outputs, bias=not norm))
-        if norm:
-            layers.append(nn.BatchNorm1d(outputs))
-        layers.append(activation())
-    layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
-    if last_norm:
-        layers.append(nn.BatchNorm1d(widths[-1], affine=last_shift))
-        if last_scale and not last_shift:
-            layers.append(_Scale(widths[-1]))
-    for layer in layers:
-        if init_std and isinstance(layer, nn.Linear):
-            nn.init.normal_(layer.weight, std=init_std)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
-    return layers
-
-
-class _Scale(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.weight
-
-
-class FirstFeatures(nn.Module):
-    """A head with no layers, as in DirectCLR (Jing et al., 2022): the loss sees the first `count` features."""
-
-    def __init__(self, width: int, count: int) -> None:
-        super().__init__()
-        if count > width:
-            raise UserError(f"a head with no layers cannot give {count} of {width} features: use a smaller embedding")
-        self.count = count
-
-    def forward(self, features: Tensor) -> Tensor:
-        return features[:, : self.count]
-
-
-class Encoder(nn.Module):
-    """Images -> embeddings (N, D): a backbone and its projection head."""
-
-    def __init__(self, backbone: ImageBackbone, head: nn.Module) -> None:
-        super().__init__()
-        self.backbone, self.head = backbone, head
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.backbone(images))
-
-
-class _ResidualHead(nn.Module):
-    """An MLP beside a linear shortcut. Applied to every position of a map, it is a 1 x 1 convolutional network."""
-
-    def __init__(self, widths: list[int]) -> None:
-        super().__init__()
-        self.mlp, self.shortcut = mlp(widths), nn.Linear(widths[0], widths[-1], bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.mlp(x) + self.shortcut(x)
-
-
-class PatchEncoder(nn.Module):
-    """Images -> a summary of each (N, D), and the M positions of one stage's feature map (N, M, D)."""
-
-    def __init__(self, backbone: ImageBackbone, local_layer: int, head_widths: list[int]) -> None:
-        super().__init__()
-        self.backbone, self.local_layer = backbone, f"layer{local_layer}"
-        self.summary_head = _ResidualHead([backbone.width, *head_widths])
-        self.patch_head = _ResidualHead([backbone.widths[local_layer - 1], *head_widths])
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        for name, layer in self.backbone.named_children():
-            x = layer(x)
-            if name == self.local_layer:
-                positions = x.permute(0, 2, 3, 1).flatten(0, 2)  # (N M, C)
-        return self.summary_head(x), self.patch_head(positions).unflatten(0, (len(x), -1))
-
-
-class SequenceEncoder(nn.Module):
-    """Waveforms -> frames (N, L, D), and each context's linear predictions of the next K frames (N, L, K, D)."""
-
-    def __init__(self, backbone: AudioBackbone, steps_ahead: int) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.predict = nn.Linear(backbone.width, steps_ahead * backbone.frame_width, bias=False)  # K maps in one
-
-    def forward(self, waveforms: Tensor) -> tuple[Tensor, Tensor]:
-        frames, contexts = self.backbone.sequences(waveforms)
-        return frames, self.predict(contexts).unflatten(2, (-1, frames.shape[2]))
-
-
-def networks_in(model: nn.Module) -> list[nn.Module]:
-    """The children that have a weight matrix, which a loss module or a lone norm layer lacks.
-
-    An `Encoder` counts as its backbone and its head, so a method may call them together or apart.
-    """
-    found = []
-    for child in model.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) or type(child) is Encoder:
-            found += networks_in(child)
-        elif any(parameter.ndim > 1 for parameter in child.parameters()):
-            found.append(child)
-    return list(dict.fromkeys(found))  # two encoders may share a backbone
-
-
-class CustomBatchNorm(_BatchNorm):
-    """Takes a batch norm's place, with the same state-dict keys. A subclass decides what the batch is in training."""
-
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
-    momentum: float
-    is_frozen = False
-
-    def __init__(self, plain: _BatchNorm) -> None:
-        if not self.is_frozen and (plain.momentum is None or not plain.track_running_stats):
-            raise UserError(f"{plain} cannot be grouped or made global: give it running statistics and a momentum")
-        super().__init__(plain.num_features, plain.eps, plain.momentum, plain.affine, plain.track_running_stats)
-        self._parameters, self._buffers, self._modules = plain._parameters, plain._buffers, plain._modules
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and not self.is_plain(x):
-            x, mean, var = self.normalize(x)
-            torch._foreach_lerp_([self.running_mean, self.running_var], [mean.detach(), var.detach()], self.momentum)
-            self.num_batches_tracked += 1
-        else:
-            x = super().forward(x)
-        for layer in self.children():  # timm keeps the activation inside the norm layer
-            x = layer(x)
-        return x
-
-    def is_plain(self, x: Tensor) -> bool:
-        """Whether plain batch norm does the same for this input."""
-        return False
-
-    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, and the mean and unbiased variance for the running statistics."""
-        raise NotImplementedError
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        """Accepts input of any number of dimensions."""
-
-
-class GroupedBatchNorm(CustomBatchNorm):
-    """For MoCo's shuffling BN: each run of `group_size` images has its own statistics, as if it had its own GPU."""
-
-    def __init__(self, plain: _BatchNorm, group_size: int) -> None:
-        super().__init__(plain)
-        self.group_size = group_size
-
-    def is_plain(self, x: Tensor) -> bool:
-        return len(x) < 2 * self.group_size  # a process or a micro-batch with a single group
-
-    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        n_groups = len(x) // self.group_size
-        if len(x) % n_groups == 0:
-            return self._equal_groups(x, n_groups)
-        outputs, means, variances = zip(*(self._equal_groups(g, 1) for g in split_evenly(x, n_groups)), strict=True)
-        return torch.cat(outputs), torch.stack(means).mean(dim=0), torch.stack(variances).mean(dim=0)
-
-    def _equal_groups(self, x: Tensor, n_groups: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One call for them all: G groups of n images lie side by side, as n images with G C channels."""
-        folded = torch.cat(x.chunk(n_groups), dim=1)
-        weight, bias = (self.weight.repeat(n_groups), self.bias.repeat(n_groups)) if self.affine else (None, None)
-        statistics = self.running_mean.new_zeros(2, n_groups * self.num_features)  # momentum 1 fills these in
-        output = F.batch_norm(folded, statistics[0], statistics[1], weight, bias, True, momentum=1.0, eps=self.eps)
-        mean, var = statistics.unflatten(1, (n_groups, -1)).mean(dim=1)
-        return torch.cat(output.chunk(n_groups, dim=1)), mean, var
-
-
-def split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:
-    """`tensor_split`, but with one cheap backward pass for all the parts."""
-    return x.split([(len(x) + i) // parts for i in range(parts)])
-
-
-def replace_batch_norm(model: nn.Module, replace: Callable[[Any], nn.Module]) -> None:
-    replace = cache(replace)  # a layer may be in the model twice
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(layer, _BatchNorm) and not isinstance(layer, CustomBatchNorm):
-            model.set_submodule(name, replace(layer).train(layer.training))
-
-
-def group_batch_norm(model: nn.Module, group_size: int) -> nn.Module:
-    """Make the model normalise each run of `group_size` images separately. These layers are never made global."""
-    replace_batch_norm(model, lambda layer: GroupedBatchNorm(layer, group_size))
-    return model
-
-
-class FrozenBatchNorm(CustomBatchNorm):
-    """Keeps its running statistics, and normalises by them in training too."""
-
-    is_frozen = True
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-
-def freeze_statistics(model: nn.Module) -> None:
-    replace_batch_norm(model, FrozenBatchNorm)
+    return build()

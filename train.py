@@ -4,7 +4,9 @@ python train.py --method simclr --batch-size 256
 torchrun --nproc_per_node=8 train.py --data cifar10
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +15,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+import config as settings
+import loader
+import losses
+import networks
 import utils
-from config import Config, Schedule
+from config import Config, Parser, Range, Schedule
 from models import Method, build_method
-from twoview import batching, cli, distributed, flags, hardware, optim
-from twoview.data.loader import TrainingBatches
-from twoview.evaluation import verdict
-from twoview.scaler import LossScaler
-from twoview.training import custom, settings
-from twoview.training.reading import read_data
-from twoview.training.run import Run
-from twoview.training.setup import prepare_model
-from twoview.training.start import open_start
+from recipes import RECIPES
+from run import Run, find_checkpoint
 
 
 def training_loop(
     model: Method,
     optimizer: Optimizer,
-    scaler: LossScaler,
+    scaler: "LossScaler",
     batches: Iterable[tuple[int, Sequence[Tensor], Tensor, Tensor]],
     config: Config,
     schedule: Schedule,
@@ -44,7 +43,7 @@ def training_loop(
     ddp_model: nn.Module = model
     if torch.distributed.is_initialized():  # under torchrun, `backward` then averages the processes' gradients
         ddp_model = DistributedDataParallel(model, **utils.ddp_options(model))
-    device_type = "cuda" if next(model.parameters()).is_cuda else "cpu"
+    device = utils.device_of(model)
 
     for step, views, items, labels in batches:
         progress = step / schedule.total_steps  # from 0 to 1
@@ -55,7 +54,7 @@ def training_loop(
             group["lr"] = lr * group["lr_scale"]  # 1, unless biases or a pretrained backbone learn more slowly
             model.schedule_group(group, progress)
 
-        with torch.autocast(device_type, hardware.DTYPES[precision], enabled=precision != "fp32"):
+        with utils.autocast(device, precision):
             loss = ddp_model(views)
 
         # In fp16 the scaler multiplies the loss, so that small gradients do not round to 0. Otherwise it does nothing.
@@ -63,7 +62,7 @@ def training_loop(
         scaler.scale(loss * config.loss_weight).backward()
         scaler.unscale_(optimizer)
         if config.clip_norm:
-            optim.clip_each_gradient(model, config.clip_norm)  # tensor by tensor, as in DINO
+            utils.clip_each_gradient(model, config.clip_norm)  # tensor by tensor, as in DINO
         model.before_step()
 
         scaler.step(optimizer)  # optimizer.step(), unless the gradients overflowed in fp16
@@ -72,55 +71,99 @@ def training_loop(
 
         if not scaler.overflowed:
             model.after_step(progress)  # the EMA, and MoCo's queue
-            batching.sync_batch_norm_buffers(model)  # so that all processes keep the same running statistics
+            networks.sync_batch_norm_buffers(model)  # so that all processes keep the same running statistics
         yield loss.detach(), lr
 
 
-def train(given: dict[str, Any], options: cli.Options, device: torch.device) -> Path:
-    """A whole run, for this command and for `twoview.pretrain`. Returns its folder.
-
-    `given` has those settings of `Config` that the user chose. No experiment depends on the other `options`.
-    """
-    precision = hardware.pick_precision(options.precision, device)  # bf16, fp16 or fp32
-    start = open_start(given, options)  # a checkpoint to resume from, or any weights of --init and --teacher
-    data = read_data(start, options)  # a table of the items, split into training and test
-    config = settings.for_run(start, data, options)  # a recipe of recipes.py, changed by the data and by `given`
-    data = data.ready_for(config)  # small images go into memory
-    backbone = custom.tried_backbone(options.backbone, data, config)  # None, unless a program gave its own
-    model, optimizer, scaler = build(config, device, precision, options.compile, backbone)
-
-    # Each process loads its own shard of every global batch, and makes its views. twoview/data/__init__.py has a map.
-    shard = utils.my_rows(config.batch_size)
-    loader = TrainingBatches(data.train, config, shard, model.view_policies(config), options.compile)
-
-    with Run(start, data, config, options, model, optimizer, scaler, precision) as run:  # loads the start's weights
-        batches = run.remaining_batches(loader)
-        for loss, lr in training_loop(model, optimizer, scaler, batches, config, run.schedule, precision):
-            run.record_step(loss, lr)  # logs, saves and stops; its kNN check and online probe change no weight
-
-    if run.awaits_its_verdict():  # did it improve on the weights that it began with?
-        verdict.give(run.folder, data.labelled, data.eval_data, options, device)
-    return run.folder
+def train(run: Run) -> None:
+    precision = run.options.precision
+    for loss, lr in training_loop(
+        run.model, run.optimizer, run.scaler, run.batches(), run.config, run.schedule, precision
+    ):
+        run.record_step(loss, lr)  # logs, saves and stops
 
 
-def build(
-    config: Config, device: torch.device, precision: str, compiled: bool = False, backbone: nn.Module | None = None
-) -> tuple[Method, Optimizer, LossScaler]:
-    model = build_method(config, backbone)
-    # Batch norm becomes SyncBatchNorm across the processes, but for MoCo's, which keeps its groups. With
-    # --micro-batch-size, the networks instead take the batch in parts, each with its own statistics, under gradient
-    # checkpointing. The loss still sees the whole batch, and so every negative. A momentum encoder loses any dropout.
-    prepare_model(model, config, device, compiled)
-    optimizer = build_optimizer(model, config)
-    scaler = LossScaler(model, device, enabled=precision == "fp16")  # a torch.amp.GradScaler
-    return model, optimizer, scaler
+def main(argv: Sequence[str] | None = None) -> None:
+    with utils.one_line_errors(out_of_memory="lower --batch-size, or use --micro-batch-size to keep every negative"):
+        method = getattr(build_parser(add_help=False).parse_known_args(argv)[0], "method", "simclr")
+        options, others = build_parser(method).parse_known_args(argv)  # with the flags of methods/NAME.py, if any
+        given = settings.given_settings(options, settings.settings_class(method).__dataclass_fields__)
+        with utils.processes(device := utils.use_device(options.device)):  # init_process_group, under torchrun
+            if asked_for := others or utils.on_rank_zero(lambda: needs_the_package(given, options.out)):
+                utils.check_package(asked_for)  # for your own files, others' weights, or an earlier release's run
+                from twoview import commands
+
+                return commands.train(argv, method, device)
+
+            saved = utils.on_rank_zero(lambda: find_checkpoint(options.out, options.resume, given))
+            config, data = settings_and_data(given, saved)
+            options.precision = utils.pick_precision(options.precision or "auto", device)
+            with Run(config, data, build(config, device, options.precision, options.compile), options, saved) as run:
+                train(run)
+            utils.print0(f"Next: {utils.command('linear_eval.py', run.folder / 'checkpoint.pt')}")
+
+
+def settings_and_data(given: dict[str, Any], saved: Any) -> tuple[Config, loader.Data]:
+    """The checkpoint's settings, or else those of the recipe that suits the data, changed by the flags."""
+    asked: dict[str, Any] = {"method": "simclr", "data": "sample"} | (saved["config"] if saved else {}) | given
+    asked["data"] = loader.locate(asked["data"])
+    data = loader.load(asked["data"])
+    if saved:
+        config = settings.settings_class(asked["method"])(**asked)
+    else:
+        config = settings.resolve(
+            **asked | {"recipe": given.get("recipe") or settings.default_recipe(asked["method"], data.recipe)}
+        )
+        config.check(given)
+    config.check_batch(utils.world_size(), len(data.train))
+    return config, data
+
+
+def build(config: Config, device: torch.device, precision: str, compiled: bool = False) -> tuple[Any, Any, Any]:
+    """The model, its optimiser and the scaler."""
+    model = build_method(config)
+    networks.global_batch_norm(model, device)  # over all processes, but for MoCo's, which keeps its groups
+    prepare(model, device, compiled)
+    return model, build_optimizer(model, config), LossScaler(model, device, enabled=precision == "fp16")
+
+
+def prepare(model: Method, device: torch.device, compiled: bool) -> None:
+    """Move it to the device. With `compiled`, its networks and losses each become a few fused kernels in training."""
+    torch.backends.cudnn.benchmark = True
+    for network in utils.place(model, device).find_networks():
+        if not any(parameter.requires_grad for parameter in network.parameters()):  # a momentum encoder
+            networks.turn_off_dropout(network)
+        if compiled:
+            network.forward = _compiled_network(network, network.forward, utils.compiled(network.forward))
+    if compiled:  # every function under `@in_float32`. The method's own `forward`, with its gathers, stays in Python.
+        functions = {name: _compiled_loss(f) for name, f in vars(losses).items() if hasattr(f, "__wrapped__")}
+        model.forward = utils.replacing(losses, functions)(model.forward)
+
+
+def _compiled_network(network: nn.Module, eager: Any, compiled: Any) -> Callable[..., Any]:
+    return lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)
+
+
+def _compiled_loss(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The graph returns the terms to log. If it called `log` itself, it would depend on what was logged before."""
+
+    @utils.compiled
+    def with_terms(logs: bool, *args: Any, **options: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        terms: dict[str, Any] = {}
+        value = loss(*args, **options, **{"log": lambda **more: terms.update(more)} if logs else {})
+        return value, {name: torch.as_tensor(term).detach() for name, term in terms.items()}
+
+    def call(*args: Any, log: losses.Log = losses.no_log, **options: Any) -> Tensor:
+        value, terms = with_terms(log is not losses.no_log, *args, **options)
+        log(**terms)
+        return value
+
+    return call
 
 
 def build_optimizer(model: Method, c: Config) -> Optimizer:
     """In the papers, SimCLR and BYOL use LARS, and MoCo SGD. The loop sets the learning rate anew in each step."""
-    groups = utils.parameter_groups(
-        model, c.spare_norm_and_bias, c.decay_tokens, c.bias_lr_scale, c.backbone_lr_scale, model.parameter_groups()
-    )
+    groups = utils.parameter_groups(model, c, model.parameter_groups())
     if c.optimizer == "lars":
         return utils.LARS(groups, c.lr, c.weight_decay, c.lr_in_momentum)
     if c.optimizer == "sgd":
@@ -128,38 +171,63 @@ def build_optimizer(model: Method, c: Config) -> Optimizer:
     if c.optimizer in ("adam", "adamw"):
         adam = torch.optim.Adam if c.optimizer == "adam" else torch.optim.AdamW
         return adam(groups, c.lr, betas=(c.adam_beta1, 0.999), weight_decay=c.weight_decay, fused=True)
-    return (optim.LAMB if c.optimizer == "lamb" else optim.Muon)(groups, c.lr, c.weight_decay)  # quick and adapt
+    return utils.Muon(groups, c.lr, c.weight_decay)
 
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(__doc__)
-    seconds, epochs = cli.number(float, 0), cli.number(int, 0)
+class LossScaler(torch.amp.GradScaler):
+    """A GradScaler that tells when it has skipped a step, and then undoes what that step did to batch norm."""
 
-    add = parser.hardware.add_argument
-    add("--precision", choices=hardware.PRECISIONS, default="auto", help="mixed precision (default: the fastest)")
-    add("--compile", action="store_true", help="torch.compile the networks, loss and views: for long GPU runs")
+    overflowed = False  # in the latest step
 
-    add = parser.add_argument_group("saving and monitoring").add_argument
+    def __init__(self, model: nn.Module, device: torch.device, enabled: bool, init_scale: float = 2.0**16) -> None:
+        super().__init__(device.type, init_scale, enabled=enabled)
+        if enabled:
+            model.register_forward_pre_hook(self._remember_statistics)
+
+    def _remember_statistics(self, model: nn.Module, inputs: Any) -> None:
+        self._restore_statistics = networks.remember_statistics(model)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        before = self.get_scale()  # without fp16 this is 1, and waits for nothing
+        super().update(new_scale)
+        self.overflowed = self.get_scale() < before  # the scale falls whenever a step is skipped
+        if self.overflowed:
+            self._restore_statistics()
+
+
+def build_parser(method: str = "simclr", **options: Any) -> Parser:
+    more = "python train.py --method dino --help adds a relative's flags, and python train.py --help-all the package's."
+    parser = Parser(__doc__, more, **options)
+    parser.add_settings(fields(settings.settings_class(method)))
+    add, steps, epochs = parser.add_argument_group("the run").add_argument, Range(int, 1), Range(int, 0)
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in --out, or start it if it has no checkpoint")
-    add("--keep-every", type=cli.number(int, 1), metavar="EPOCHS", help="also keep a numbered checkpoint this often")
-    add("--like", type=cli.checkpoint, metavar="RUN", help="take this run's settings; other flags change them")
-    add("--save-every", type=seconds, default=120, metavar="SECONDS", help="time between checkpoints (default: 120)")
-    add("--log-every", type=cli.number(int, 1), metavar="STEPS", help="steps between logs (default: 20; 100 on a GPU)")
-    add("--eval-data", metavar="DATA", help="a labelled folder or table for the kNN monitor, if --data has no labels")
+    add("--compile", action="store_true", help="torch.compile the networks, loss and views: for long GPU runs")
+    add(
+        "--save-every",
+        type=Range(float, 0),
+        default=120,
+        metavar="S",
+        help="seconds between checkpoints (default: 120)",
+    )
+    add("--log-every", type=steps, metavar="STEPS", help="steps between logs (default: 20; 100 on a GPU)")
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
+    add("--keep-every", type=steps, metavar="EPOCHS", help="also keep a numbered checkpoint this often")
     add("--no-online-probe", action="store_true", help="do not train a linear probe on the labels beside the method")
-
-    flags.add_settings(parser)  # one flag for each field of `Config`
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    with cli.one_line_errors(out_of_memory="add or lower --micro-batch-size (try 64), which keeps every negative"):
-        options = build_parser().parse_args(argv)
-        device = hardware.use_device(options.device)
-        with distributed.joined(device):  # with the other processes, if torchrun started any
-            train(flags.given_settings(options), options, device)
+def needs_the_package(given: dict[str, Any], out: Path | None) -> list[str]:
+    """What the flags, the recipe or the run in `out` ask for that the flat program lacks."""
+    asked = [given] + [
+        x | given for key, x in RECIPES.items() if key == (given.get("recipe", key[0]), given.get("method", "simclr"))
+    ]
+    if out and (out / "checkpoint.pt").exists():
+        asked.append(utils.load_checkpoint(out / "checkpoint.pt", mapped=True)["config"])
+    elif out and (out / "settings.json").exists() and (out / utils.LOCK).exists():  # it crashed before its first step
+        asked.append(json.loads((out / "settings.json").read_bytes()))
+    data = [f"--data {given['data']}"] if not loader.locate(given.get("data", "sample")) else []
+    return data or next(filter(None, map(settings.beyond_the_flat_program, asked)), [])
 
 
 if __name__ == "__main__":

@@ -19,12 +19,14 @@ import train
 import utils
 from augment import to_device
 from benchmarks.common import CORES, rate
-from config import Config, Schedule
-from models import Distill, Method
+from config import Schedule
+from loader import TrainingBatches
+from methods.distill import Distill
+from models import Method
 from networks import FirstFeatures, build_backbone
-from twoview import compiling, hardware
 from twoview.data.items import Items
-from twoview.data.loader import TrainingBatches
+from twoview.full_config import FullConfig
+from twoview.training import full_run
 from twoview.weights.checkpoint import open_checkpoint
 from twoview.weights.loading import load_initial_weights
 
@@ -38,7 +40,7 @@ class Training:
     method: Any = None  # of ours
 
 
-def _steps(c: Config, split: Items, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
+def _steps(c: FullConfig, split: Items, total: int, clock: Iterator[float] | None) -> tuple[Schedule, Iterable[int]]:
     """A schedule, and the steps of it to take: all `total`, or those at which a `clock` of fractions stands."""
     schedule = Schedule.of(c, len(split))
     if not clock:
@@ -47,13 +49,13 @@ def _steps(c: Config, split: Items, total: int, clock: Iterator[float] | None) -
     return Schedule(ENDLESS, ENDLESS, warmup), (int(fraction * ENDLESS) for fraction in clock)
 
 
-def _learning_rates(c: Config, split: Items, total: int, clock: Iterator[float] | None = None) -> Iterator[float]:
+def _learning_rates(c: FullConfig, split: Items, total: int, clock: Iterator[float] | None = None) -> Iterator[float]:
     schedule, steps = _steps(c, split, total, clock)
     return (utils.learning_rate(step, schedule.total_steps, c.lr, schedule.warmup_steps, c.lr_decay) for step in steps)
 
 
 def ours(
-    c: Config,
+    c: FullConfig,
     split: Items,
     device: torch.device,
     precision: str,
@@ -62,7 +64,7 @@ def ours(
     clock: Iterator[float] | None = None,
     backbone: nn.Module | None = None,
 ) -> Training:
-    model, optimizer, scaler = train.build(c, device, precision, compiled, backbone)
+    model, optimizer, scaler = full_run.build(c, device, precision, compiled, backbone)
     if c.init:
         load_initial_weights(model, open_checkpoint(c.init, c.arch), c)
     schedule, steps = _steps(c, split, total, clock)
@@ -79,8 +81,8 @@ def ours(
     return Training(model.encoder.backbone, loop, model)
 
 
-def on_one_batch(c: Config, views: Sequence[Tensor], device: torch.device, precision: str) -> Training:
-    model, optimizer, scaler = train.build(c, device, precision)
+def on_one_batch(c: FullConfig, views: Sequence[Tensor], device: torch.device, precision: str) -> Training:
+    model, optimizer, scaler = full_run.build(c, device, precision)
     rows = torch.arange(c.batch_size, device=device)
     batches = ((step, views, rows, rows) for step in range(ENDLESS))
     loop = train.training_loop(model, optimizer, scaler, batches, c, Schedule(1, ENDLESS, 0), precision)
@@ -92,14 +94,14 @@ def _set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr
 
 
-def bare(c: Config, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
+def bare(c: FullConfig, device: torch.device, precision: str, compiled: bool = False) -> Iterator[None]:
     """The same backbone, head and optimiser on a fixed batch, with no views and a trivial loss."""
-    model, optimizer, scaler = train.build(c, device, precision, compiled)
+    model, optimizer, scaler = full_run.build(c, device, precision, compiled)
     _set_learning_rate(optimizer, 1e-6)
     x = torch.randn(c.views * c.batch_size, 3, c.image_size, c.image_size).to(device, memory_format=torch.channels_last)
     weights = torch.randn(len(x), c.embedding_dim, device=device)
     while True:
-        with hardware.autocast(device, precision):
+        with utils.autocast(device, precision):
             z = model.encoder(x)
         scaler.scale((z.float() * weights).mean()).backward()
         scaler.step(optimizer)
@@ -124,7 +126,7 @@ class LightlyPairs(Dataset):
 
 
 def lightly(
-    c: Config,
+    c: FullConfig,
     split: Items,
     device: torch.device,
     tuned: bool,
@@ -145,7 +147,7 @@ def lightly(
 
 
 def kornia(
-    c: Config,
+    c: FullConfig,
     split: Items,
     device: torch.device,
     total: int = ENDLESS,
@@ -159,20 +161,20 @@ def kornia(
     return _lightly(build_backbone(c.arch, c.small_stem), c, views, device, True, lrs, compiled, precision)
 
 
-def usual(c: Config) -> Config:
+def usual(c: FullConfig) -> FullConfig:
     """With the crops, temperature and optimiser of lightly's CIFAR-10 benchmark."""
     c = replace(c, min_crop=0.08, temperature=0.5, loss_weight=1.0, warmup_epochs=0, lr_decay="cosine")
     return replace(c, optimizer="sgd", lr=0.06 * c.batch_size / 128, weight_decay=5e-4, spare_norm_and_bias=False)
 
 
-def _lightly_views(c: Config, split: Items, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
+def _lightly_views(c: FullConfig, split: Items, device: torch.device, workers: int) -> Iterable[Sequence[Tensor]]:
     """The epochs follow each other in one pass of the loader, so that its workers never run dry between them."""
     pairs = LightlyPairs(split, c.image_size, c.min_crop)
     order = RandomSampler(pairs, num_samples=ENDLESS)
     return DataLoader(pairs, c.batch_size, sampler=order, num_workers=workers, pin_memory=device.type == "cuda")
 
 
-def kornia_views(c: Config, split: Items, device: torch.device) -> Iterator[Sequence[Tensor]]:
+def kornia_views(c: FullConfig, split: Items, device: torch.device) -> Iterator[Sequence[Tensor]]:
     """The images stay on the device, and both views take one call. The default crop would loop over the images."""
     assert split.pixels is not None
     images = split.pixels.to(device)
@@ -190,7 +192,7 @@ def kornia_views(c: Config, split: Items, device: torch.device) -> Iterator[Sequ
 
 def _lightly(
     backbone: Any,
-    c: Config,
+    c: FullConfig,
     batches: Iterable[Sequence[Tensor]],
     device: torch.device,
     fast: bool,
@@ -198,7 +200,7 @@ def _lightly(
     compiled: bool = False,
     precision: str = "auto",
 ) -> Training:
-    precision = hardware.pick_precision(precision, device) if fast else "fp32"
+    precision = utils.pick_precision(precision, device) if fast else "fp32"
     layout = torch.channels_last if fast else torch.contiguous_format
     if c.head_layers:
         head = SimCLRProjectionHead(backbone.width, c.hidden_dim, c.embedding_dim, c.head_layers)
@@ -217,7 +219,7 @@ def _lightly(
 
     def steps() -> Iterator[None]:
         for lr, views in zip(lrs, batches, strict=False):
-            with hardware.autocast(device, precision):
+            with utils.autocast(device, precision):
                 loss = criterion(*(model(x.to(device, non_blocking=True, memory_format=layout)) for x in views))
             scaler.scale(loss * c.loss_weight).backward()
             _set_learning_rate(optimizer, lr)
@@ -229,7 +231,7 @@ def _lightly(
     return Training(backbone, steps())
 
 
-def best_for_lightly(c: Config, split: Items, device: torch.device, steps: int, precision: str) -> tuple[int, int]:
+def best_for_lightly(c: FullConfig, split: Items, device: torch.device, steps: int, precision: str) -> tuple[int, int]:
     """The counts of workers and of threads that tuned lightly is fastest with."""
 
     def speed(counts: tuple[int, int]) -> float:

@@ -16,20 +16,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from config import Config
-from twoview import cli, hardware
+import utils
+from config import checkpoint_path
 from twoview.data import survey
 from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.data.readers import Reader
 from twoview.data.splitting import Splits, split
-from twoview.files import check_new_files, write_atomically
+from twoview.files import check_new_files
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import open_checkpoint
 from twoview.weights.loading import load_backbone
+from utils import write_atomically
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
-CORES = hardware.usable_cores()
+CORES = utils.usable_cores()
 
 
 def parser(description: str | None, data: str | None = "sample") -> argparse.ArgumentParser:
@@ -43,8 +45,8 @@ def parser(description: str | None, data: str | None = "sample") -> argparse.Arg
 def load(data: str | Items, workers: int = 0) -> Splits:
     """The training and test images that a new run gets of `--data`, or of items that have been read."""
     items = data if isinstance(data, Items) else Reader(workers=workers).read(data)
-    splits = split(items, History(), Config.holdout)
-    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), Config())
+    splits = split(items, History(), FullConfig.holdout)
+    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), FullConfig())
     return splits.map(lambda part: survey.ready(part, pixel_range))
 
 
@@ -55,10 +57,10 @@ def held_out(dataset: Splits) -> Splits:
     return replace(dataset, train=dataset.train[trained], test=dataset.train[tested])
 
 
-def open_backbone(source: object, image_size: int | None = None) -> tuple[Any, Config]:
+def open_backbone(source: object, image_size: int | None = None) -> tuple[Any, FullConfig]:
     """The backbone of a run, a file or a hub's name, and the settings to feed it by."""
-    checkpoint = open_checkpoint(cli.checkpoint(str(source)), image_size=image_size)
-    return hardware.place(load_backbone(checkpoint), CPU), checkpoint.config
+    checkpoint = open_checkpoint(checkpoint_path(str(source)), image_size=image_size)
+    return utils.place(load_backbone(checkpoint), CPU), checkpoint.config
 
 
 class Results:
@@ -69,9 +71,7 @@ class Results:
         self._all: dict[str, Any] = {}
         check_new_files(self.out / "results.json")
         kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-        self["hardware"] = (
-            f"{kind}, {CORES} cores, {hardware.pick_precision('auto', device)}, torch {torch.__version__}"
-        )
+        self["hardware"] = f"{kind}, {CORES} cores, {utils.pick_precision('auto', device)}, torch {torch.__version__}"
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._all[name] = value

@@ -16,12 +16,11 @@ from pathlib import Path
 from torch import Tensor
 
 from benchmarks.common import Results, command, load, open_backbone, parser, run
+from linear_eval import Embedded, knn_scores, logistic_regression
+from loader import stratified
 from twoview import console
-from twoview.data.sampling import stratified
 from twoview.data.splitting import Splits
-from twoview.evaluation.features import Embedded, embed_checked
-from twoview.evaluation.knn import knn_scores
-from twoview.evaluation.logistic import logistic_regression
+from twoview.evaluation.features import embed_checked
 from twoview.evaluation.metrics import class_weights
 
 _DRAWS = 10
@@ -38,7 +37,7 @@ def subset(data: Path, out: Path, counts: list[int]) -> str:
 
 
 def balanced(scores: Tensor, test: Embedded) -> float:
-    return 100 * float((scores.argmax(dim=1) == test.items.labels).numpy() @ class_weights(test.items.labels))
+    return 100 * float((scores.argmax(dim=1) == test.table.labels).numpy() @ class_weights(test.table.labels))
 
 
 def scores(source: Path, data: Splits) -> dict[str, float]:
@@ -48,10 +47,10 @@ def scores(source: Path, data: Splits) -> dict[str, float]:
         bank, test = (embed_checked(backbone, items, config, 0) for items in (data.train, data.test))
     n_classes, probes = len(data.classes), []
     for draw in range(_DRAWS):
-        few = bank[stratified(bank.items.labels, 0, draw, least=10)]
-        head, _ = logistic_regression(few.vectors, few.items.labels, n_classes, clusters=few.items.clusters)
+        few = bank.table[rows := stratified(bank.table.labels, 0, draw, least=10)]
+        head, *_ = logistic_regression(bank.vectors[rows], few.labels, n_classes, few.held_out(seed=0))
         probes.append(balanced(head(test.vectors), test))
-    knn = balanced(knn_scores(test.vectors, bank.vectors, bank.items.labels, n_classes), test)
+    knn = balanced(knn_scores(test.vectors, bank.vectors, bank.table.labels, n_classes), test)
     return {"kNN": round(knn, 2), "ten labels a class": round(statistics.mean(probes), 2)}
 
 

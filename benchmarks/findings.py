@@ -27,9 +27,8 @@ import train
 from benchmarks import pictures
 from benchmarks.common import CORES, parser
 from examples.ablations import SWITCHED  # importing it adds its methods
-from twoview import cli
-from twoview.evaluation import records
-from twoview.files import read_lines, write_atomically
+from twoview import cli, commands
+from utils import read_lines, write_atomically
 
 COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0 --precision fp32"
 
@@ -99,10 +98,12 @@ def train_and_evaluate(variant: str, seed: int, out: Path, data: str, device: st
             if any("diverged" in line for line in read_lines(folder / "metrics.jsonl")):
                 return  # which is a finding, and the table says so
             raise
-        done = {(line["mode"], line["features"], line["random_init"]) for line in records.read(folder)}
+        done = {
+            (line["mode"], line["features"], line["random_init"]) for line in read_lines(folder / "evaluations.jsonl")
+        }
         for flags in *EVALUATIONS, *MORE_EVALUATIONS.get(variant, ()):
             words = [str(folder), *flags.split(), "--device", device, "--workers", "0"]
-            args = linear_eval.build_parser().parse_args(words)
+            args = commands.evaluation_parser().parse_args(words)
             if (args.mode, args.features, args.random_init) not in done:
                 linear_eval.main(words)
 

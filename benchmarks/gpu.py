@@ -9,6 +9,7 @@ Each result is saved at once, so a time limit costs the least.
 
 import gc
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -21,18 +22,17 @@ from typing import Any
 
 import torch
 
-import config
-import linear_eval
+import utils
 from benchmarks import baselines
 from benchmarks.baselines import Training
 from benchmarks.common import CORES, ROOT, Results, clock, command, load, logged, parser, run, seconds, summary
-from config import Config
 from recipes import RECIPES
-from twoview import hardware
+from run import Monitor, is_finite
+from twoview import commands, full_config
 from twoview.console import flag
 from twoview.data.history import History
 from twoview.data.items import Items
-from twoview.training.monitor import Monitor, is_finite, usual_log_interval
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import save_backbone
 
 _SPEED = ("tests", "peers", "compiled", "methods", "memory")
@@ -56,7 +56,7 @@ class Benchmark:
 
     @property
     def _precision(self) -> str:
-        return hardware.pick_precision("auto", self.device)
+        return utils.pick_precision("auto", self.device)
 
     @property
     def _workers(self) -> int:
@@ -71,15 +71,16 @@ class Benchmark:
         arch = "vit-quick" if method == "ibot" else "quick"
         return {"arch": arch, "batch_size": 16, "image_size": 8, "hidden_dim": 64}
 
-    def _settings(self, method: str = "simclr", recipe: str = "cifar") -> Config:
+    def _settings(self, method: str = "simclr", recipe: str = "cifar") -> FullConfig:
         share = {"batch_size": 128} if recipe == "imagenet" else {}  # of one GPU in 16
-        c = config.resolve(method, recipe, **share | self._smaller(method))
-        return replace(c, embedding_dim=64, prototypes=64) if self.tiny else c
+        c = full_config.resolve(method, recipe, **share | self._smaller(method))
+        narrower = {name: 64 for name in ("embedding_dim", "prototypes") if self.tiny and hasattr(c, name)}
+        return replace(c, **narrower)  # type: ignore[arg-type]
 
-    def _ours(self, c: Config, precision: str | None = None, compiled: bool = False) -> Training:
+    def _ours(self, c: FullConfig, precision: str | None = None, compiled: bool = False) -> Training:
         return baselines.ours(c, self.split, self.device, precision or self._precision, compiled=compiled)
 
-    def _speed(self, work: Iterator[Any], c: Config, steps: int = 30, queued: int = 0) -> dict[str, float]:
+    def _speed(self, work: Iterator[Any], c: FullConfig, steps: int = 30, queued: int = 0) -> dict[str, float]:
         """Three rounds, after cuDNN's search and any compiling, and after the batches that workers `queued`."""
         steps = 1 if self.tiny else steps
         seconds(work, 3 + queued, self.device)
@@ -87,7 +88,7 @@ class Benchmark:
 
     def tests(self) -> None:
         in_parallel = ["-n", str(min(CORES, 8))] if find_spec("xdist") and not self.tiny else []
-        words = [sys.executable, "-m", "pytest", "-q", *in_parallel, "tests/test_gpu.py"]
+        words = [sys.executable, "-m", "pytest", "-q", *in_parallel, "tests/package/test_gpu.py"]
         done = subprocess.run(words, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "2"})
         self.results["GPU tests"] = "failed" if done.returncode else "skipped" if self.tiny else "passed"
 
@@ -114,32 +115,32 @@ class Benchmark:
 
     def methods(self) -> None:
         """Images or clips a second at each recipe's own batch size, and the share of a run that its logs take."""
+        full_config.relatives_settings()  # so that RECIPES has theirs
         for recipe, method in [*(row for row in RECIPES if row[0] == "cifar"), *_OTHER_RECIPES]:
             c = self._settings(method, recipe)
             training = self._on_noise(c) if c.audio else self._ours(c)
             speed = self._speed(training.steps, c, steps=10)
-            between_logs = usual_log_interval(self.device) * c.batch_size / speed["median"]
-            share = 100 * self._seconds_of_a_log(training, c) / between_logs
+            share = 100 * self._seconds_of_logs_a_step(training, c) * speed["median"] / c.batch_size
             self.results[f"{method}, {recipe}, batch {c.batch_size}"] = speed | {"logs, %": round(share, 2)}
 
-    def _on_noise(self, c: Config) -> Training:
+    def _on_noise(self, c: FullConfig) -> Training:
         clips = [torch.randn(c.batch_size, c.window) / 20, torch.full((c.batch_size,), c.window)]
         return baselines.on_one_batch(c, [x.to(self.device) for x in clips], self.device, self._precision)
 
-    def _seconds_of_a_log(self, training: Training, c: Config) -> float:
+    def _seconds_of_logs_a_step(self, training: Training, c: FullConfig) -> float:
         """All that a run does for one log, with the GPU idle: the terms, the collapse check, and writing them."""
-        model, interval = training.method, usual_log_interval(self.device)
-        with closing(Monitor(self.results.out / "logs", model.encoder, c.batch_size, 0, baselines.ENDLESS)) as monitor:
-            loss, _ = next(training.steps)
+        model = training.method
+        with closing(Monitor(self.results.out / "logs", model, c.batch_size, 0, baselines.ENDLESS)) as monitor:
+            (loss, _), interval = next(training.steps), monitor.usual_interval
 
             def logs() -> Iterator[bool]:
                 while True:
                     for _ in range(interval):
-                        monitor.count(loss, model.logged_terms)
-                    monitor.write(interval, monitor.training_metrics(interval))
+                        monitor.count(loss)
+                    monitor.write({"step": interval} | monitor.training_metrics(interval))
                     yield is_finite(model)
 
-            return summary([1000 * seconds(logs(), 1, self.device) for _ in range(5)])["median"] / 1000
+            return statistics.median(seconds(logs(), 1, self.device) for _ in range(5)) / interval
 
     def memory(self) -> None:
         """The peak of a step's tensors, and the speed, with and without micro-batches."""
@@ -162,7 +163,7 @@ class Benchmark:
         allowed = self._train("twoview", _SPRINT | {"epochs": self.epochs}, *([] if self.tiny else ["--compile"]))
         self._train("student", {"recipe": "quick", "teacher": self.results.out / "twoview", "epochs": 2})
 
-        c = config.resolve(**_SPRINT | self._smaller(), epochs=self.epochs)
+        c = full_config.resolve(**_SPRINT | self._smaller(), epochs=self.epochs)
         lightly = baselines.lightly(c, self.split, self.device, True, self._workers, clock=clock(allowed))
         steps = sum(1 for _ in lightly.steps)
         save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, History())
@@ -184,7 +185,7 @@ class Benchmark:
     def _top1(self, saved: Path) -> dict[str, float]:
         def top1(mode: str) -> float:
             words = [str(saved), "--data", self.data, "--device", str(self.device), "--mode", mode]
-            return round(linear_eval.evaluate(linear_eval.build_parser().parse_args(words))["top1"], 2)
+            return round(commands.run_evaluation(commands.evaluation_parser().parse_args(words))["top1"], 2)
 
         return {mode: top1(mode) for mode in ("knn", "linear")}
 
@@ -195,7 +196,7 @@ def main(argv: Sequence[str]) -> None:
     flags.add_argument("--epochs", type=int, default=80, help="of the training part")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args(argv)
-    device = hardware.pick_device("cpu" if args.tiny else "cuda")
+    device = utils.pick_device("cpu" if args.tiny else "cuda")
     benchmark = Benchmark(
         args.data, load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
     )

@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from twoview.evaluation import records
-from twoview.files import read_lines
+from utils import read_lines
 
 _TITLES = {"positive_wins": "pretext accuracy", "linear": "linear probe, %", "knn": "kNN, %"}
 
@@ -20,7 +19,9 @@ def matrix(pairs: dict[tuple[str, str], list[Path]], path: Path) -> None:
     accuracies = np.zeros((len(names), len(names)))
     for pair, folders in pairs.items():
         i, j = map(names.index, pair)
-        probes = [lines[0]["top1"] for lines in map(records.read, folders) if lines]  # a diverged run has none
+        probes = [
+            lines[0]["top1"] for lines in (read_lines(each / "evaluations.jsonl") for each in folders) if lines
+        ]  # a diverged run has none
         accuracies[i, j] = accuracies[j, i] = np.mean(probes) if probes else np.nan
     figure = Figure(figsize=(4.4, 4.2), layout="constrained")
     axes = figure.subplots()

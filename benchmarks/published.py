@@ -13,8 +13,8 @@ from typing import Any
 import twoview
 from benchmarks import pictures
 from benchmarks.common import Results, parser
-from twoview.files import read_lines
 from twoview.weights.checkpoint import open_checkpoint
+from utils import read_lines
 
 # By epoch, from the output that colab/moco_cifar10_demo.ipynb keeps in facebookresearch/moco, at commit f736491.
 _EPOCHS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 20, 50, 100, 200)

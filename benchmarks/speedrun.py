@@ -18,7 +18,6 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import config
 import networks
 from benchmarks import baselines, pictures
 from benchmarks.baselines import Training
@@ -37,13 +36,14 @@ from benchmarks.common import (
     summary,
     top1,
 )
-from config import Config, Schedule
+from config import Schedule
+from linear_eval import accuracy, knn_scores, logistic_regression
 from networks import ImageBackbone
+from twoview import full_config
 from twoview.data.items import Items
 from twoview.data.splitting import Splits
-from twoview.evaluation.knn import KnnCheck, knn_scores
-from twoview.evaluation.logistic import logistic_regression
-from twoview.evaluation.metrics import accuracy
+from twoview.evaluation.features import embed_checked
+from twoview.full_config import FullConfig
 
 _SEEDS = (0, 1)
 _SHORTER = {"speedrun": (1, 4), "fast": (1, 5, 15)}  # epochs
@@ -51,8 +51,8 @@ _TRIAL_LABELS = 10_000
 _TURNS = 40
 
 
-def _settings(recipe: str = "speedrun", **changes: Any) -> Config:
-    return config.resolve("simclr", recipe, **changes)
+def _settings(recipe: str = "speedrun", **changes: Any) -> FullConfig:
+    return full_config.resolve("simclr", recipe, **changes)
 
 
 def _fasts_layers(_: ImageBackbone) -> ImageBackbone:
@@ -84,7 +84,7 @@ _CHOICES: dict[str, tuple[dict[str, Any], Callable[[ImageBackbone], ImageBackbon
 }
 
 
-def _for_lightly() -> dict[str, Config]:
+def _for_lightly() -> dict[str, FullConfig]:
     """From its own CIFAR-10 benchmark to all of our recipe that its two views allow."""
     resnet = partial(_settings, "quick", arch="resnet18", eval_size=32)
     return {
@@ -96,14 +96,14 @@ def _for_lightly() -> dict[str, Config]:
     }
 
 
-def _accuracies(backbone: nn.Module, c: Config, data: Splits) -> dict[str, float]:
+def _accuracies(backbone: nn.Module, c: FullConfig, data: Splits) -> dict[str, float]:
     """What linear_eval.py reports by default and with `--mode knn`, from one pass over the images."""
     n_classes = len(data.classes)
-    bank, test = KnnCheck(data.train.labelled(), data.test, n_classes, c).features(backbone, workers=0)
-    probe, _ = logistic_regression(bank.vectors, bank.items.labels, n_classes, clusters=bank.items.clusters)
-    votes = knn_scores(test.vectors, bank.vectors, bank.items.labels, n_classes)
+    bank, test = (embed_checked(backbone, items, c, workers=0) for items in (data.train.labelled(), data.test))
+    probe, *_ = logistic_regression(bank.vectors, bank.table.labels, n_classes, bank.table.held_out(seed=0))
+    votes = knn_scores(test.vectors, bank.vectors, bank.table.labels, n_classes)
     scores = {"linear": probe(test.vectors), "knn": votes}
-    return {mode: round(accuracy(each, test.items.labels), 2) for mode, each in scores.items()}
+    return {mode: round(accuracy(each, test.table.labels), 2) for mode, each in scores.items()}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Benchmark:
         rules = ("--recipe", recipe, "--data", self.source, "--precision", "fp32", "--eval-every", 0)
         return run(command("train.py", *rules, *words, "--out", out), **environment)
 
-    def _scored(self, training: Training, c: Config, data: Splits) -> dict[str, float]:
+    def _scored(self, training: Training, c: FullConfig, data: Splits) -> dict[str, float]:
         return {"steps": sum(1 for _ in training.steps)} | _accuracies(training.backbone, c, data)
 
     def record(self) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-import config
+import utils
 from benchmarks import baselines
 from benchmarks.common import CORES, CPU, Results, load, parser, rate, summary
-from config import Config
-from twoview import hardware
+from loader import TrainingBatches
+from twoview import full_config
 from twoview.data.items import Items
-from twoview.data.loader import TrainingBatches
+from twoview.full_config import FullConfig
 
 
 def _speeds(entries: dict[str, tuple[int, Callable[[], Iterator[Any]]]], steps: int, batch: int) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _speeds(entries: dict[str, tuple[int, Callable[[], Iterator[Any]]]], steps: 
 
 
 def views(split: Items, batch: int, steps: int, results: Results) -> None:
-    c, pairs = config.resolve("simclr", "cifar", batch_size=batch), baselines.LightlyPairs(split, 32, 0.08)
+    c, pairs = full_config.resolve("simclr", "cifar", batch_size=batch), baselines.LightlyPairs(split, 32, 0.08)
     entries: dict[str, Any] = {
         "twoview": (1, lambda: TrainingBatches(split, c)(range(2 * steps), CPU, 0)),
         "kornia": (1, lambda: baselines.kornia_views(c, split, CPU)),
@@ -38,7 +38,7 @@ def views(split: Items, batch: int, steps: int, results: Results) -> None:
     results["pairs of views a second, one thread, 32 px"] = _speeds(entries, steps, batch)
 
 
-def training(c: Config, split: Items, steps: int, precision: str, results: Results) -> None:
+def training(c: FullConfig, split: Items, steps: int, precision: str, results: Results) -> None:
     name = f"{c.arch}, batch {c.batch_size}, {precision}"
     workers, threads = baselines.best_for_lightly(c, split, CPU, max(1, steps // 3), precision)
     results[f"lightly's workers and threads, {name}"] = workers, threads
@@ -55,6 +55,6 @@ if __name__ == "__main__":
     args = parser(__doc__).parse_args()
     split, results = load(args.data).train, Results(args.out, "versus-lightly")
     views(split, 256, 12, results)
-    for precision in dict.fromkeys(["fp32", hardware.pick_precision("auto", CPU)]):  # bf16 too, if the CPU has it
-        training(config.resolve("simclr", "quick"), split, 24, precision, results)
-        training(config.resolve("simclr", "cifar", batch_size=32), split, 4, precision, results)
+    for precision in dict.fromkeys(["fp32", utils.pick_precision("auto", CPU)]):  # bf16 too, if the CPU has it
+        training(full_config.resolve("simclr", "quick"), split, 24, precision, results)
+        training(full_config.resolve("simclr", "cifar", batch_size=32), split, 4, precision, results)

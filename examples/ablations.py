@@ -16,7 +16,8 @@ from torch import Tensor, nn
 import losses
 import train
 from config import PARENTS, Config
-from models import BYOL, MoCo, SimCLR, SimSiam, average, forward_together, predictions
+from methods.simsiam import SimSiam
+from models import BYOL, MoCo, SimCLR, average, forward_together, predictions
 from networks import Encoder
 from recipes import RECIPES
 from utils import gather

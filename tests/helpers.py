@@ -17,13 +17,7 @@ import torch
 from PIL import Image
 
 import train
-from config import Config
 from models import Method
-from twoview.data import inputs, survey
-from twoview.data.cache import Cache
-from twoview.data.history import History
-from twoview.data.readers import Reader
-from twoview.data.splitting import split
 from utils import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -110,20 +104,6 @@ def write_sounds(folder, per_class, seed=0):
             tone = 0.3 * np.sin(2 * np.pi * pitch * rng.uniform(0.9, 1.1) * time) + rng.normal(0, 0.02, len(time))
             soundfile.write(folder / name / f"{i}.wav", tone, 8000)
     return folder
-
-
-def load(data, c=None, holdout=0.2, cache_gb=10, workers=0):
-    """The `Splits` that a new run gets of a name, a folder, a table or a program's data."""
-    c = c or Config()
-    splits = split(Reader(c, Cache(cache_gb), workers).read(data), History(), holdout)
-    if not inputs.are_images(c):
-        return splits
-    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), c)
-    return splits.map(lambda items: survey.ready(items, pixel_range))
-
-
-def names(items):
-    return [items.name(row) for row in range(len(items))]
 
 
 def flags(method, data, out, *more):

@@ -73,7 +73,7 @@ def main(jobs):
     # A download may take longer than the timeout of a training step's collectives.
     torch.distributed.barrier()
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3))
-    jobs.with_name(f"filled{rank}.json").write_text(json.dumps(distributed.in_turns(fill_cache)))
+    jobs.with_name(f"filled{rank}.json").write_text(json.dumps(utils.in_turns(fill_cache)))
 
 
 def forked(rank, processes, port, jobs):

@@ -15,10 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from augment import to_device
-from config import Config, Schedule
-from twoview.data.items import table_of_pixels
-from twoview.data.loader import TrainingBatches
-from twoview.training.probe import OnlineProbe
+from config import Schedule
+from loader import TrainingBatches
+from run import OnlineProbe
+from twoview.full_config import FullConfig
+from twoview.training import full_run
+
+from package_helpers import table_of_pixels
 
 CPU = torch.device("cpu")
 Parts = tuple[Any, Any, Any]  # what `train.build` returns
@@ -30,7 +33,7 @@ _FREE = """alias as_strided chunk contiguous detach detach_ empty expand expand_
 
 
 def stepper(
-    parts: Parts, c: Config, precision: str = "fp32", schedule: Schedule | None = None
+    parts: Parts, c: FullConfig, precision: str = "fp32", schedule: Schedule | None = None
 ) -> Callable[..., Tensor]:
     """A function from views, and any items and labels, to their loss, by the next step of the real loop."""
     given: list[tuple[Sequence[Tensor], Any, Any]] = []
@@ -45,7 +48,7 @@ def stepper(
 
 
 def whole_stepper(
-    parts: Parts, c: Config, device: torch.device, precision: str = "fp32", compiled: bool = False
+    parts: Parts, c: FullConfig, device: torch.device, precision: str = "fp32", compiled: bool = False
 ) -> Callable[[], Tensor]:
     """A function that does all that a run does for its next step, on noise: the views, the step and the probe."""
     model, step, labels = parts[0], stepper(parts, c, precision), torch.arange(64) % 4
@@ -82,16 +85,16 @@ class Operations(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def eager(c: Config) -> tuple[int, int]:
+def eager(c: FullConfig) -> tuple[int, int]:
     """The operations of a whole step, and those of them that are the EMA's: two for each parameter that it moves."""
-    step = whole_stepper(parts := train.build(c, CPU, "fp32"), c, CPU)
+    step = whole_stepper(parts := full_run.build(c, CPU, "fp32"), c, CPU)
     step()  # this one makes the optimiser's state
     with Operations() as operations:
         step()
     return operations.count, 2 * len(list(parts[0].encoder.parameters())) if c.method in ("moco", "byol") else 0
 
 
-def outside_graphs(c: Config) -> int:
+def outside_graphs(c: FullConfig) -> int:
     """The operations that `--compile` leaves eager. A dispatch mode would turn compiling off: the profiler counts."""
     from torch._dynamo.backends.common import aot_autograd  # takes seconds to import
 
@@ -101,7 +104,7 @@ def outside_graphs(c: Config) -> int:
     torch.compiler.reset()
     backend = aot_autograd(fw_compiler=marked, keep_inference_input_mutations=True)  # marks backward graphs too
     with mock.patch.object(torch, "compile", partial(torch.compile, backend=backend)):
-        step = whole_stepper(train.build(c, CPU, "fp32", compiled=True), c, CPU, compiled=True)
+        step = whole_stepper(full_run.build(c, CPU, "fp32", compiled=True), c, CPU, compiled=True)
         step()
     with profile() as profiler:
         step()

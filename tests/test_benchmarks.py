@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-import config
 import train
 from benchmarks import common
 from benchmarks.common import Finished, Results
+from twoview import full_config
 
-from helpers import METHODS, load, metrics, names, random_image, save_image
+from helpers import METHODS, metrics, random_image, save_image
+from package_helpers import load, names
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,7 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path, monkeypatch
 def test_the_gpu_benchmarks_own_network_takes_a_step(peers, images):
     from benchmarks import baselines, gpu
 
-    c = config.resolve(**gpu._SPRINT | {"batch_size": 4, "optimizer": "adamw"})
+    c = full_config.resolve(**gpu._SPRINT | {"batch_size": 4, "optimizer": "adamw"})
     training = baselines.ours(c, load(images).train, common.CPU, "bf16", total=1)
     assert next(training.steps)[0].isfinite() and training.backbone.width == 7424 and c.eval_resize == 32
 
@@ -71,7 +72,7 @@ def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, imag
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         versus_lightly.training(
-            config.resolve(batch_size=8, image_size=8, optimizer="sgd"), split, 1, precision, results
+            full_config.resolve(batch_size=8, image_size=8, optimizer="sgd"), split, 1, precision, results
         )
     assert seen == {dtype}
     assert saved(tmp_path)[f"images a second, quick, batch 8, {precision}"]["lightly with kornia"]["median"] > 0
@@ -80,7 +81,7 @@ def test_the_comparison_with_lightly_gives_every_entry_one_precision(peers, imag
 def test_a_peer_that_follows_the_clock_warms_up_for_the_recipes_share_of_its_time(peers, images):
     from benchmarks import baselines
 
-    c, split = config.resolve(batch_size=8, epochs=100, warmup_epochs=4, lr=1.0), load(images).train
+    c, split = full_config.resolve(batch_size=8, epochs=100, warmup_epochs=4, lr=1.0), load(images).train
     rates = baselines._learning_rates(c, split, baselines.ENDLESS, iter([0.01, 0.04, 0.52]))
     assert list(rates) == pytest.approx([0.25, 1, 0.5], abs=1e-3)
 

@@ -23,7 +23,8 @@ from twoview.data.readers import Reader
 from twoview.data.survey import with_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import assert_identical, call, load, random_image, run, write_images
+from helpers import assert_identical, call, random_image, run, write_images
+from package_helpers import load
 
 NOW = time.time
 

@@ -8,14 +8,14 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-import config
 import linear_eval
 import models
 import networks
 import train
 import twoview
 from recipes import RECIPES
-from twoview.training import settings
+from twoview import full_config
+from twoview.training import full_run, settings
 
 import demanding
 from helpers import assert_identical, call, flags, metrics, refusal, run, slow, stop_at
@@ -37,7 +37,7 @@ def test_views_terms_groups_and_the_evaluated_backbone(kind, request, tmp_path):
     assert [event.value for event in board] == pytest.approx([line["noise"] for line in lines])
     assert Image.open(tmp_path / "views.png").height == 4 * 66 + 2
 
-    untrained, weights = models.build_method(config.Config(**saved["config"])).state_dict(), saved["model"]
+    untrained, weights = models.build_method(full_config.new_config(**saved["config"])).state_dict(), saved["model"]
     assert_identical(weights["frozen.weight"], untrained["frozen.weight"])
     assert not torch.equal(weights["distance.scale"], untrained["distance.scale"])
     loaded = twoview.load(tmp_path, device="cpu").backbone.layer1[0].weight
@@ -46,8 +46,8 @@ def test_views_terms_groups_and_the_evaluated_backbone(kind, request, tmp_path):
 
 
 def test_a_backbone_that_is_called_apart_runs_in_micro_batches_and_the_loss_module_does_not():
-    c = config.resolve("demanding", batch_size=16, micro_batch_size=4)
-    model, sizes = train.build(c, torch.device("cpu"), "fp32")[0], {}
+    c = full_config.resolve("demanding", batch_size=16, micro_batch_size=4)
+    model, sizes = full_run.build(c, torch.device("cpu"), "fp32")[0], {}
     for module in model.encoder.backbone.layer1, model.encoder.head[0], model.distance, model.norm:
         module.register_forward_pre_hook(lambda module, inputs: sizes.setdefault(module, set()).add(len(inputs[0])))
     model(list(torch.randn(3, 16, 3, 16, 16))).backward()
@@ -81,7 +81,7 @@ def test_a_method_has_the_settings_that_its_recipes_name(capsys):
     assert "temperature" in settings.of_recipe("demanding", temperature=0.3).in_use()
     assert not capsys.readouterr().err
     assert len(settings.of_recipe("demanding", views=3).view_policies()) == 2
-    assert "--views has no effect on demanding" in capsys.readouterr().err
+    assert "--views is not a setting of demanding" in capsys.readouterr().err
 
 
 def test_falling_back_to_quick_is_never_silent(images, tmp_path, capsys):

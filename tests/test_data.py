@@ -9,15 +9,14 @@ import torch
 from PIL import Image
 
 import augment
-import config
-from twoview import console
-from twoview.data.items import table_of_pixels
-from twoview.data.loader import TrainingBatches
+from loader import TrainingBatches
+from twoview import console, full_config
 
-from helpers import assert_identical, load
+from helpers import assert_identical
+from package_helpers import load, table_of_pixels
 
 CPU = torch.device("cpu")
-CONFIG = config.resolve(batch_size=16)
+CONFIG = full_config.resolve(batch_size=16)
 
 
 def batches(split, steps, rows=slice(None), workers=0, c=CONFIG):
@@ -66,13 +65,13 @@ def test_fine_stripes_become_gray_and_not_moire(suffix, tmp_path):
     for i in range(2):
         stripes = (np.arange(1500) % 2 * 255).astype(np.uint8)[None].repeat(1100, axis=0)
         Image.fromarray(stripes).save(tmp_path / f"{i}.{suffix}")
-    c = config.resolve(recipe="photos", batch_size=2, jitter_prob=0.0, blur_prob=(0.0, 0.0))
+    c = full_config.resolve(recipe="photos", batch_size=2, jitter_prob=0.0, blur_prob=(0.0, 0.0))
     for views, _ in batches(load(tmp_path).train, range(3), c=c):
         assert (torch.cat(views)[:, 0] * augment.STD[0] + augment.MEAN[0] - 0.5).abs().max() < 0.06
 
 
 def test_large_streamed_views_made_a_few_at_a_time_are_those_of_the_whole_batch(photos):
-    c = config.resolve("byol", "photos", batch_size=40, turn_prob=1.0)
+    c = full_config.resolve("byol", "photos", batch_size=40, turn_prob=1.0)
     batches = TrainingBatches(load(photos).train, c)
     crops, draw = [(x / 255).contiguous() for x in batches.read(0, finish=False)[0]], batches.draw(0)
     expected = list(map(augment.finish_view_, crops, draw.policies, draw.choices))

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-import config
 import losses
 import models
 import train
 import twoview
-from models import build_method
-from twoview.scaler import LossScaler
+from train import LossScaler
+from twoview import full_config
+from twoview.weights.loading import build_method
 
 from helpers import assert_identical, metrics, run, stop_at
 from stepping import stepper
@@ -51,7 +51,7 @@ def test_lejepa_weighs_its_terms_and_pulls_towards_the_global_views():
 
 
 def test_lejepas_directions_are_new_at_each_step_and_the_same_at_the_same_step():
-    model, views = build_method(config.resolve("lejepa")), list(torch.randn(2, 8, 3, 24, 24))
+    model, views = build_method(full_config.resolve("lejepa")), list(torch.randn(2, 8, 3, 24, 24))
     first, second, again = (model.begin_step(0, step, 0.0) or model(views).item() for step in (0, 1, 0))
     assert first == again != second
 
@@ -71,7 +71,7 @@ def test_the_prototypes_sit_out_their_epochs_and_the_decay_follows_its_cosine(im
         with stop_at(step), pytest.raises(SystemExit):
             run("dino", images, tmp_path, *words, "--resume")
         saved = torch.load(tmp_path / "checkpoint.pt")
-        start = build_method(config.Config(**saved["config"])).prototypes.weight
+        start = build_method(full_config.new_config(**saved["config"])).prototypes.weight
         moved.append(not torch.equal(saved["model"]["prototypes.weight"], start))
     assert moved == [False, True]
     assert [group["weight_decay"] for group in saved["optimizer"]["param_groups"]] == pytest.approx([0.3, 0, 0.3])
@@ -108,7 +108,7 @@ def test_clipping_is_for_each_tensor_and_of_the_unscaled_gradient(name):
         def before_step(self):
             self.seen = [parameter.grad.norm().item() for parameter in self.parameters()]
 
-    model, c = Linear(), config.resolve(optimizer=name, weight_decay=0.0, clip_norm=3.0)
+    model, c = Linear(), full_config.resolve(optimizer=name, weight_decay=0.0, clip_norm=3.0)
     optimizer, scaler = train.build_optimizer(model, c), LossScaler(model, torch.device("cpu"), True, init_scale=64.0)
     stepper((model, optimizer, scaler), c, "fp16")(torch.full((4,), 5.0))
     first_moment = {"sgd": lambda state: state["momentum_buffer"], "adamw": lambda state: state["exp_avg"] * 10}[name]

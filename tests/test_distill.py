@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
-import config
 import export
 import linear_eval
 import models
 import train
 import twoview
+from twoview import full_config
 from twoview.data import cache
 from twoview.data.readers import Reader
 from twoview.evaluation import features, verdict
@@ -33,8 +33,6 @@ from helpers import (
     call,
     flags,
     garments,
-    load,
-    names,
     random_image,
     refusal,
     run,
@@ -42,6 +40,7 @@ from helpers import (
     stop_at,
     write_images,
 )
+from package_helpers import load, names
 
 pytestmark = pytest.mark.slow
 
@@ -58,14 +57,14 @@ def passes(monkeypatch):
 
     def counting(items, c, *more):
         sizes.extend([c.eval_size] * len(items))
-        return plain_batches(items, c, *more)
+        return items.plain_batches(c, *more)
 
     monkeypatch.setattr(features, "plain_batches", counting)
     return sizes
 
 
 def test_the_loss_is_the_distance_to_each_images_centred_target():
-    model, teacher = models.build_method(config.resolve("distill", embedding_dim=5)), torch.randn(9, 5) + 3
+    model, teacher = models.build_method(full_config.resolve("distill", embedding_dim=5)), torch.randn(9, 5) + 3
     model.set_targets(teacher)
     model.set_batch(items := torch.tensor([7, 0, 3, 4]), items)
     x = torch.randn(4, 3, 16, 16)
@@ -193,7 +192,7 @@ def test_the_verdict_names_the_student_only_if_it_is_shown_to_be_near_its_teache
 
     def candidate(name, side, size):
         (network := Pixels(side)).register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].numel()))
-        c = config.resolve(eval_size=size, eval_resize=size)
+        c = full_config.resolve(eval_size=size, eval_resize=size)
         return verdict.Candidate(name, network, c, tmp_path / f"{name}.pt")
 
     starts = [candidate("initial", 1, 14), candidate("original", 2, 28)]
@@ -215,7 +214,7 @@ def test_mistakes(checkpoint, images, tmp_path):
 
 
 def frozen(backbone, folder, cache_gb=1, **settings):
-    c = config.resolve(**settings)
+    c = full_config.resolve(**settings)
     items = Reader(c, cache.Cache(cache_gb)).read(folder)
     return features.embed_frozen(backbone, items, c, workers=0)[0]
 

@@ -13,10 +13,8 @@ from PIL import Image
 import export
 import linear_eval
 import twoview
+from linear_eval import accuracy, knn_scores, logistic_regression
 from twoview.evaluation import scoring, summary
-from twoview.evaluation.knn import knn_scores
-from twoview.evaluation.logistic import logistic_regression
-from twoview.evaluation.metrics import accuracy
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 

@@ -15,10 +15,9 @@ import export
 import linear_eval
 import train
 import twoview
+from linear_eval import calibrate_, calibration_error, logistic_regression
 from twoview.data.sampling import fold_numbers
 from twoview.evaluation import labelling
-from twoview.evaluation.calibration import calibrate_, calibration_error
-from twoview.evaluation.logistic import logistic_regression
 
 from helpers import call, garments, refusal, save_image, write_shots, write_table
 from signals_data import SMALL

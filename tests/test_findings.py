@@ -12,11 +12,10 @@ from PIL import Image
 import config
 import losses
 import models
-import train
 from recipes import RECIPES
-from twoview import flags
-from twoview.evaluation import records
+from twoview import commands, flags, full_config
 from twoview.training import settings
+from utils import read_lines
 
 from helpers import ROOT, metrics, stop_at
 
@@ -39,7 +38,7 @@ def test_each_ablation_takes_out_what_it_names(findings):
     x1, x2 = views = torch.randn(2, 16, 3, 16, 16, dtype=torch.double)
 
     def check(method, reference):
-        model = models.build_method(config.resolve(method, batch_size=16)).double()
+        model = models.build_method(full_config.resolve(method, batch_size=16)).double()
         torch.testing.assert_close(gradient(model(views), model), gradient(reference(model), model))
 
     def dot_products(model):
@@ -64,7 +63,7 @@ def test_the_switched_loss_runs_from_byol_to_simclr(findings):
     x1, x2 = views = torch.randn(2, 16, 3, 16, 16, dtype=torch.double)
     corners = set()
     for name in findings.SWITCHED:
-        model = models.build_method(config.resolve(name, batch_size=16)).double()
+        model = models.build_method(full_config.resolve(name, batch_size=16)).double()
         with torch.no_grad():
             for weight in model.target.parameters():
                 weight.add_(0.1 * torch.randn_like(weight))
@@ -86,7 +85,7 @@ def test_the_switched_loss_runs_from_byol_to_simclr(findings):
 
 def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_path):
     variants = {variant for claim in findings.CLAIMS.values() for variant in claim}
-    parser, experiments = train.build_parser(), set()
+    parser, experiments = commands.training_parser(), set()
     for variant in variants:
         args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
         experiments.add(settings.of_recipe(**flags.given_settings(args)))
@@ -122,7 +121,7 @@ def test_a_claim_goes_on_where_it_stopped(findings, images, tmp_path, monkeypatc
     findings.main(list(map(str, words)))
     first = findings.folder_of(tmp_path, "simsiam", 0)
     assert [line["step"] for line in metrics(first)] == [1, 2, 3, 6]  # each start saves after its first step
-    assert [line["mode"] for line in records.read(first)] == ["linear", "knn"]
+    assert [line["mode"] for line in read_lines(first / "evaluations.jsonl")] == ["linear", "knn"]
     table = (tmp_path / "stop-gradient.md").read_text()
     assert "| simsiam-no-stop-gradient | 0 |" in table and "not evaluated" not in table
     assert Image.open(tmp_path / "stop-gradient.png").width > 500

@@ -15,8 +15,8 @@ import config
 import models
 import train
 from recipes import RECIPES
-from twoview import tables
-from twoview.training import code, settings
+from twoview import full_config, tables
+from twoview.training import code, full_run, settings
 
 from helpers import ROOT, assert_identical, call, flags, importing_from, in_float64, refusal, run, stop_at
 
@@ -33,8 +33,8 @@ def in_micro_batches(forward, size):
         pass
 
     Mine.forward = forward
-    c = config.resolve("mine", arch="vit-quick", batch_size=8, micro_batch_size=size)
-    return train.build(c, torch.device("cpu"), "fp32")[0]
+    c = full_config.resolve("mine", arch="vit-quick", batch_size=8, micro_batch_size=size)
+    return full_run.build(c, torch.device("cpu"), "fp32")[0]
 
 
 def test_micro_batches_apply_to_a_mask_and_to_tokens():
@@ -118,7 +118,7 @@ def test_a_setting_that_no_recipe_names_gets_no_false_warning_and_its_own_row(im
     rows, _ = rows_of(capsys, *sorted(tmp_path.iterdir()))
     assert [(row["momentum"], row["seeds"]) for row in rows] == [("", "0"), ("0.5", "1, 2")]
     settings.of_recipe("mine", queue_size=9)
-    assert "--queue-size has no effect on mine" in capsys.readouterr().err
+    assert "--queue-size is not a setting of mine" in capsys.readouterr().err
 
 
 def test_a_method_with_no_file_is_known_by_its_code():

@@ -13,11 +13,11 @@ from torch import nn
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-import config
 import twoview
-from twoview.data.loader import plain_batches
+from twoview import full_config
 
-from helpers import assert_identical, garments, load, names, run, save_image, slow, stop_at, write_images, write_table
+from helpers import assert_identical, garments, run, save_image, slow, stop_at, write_images, write_table
+from package_helpers import load, names
 
 SMALL = dict(recipe="quick", batch_size=8, max_steps=1, eval_every=0, device="cpu", workers=0)
 
@@ -124,7 +124,7 @@ def assert_split_alike(splits, shots, of_bytes):
     ids=str,
 )
 def test_every_form_gets_the_same_clusters_split_and_evaluation_input(seed, size, channels, tmp_path):
-    shots, c = shots_of(seed, size, channels), config.resolve()
+    shots, c = shots_of(seed, size, channels), full_config.resolve()
     steps = transforms.Resize(c.eval_resize), transforms.CenterCrop(c.eval_size), transforms.ToTensor()
     prepare = transforms.Compose([*steps, transforms.Normalize(c.mean, c.std)])
     expected = torch.stack([prepare(Image.fromarray(x).convert("RGB")) for x in shots.x])
@@ -134,7 +134,7 @@ def test_every_form_gets_the_same_clusters_split_and_evaluation_input(seed, size
         splits = load(form(shots, tmp_path / name), c)
         assert_split_alike(splits, shots, of_bytes)
         for items in splits.train, splits.test:
-            (((inputs,), _),) = plain_batches(items, c, torch.device("cpu"), workers=0)
+            (((inputs,), _),) = items.plain_batches(c, torch.device("cpu"), workers=0)
             torch.testing.assert_close(inputs, expected[items.index])
 
 

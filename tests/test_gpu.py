@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-import config
 import export
 import linear_eval
-import train
-from models import build_method
+import utils
+from loader import TrainingBatches
 from networks import build_backbone
 from recipes import RECIPES
-from twoview import hardware
-from twoview.data.items import table_of_pixels
-from twoview.data.loader import TrainingBatches
+from twoview import full_config
 from twoview.evaluation import verdict
+from twoview.training import full_run
+from twoview.weights.loading import build_method
 
 from helpers import (
     IMAGE_METHODS,
@@ -26,13 +25,13 @@ from helpers import (
     call,
     flags,
     in_float64,
-    load,
     metrics,
     relative_error,
     run,
     stop_at,
     torchrun,
 )
+from package_helpers import load, table_of_pixels
 from stepping import whole_stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,7 +41,7 @@ OUR_RECIPES = [(recipe, method) for recipe, method in RECIPES if recipe in ("qui
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_views_are_the_cpus(compiled):
-    c = config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5))
+    c = full_config.resolve(batch_size=32, blur_prob=(0.5, 0.5), solarize_prob=(0.5, 0.5))
     items = table_of_pixels(torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8), torch.zeros(64).long())
     on_cpu = [views for views, _ in TrainingBatches(items, c)(range(4), CPU, 0)]
     on_gpu = [views for views, _ in TrainingBatches(items, c, compiled=compiled)(range(4), CUDA, 0)]
@@ -51,7 +50,7 @@ def test_views_are_the_cpus(compiled):
 
 def update(saved):
     """How far a run has moved the backbone's weights, as one vector."""
-    c = config.Config(**saved["config"])
+    c = full_config.new_config(**saved["config"])
     start = torch.load(c.init) if c.init else build_method(c).encoder.backbone.state_dict()
     names = [name for name in start if name.endswith(("weight", "bias"))]
     return torch.cat([(saved["model"][f"encoder.backbone.{name}"] - start[name]).flatten() for name in names])
@@ -79,9 +78,9 @@ def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, che
 
 
 def gradient(c, batch, device, precision, dtype=torch.float32, compiled=False):
-    model = train.build(c, device, precision, compiled)[0].to(dtype)
+    model = full_run.build(c, device, precision, compiled)[0].to(dtype)
     model.begin_step(0, 0, 0.0)
-    with hardware.autocast(device, precision):
+    with utils.autocast(device, precision):
         loss = model([x.to(device, dtype if x.is_floating_point() else x.dtype) for x in batch])
     loss.backward()
     return torch.cat([p.grad.flatten().cpu().double() for p in model.parameters() if p.requires_grad])
@@ -90,8 +89,8 @@ def gradient(c, batch, device, precision, dtype=torch.float32, compiled=False):
 def small(method, **more):
     """Settings, and a batch of views that have something in common."""
     if method == "cpc":
-        return config.resolve(method, steps_ahead=2, **more), [torch.randn(16, 1600) / 20, torch.full((16,), 1600)]
-    c = config.resolve(method, batch_size=32, **more)
+        return full_config.resolve(method, steps_ahead=2, **more), [torch.randn(16, 1600) / 20, torch.full((16,), 1600)]
+    c = full_config.resolve(method, batch_size=32, **more)
     return c, next(TrainingBatches(load("sample").train, c)(range(1), CPU, 0))[0]
 
 
@@ -99,7 +98,7 @@ def small(method, **more):
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
 def test_the_gradient_is_as_near_float64s_as_its_precision_allows(method, precision):
     """The CPU shows what each precision costs. A GPU's float32 convolutions are TF32, which has fp16's digits."""
-    (c, batch), precision = small(method, micro_batch_size=16), hardware.pick_precision(precision, CUDA)
+    (c, batch), precision = small(method, micro_batch_size=16), utils.pick_precision(precision, CUDA)
     exact = gradient(c, batch, CPU, "fp32", torch.float64)
     allowed = 2 * error(gradient(c, batch, CPU, "fp16" if precision == "fp32" else precision), exact) + 0.01
     assert error(gradient(c, batch, CUDA, precision), exact) < min(allowed, 0.5)
@@ -124,9 +123,9 @@ def test_mixed_precision_trains_from_streamed_files(method, precision, request, 
 
 @pytest.mark.parametrize(("recipe", "method"), [*OUR_RECIPES, *(("cifar", method) for method in IMAGE_METHODS)])
 def test_a_step_never_waits_for_the_gpu(recipe, method):
-    c = config.resolve(method, recipe, batch_size=16, steps_ahead=2)
-    precision = "bf16" if hardware.pick_precision("auto", CUDA) == "bf16" else "fp32"
-    step = whole_stepper(train.build(c, CUDA, precision), c, CUDA, precision)
+    c = full_config.resolve(method, recipe, batch_size=16, steps_ahead=2)
+    precision = "bf16" if utils.pick_precision("auto", CUDA) == "bf16" else "fp32"
+    step = whole_stepper(full_run.build(c, CUDA, precision), c, CUDA, precision)
     step()  # cuDNN's search does wait
     torch.cuda.set_sync_debug_mode("error")
     try:

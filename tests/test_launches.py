@@ -6,16 +6,16 @@ import pytest
 import torch
 
 import augment
-import config
 import losses
-import train
+from loader import TrainingBatches
 from networks import PatchEncoder, SequenceEncoder, build_backbone
-from twoview import compiling
+from run import Run
+from twoview import compiling, full_config
 from twoview.data import loader
-from twoview.data.loader import TrainingBatches
-from twoview.training.run import Run
+from twoview.training import full_run
 
-from helpers import METHODS, assert_identical, in_float64, load, metrics, relative_error, run
+from helpers import METHODS, assert_identical, in_float64, metrics, relative_error, run
+from package_helpers import load
 from stepping import Operations, eager, outside_graphs
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def test_the_operations_of_a_whole_cifar_step(method, limit):
 
     A whole step cannot take fewer operations than the forward and backward pass of its network on one view.
     """
-    c = config.resolve(method, "cifar", batch_size=16, image_size=8)
+    c = full_config.resolve(method, "cifar", batch_size=16, image_size=8)
     backbone, view = build_backbone(c.arch, c.small_stem), torch.randn(2, 3, 8, 8)
     with Operations() as one_pass:
         backbone(view).sum().backward()
@@ -102,20 +102,20 @@ def test_compiled_graphs_have_no_break_and_none_is_made_after_the_first_step(
 
 
 def test_compiling_leaves_few_operations_of_a_whole_step_outside_its_graphs():
-    c = config.resolve("simclr", "cifar", arch="quick", batch_size=16, image_size=8)
+    c = full_config.resolve("simclr", "cifar", arch="quick", batch_size=16, image_size=8)
     assert 30 < outside_graphs(c) < 100  # the optimiser and the online probe stay eager
 
 
 def test_compiling_keeps_a_loss_that_a_program_has_put_in_place_of_ours(monkeypatch):
     monkeypatch.setattr(losses, "nt_xent", mine := lambda *_, **options: torch.tensor(7.0))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    model = train.build(config.resolve(), CPU, "fp32", compiled=True)[0]
+    model = full_run.build(full_config.resolve(), CPU, "fp32", compiled=True)[0]
     assert model(torch.randn(2, 4, 3, 16, 16)) == 7 and losses.nt_xent is mine
 
 
 @pytest.mark.parametrize(("kind", "method"), [("photos", "simclr"), ("sounds", "cpc")])
 def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, request, monkeypatch):
-    c = config.resolve(method, batch_size=30)
+    c = full_config.resolve(method, batch_size=30)
     batches = TrainingBatches(load(request.getfixturevalue(kind), c).train, c, slice(15, 30))
     expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], loader.stream
 

@@ -67,7 +67,7 @@ def alone(tmp_path):
 EVERY_METHOD = """
 import sys, numpy, torch, augment, config, models
 for method in sys.argv[1:]:
-    c = config.resolve(method, batch_size=16, local_views=2)
+    c = full_config.resolve(method, batch_size=16, local_views=2)
     model = models.build_method(c)
     before = [p.clone() for p in model.encoder.backbone.parameters()]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

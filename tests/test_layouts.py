@@ -13,7 +13,8 @@ from PIL import Image
 import export
 import linear_eval
 
-from helpers import call, garments, load, names, refusal, run, save_image, write_table
+from helpers import call, garments, refusal, run, save_image, write_table
+from package_helpers import load, names
 
 ITEMS = [(label, "train" if i < 4 else "test", f"{10 * c + i:03}") for c, label in enumerate("abc") for i in range(6)]
 CLEAN = {part: {name: label for label, where, name in ITEMS if where == part} for part in ("train", "test")}

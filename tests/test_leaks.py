@@ -10,23 +10,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from twoview.evaluation.knn import KnnCheck
 
-import config
 import linear_eval
+from twoview import full_config
 from twoview.data.cache import Cache
 from twoview.data.history import History
-from twoview.data.items import table_of_pixels
 from twoview.data.readers import Reader
 from twoview.data.similar import search
 from twoview.data.splitting import split
 from twoview.evaluation import logistic
-from twoview.evaluation.knn import KnnCheck
 
 from helpers import (
     call,
     garments,
-    load,
-    names,
     random_image,
     refusal,
     run,
@@ -37,6 +34,7 @@ from helpers import (
     write_shots,
     write_table,
 )
+from package_helpers import load, names, table_of_pixels
 
 
 def objects(items):
@@ -122,7 +120,7 @@ def test_copies_in_the_users_own_test_split_do_not_count(checkpoint, tmp_path, e
     with open(result["with_copies"]["list"], encoding="utf-8-sig") as file:
         pairs = {Path(row["test"]).stem: Path(row["train"]).stem for row in csv.DictReader(file)}
     assert pairs == {f"copy-{i}": str(i) for i in range(40)}
-    assert len(KnnCheck.limited(load(tmp_path), config.resolve(), 500, 500).queries) == 41
+    assert len(KnnCheck.limited(load(tmp_path), full_config.resolve(), 500, 500).queries) == 41
 
 
 def test_a_test_split_of_nothing_but_copies_is_refused(checkpoint, tmp_path):

@@ -12,17 +12,15 @@ from torchvision.transforms.functional import pil_to_tensor
 
 import export
 import linear_eval
-import train
 import twoview
-from config import Config
 from networks import build_backbone
-from twoview.data.items import table_of_pixels
-from twoview.data.loader import plain_batches
-from twoview.evaluation.heads import finetune_lrs
-from twoview.training import settings
+from twoview.evaluation.fitting import finetune_lrs
+from twoview.full_config import FullConfig
+from twoview.training import full_run, settings
 from twoview.weights.preprocessing import measure_preprocessing
 
 from helpers import adapt, call, random_image, refusal
+from package_helpers import table_of_pixels
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -85,7 +83,9 @@ def test_timms_crop_modes_are_followed_or_refused(mode, timm):
         assert "cannot follow" in refusal(measure_preprocessing, "it", prepare)
         return
     items = table_of_pixels(pil_to_tensor(PHOTO)[None], torch.zeros(1))
-    (ours,), _ = next(plain_batches(items, Config(**measure_preprocessing("it", prepare)[0]), torch.device("cpu"), 0))
+    (ours,), _ = next(
+        items.plain_batches(FullConfig(**measure_preprocessing("it", prepare)[0]), torch.device("cpu"), 0)
+    )
     torch.testing.assert_close(ours[0], prepare(PHOTO), atol=1e-4, rtol=0)
 
 
@@ -162,7 +162,7 @@ def test_the_default_size_is_one_that_the_network_takes(t, images, tmp_path):
 def test_a_momentum_encoder_has_no_drop_path_and_a_vit_gets_small_learning_rates(method, name, t, tmp_path):
     t.Dinov2Config(**VIT, drop_path_rate=0.5, attention_probs_dropout_prob=0.5).save_pretrained(tmp_path)
     model = (
-        train.build(settings.of_recipe(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
+        full_run.build(settings.of_recipe(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
     )
     x, slow_encoder = torch.randn(8, 3, 24, 24), getattr(model, name)
     assert torch.equal(slow_encoder(x), slow_encoder(x)) and not torch.equal(model.encoder(x), model.encoder(x))

@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-import config
 import losses
-import train
 import utils
 from config import Schedule
+from twoview import full_config
+from twoview.training import full_run
 
 from helpers import in_float64
 from stepping import stepper
@@ -240,8 +240,8 @@ def test_step_for_step(name, optimizer, peak, decay):
     kind = REFERENCES[name]
     sizes = dict(batch_size=BATCH, hidden_dim=HIDDEN, embedding_dim=DIM, image_size=16)
     training = dict(optimizer=optimizer, lr=peak, lr_decay="linear", weight_decay=decay)
-    c = config.resolve(name.partition(",")[0], **training, **sizes, **kind.settings)
-    ours, *_ = parts = train.build(c, torch.device("cpu"), "fp32")
+    c = full_config.resolve(name.partition(",")[0], **training, **sizes, **kind.settings)
+    ours, *_ = parts = full_run.build(c, torch.device("cpu"), "fp32")
     our_step = stepper(parts, c, schedule=Schedule(steps_per_epoch=2, total_steps=STEPS, warmup_steps=0))
 
     theirs = kind(copy.deepcopy(ours.encoder.backbone))

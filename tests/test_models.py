@@ -8,11 +8,11 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-import config
 import losses
 import models
 import networks
 from networks import build_backbone
+from twoview import full_config
 
 from helpers import assert_identical, slow
 
@@ -122,9 +122,9 @@ def test_a_resnet_is_torchvisions(arch):
 
 
 def test_small_images_get_the_small_stem():
-    backbone = models.build_method(config.resolve("simclr", "cifar")).encoder.backbone
+    backbone = models.build_method(full_config.resolve("simclr", "cifar")).encoder.backbone
     assert nn.Sequential(*list(backbone)[:-1])(torch.randn(2, 3, 32, 32)).shape == (2, 512, 4, 4)
-    assert not config.resolve("simclr", "cifar", image_size=96).small_stem
+    assert not full_config.resolve("simclr", "cifar", image_size=96).small_stem
 
 
 def test_cpcs_context_never_sees_the_future_in_training_mode():
@@ -136,7 +136,7 @@ def test_cpcs_context_never_sees_the_future_in_training_mode():
 
 
 def test_padding_reaches_neither_cpcs_loss_nor_its_features():
-    model = models.build_method(config.resolve("cpc", steps_ahead=2))
+    model = models.build_method(full_config.resolve("cpc", steps_ahead=2))
     clean, lengths = torch.randn(3, 1600), torch.tensor([1600, 900, 170])
     padding = torch.arange(1600) >= lengths[:, None]
     noisy = torch.where(padding, torch.randn(3, 1600), clean)
@@ -148,15 +148,15 @@ def test_padding_reaches_neither_cpcs_loss_nor_its_features():
 
 
 def test_the_published_recipes_follow_their_sources():
-    simclr = models.build_method(config.resolve("simclr", "cifar")).encoder
+    simclr = models.build_method(full_config.resolve("simclr", "cifar")).encoder
     assert not simclr.backbone.layer1[0].bn2.weight.any() and simclr.backbone.layer1[0].bn1.weight.all()
     assert simclr.head[0].weight.std().item() == pytest.approx(0.01, rel=0.01)
     assert [name for name, _ in simclr.head[-2:].named_parameters()] == ["8.weight"]  # a scale, and no shift
-    byol = models.build_method(config.resolve("byol", "imagenet", arch="resnet18"))
+    byol = models.build_method(full_config.resolve("byol", "imagenet", arch="resnet18"))
     assert byol.encoder.head[-1].bias is None and byol.predictor[-1].bias is None
-    assert models.build_method(config.resolve("byol", "cifar")).final_momentum == 0.99
-    assert config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
-    assert config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"
+    assert models.build_method(full_config.resolve("byol", "cifar")).final_momentum == 0.99
+    assert full_config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
+    assert full_config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"
 
 
 def test_the_fast_networks_first_layer_whitens_patches_and_loses_no_sign():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from twoview.training.monitor import Monitor, has_collapsed, spread
 
 from twoview.training import monitor
-from twoview.training.monitor import Monitor, has_collapsed, spread
 
 from helpers import metrics
 

@@ -9,14 +9,15 @@ import torch
 from PIL import Image
 from torch import nn
 
-import config
 import losses
 import train
-from models import build_method
-from twoview.data.loader import TrainingBatches
+from loader import TrainingBatches
+from twoview import full_config
 from twoview.training import settings
+from twoview.weights.loading import build_method
 
-from helpers import VIEW_METHODS, assert_identical, flags, in_float64, load, refusal, run, stop_at
+from helpers import VIEW_METHODS, assert_identical, flags, in_float64, refusal, run, stop_at
+from package_helpers import load
 
 CROPS = ["--views", 3, "--local-views", 2, "--local-size", 12]
 
@@ -28,7 +29,7 @@ def test_local_views_have_their_own_size_and_area(side, tmp_path):
     for i in range(64):
         Image.fromarray(np.dstack([ramp, ramp.T, ramp * 0 + i]).astype("u1")).save(tmp_path / f"{i}.png")
     plain = dict(batch_size=64, jitter_prob=0.0, gray_prob=0.0, mean=(0.0,) * 3, std=(1.0,) * 3, min_crop=0.5)
-    c = config.resolve(local_views=3, local_size=16, local_crop=(0.1, 0.3), **plain)
+    c = full_config.resolve(local_views=3, local_size=16, local_crop=(0.1, 0.3), **plain)
     split = load(tmp_path).train
     assert (split.pixels is None) == (side == 200)
     views, _ = next(TrainingBatches(split, c)(range(1), torch.device("cpu"), 0))
@@ -42,7 +43,7 @@ def test_local_views_have_their_own_size_and_area(side, tmp_path):
 
 def without_batch_norm(method):
     own = {"bn_groups": 2, "queue_size": 20} if method == "moco" else {}
-    model = build_method(config.resolve(method, batch_size=4, local_views=2, **own))
+    model = build_method(full_config.resolve(method, batch_size=4, local_views=2, **own))
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             model.set_submodule(name, nn.Identity())
@@ -106,7 +107,7 @@ def test_a_vit_takes_both_sizes(method, images, tmp_path):
     pytest.importorskip("timm")
     words = ["--arch", "timm:test_vit", "--image-size", 48, "--local-views", 2, "--max-steps", 2]
     saved = run(method, images, tmp_path / "run", *words)
-    c, key = config.Config(**saved["config"]), "encoder.backbone.model.pos_embed"
+    c, key = full_config.new_config(**saved["config"]), "encoder.backbone.model.pos_embed"
     assert [policy.size for policy in c.view_policies()] == [48, 48, 16, 16]
     assert not torch.equal(saved["model"][key], build_method(c).state_dict()[key])
     assert "use 16 or 32" in refusal(train.main, flags(method, images, tmp_path / "no", *words, "--local-size", 20))
@@ -116,6 +117,6 @@ def test_local_views_that_make_no_sense_are_refused_or_named(images, tmp_path, c
     for words, named in (["--local-size", 32], "24 or less"), (["--local-crop", 0.4, 0.1], "lower fraction first"):
         assert named in refusal(train.main, flags("dino", images, tmp_path, "--local-views", 2, *words))
     assert len(settings.of_recipe("dim", local_views=2).view_policies()) == 1
-    assert "--local-views has no effect on dim" in capsys.readouterr().err
+    assert "--local-views is not a setting of dim" in capsys.readouterr().err
     settings.of_recipe("byol", local_size=12)
     assert "no effect without --local-views" in capsys.readouterr().err

@@ -15,7 +15,8 @@ import export
 import twoview
 from twoview import UserError
 
-from helpers import ROOT, assert_identical, call, load, refusal, run, save_image, slow
+from helpers import ROOT, assert_identical, call, refusal, run, save_image, slow
+from package_helpers import load
 from signals_data import SMALL
 
 X, Y = np.random.default_rng(0).integers(256, size=(40, 24, 24, 3), dtype=np.uint8), np.arange(40) % 3

@@ -18,14 +18,16 @@ import models
 import networks
 import train
 import twoview
+from loader import TrainingBatches
 from recipes import RECIPES
-from twoview.data.loader import TrainingBatches
-from twoview.training import settings
+from twoview import full_config
+from twoview.training import full_run, settings
 from twoview.weights import hubs
 from twoview.weights.upgrade import upgrade
 
 import dense
-from helpers import adapt, assert_identical, call, flags, in_float64, load, refusal, run, save_image, stop_at
+from helpers import adapt, assert_identical, call, flags, in_float64, refusal, run, save_image, stop_at
+from package_helpers import load
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -124,7 +126,7 @@ def test_a_token_of_transformers_lies_where_its_patch_does(name, tmp_path):
     """With no layers, only the token of a patch that changes can change."""
     t = pytest.importorskip("transformers")
     sizes = dict(hidden_size=16, num_hidden_layers=0, num_attention_heads=2, image_size=32, patch_size=8)
-    getattr(t, f"{name}Model")(getattr(t, f"{name}Config")(**sizes)).save_pretrained(tmp_path)
+    getattr(t, f"{name}Model")(getattr(t, f"{name}FullConfig")(**sizes)).save_pretrained(tmp_path)
     backbone, x = shaken(networks.build_backbone(f"hf:{tmp_path}")), torch.randn(1, 3, 32, 32)
     changed = x.clone()
     changed[..., 8:16, 24:] = 0
@@ -161,7 +163,7 @@ def test_positions_are_the_colours_of_images_of_their_coordinates(streamed, tmp_
         pixels[..., 2] = i
         save_image(tmp_path / f"{i}.{'jpg' if streamed else 'png'}", pixels, quality=98, subsampling=0)
     plain = dict(jitter_prob=0.0, gray_prob=0.0, mean=(0.0,) * 3, std=(1.0,) * 3, min_crop=0.05, local_views=1)
-    c = config.resolve(batch_size=32, vertical_flip_prob=0.5, turn_prob=0.8, **plain)
+    c = full_config.resolve(batch_size=32, vertical_flip_prob=0.5, turn_prob=0.8, **plain)
     items, model = load(tmp_path).train, models.SimCLR(nn.Identity(), 0.1)
     assert (items.pixels is None) == streamed
     model.forward = lambda views: [model.positions(view, 3, 4) for view in views] + [model.positions(1, 3, 4)]
@@ -202,7 +204,7 @@ def test_the_dense_example_resumes_exactly(more, photos, tmp_path, monkeypatch):
 def test_ibot_is_its_papers_algorithm():
     """One view and one patch at a time, with the masks that the method drew."""
     with in_float64():
-        c = config.resolve("ibot", batch_size=4, image_size=12, local_views=1, local_size=8, center_momentum=0.9)
+        c = full_config.resolve("ibot", batch_size=4, image_size=12, local_views=1, local_size=8, center_momentum=0.9)
         model = shaken(models.build_method(c)).train()
         model.center.normal_(std=0.1), model.patch_center.normal_(std=0.1)
         views = [torch.randn(4, 3, policy.size, policy.size) for policy in c.view_policies()]
@@ -249,7 +251,7 @@ def test_ibots_loss_by_hand():
 
 
 def test_half_of_the_views_lose_a_block_of_a_tenth_to_a_half():
-    masks, *_ = models.build_method(config.resolve("ibot")).draw_masks(500, 3, 40, 40)
+    masks, *_ = models.build_method(full_config.resolve("ibot")).draw_masks(500, 3, 40, 40)
     counts = masks.sum(axis=(1, 2))
     assert 0.45 < (counts == 0).mean() < 0.55 and 10 <= counts[counts > 0].min() < 13 and counts.max() == 50
     neighbours = (masks[:, 1:] & masks[:, :-1]).sum() / counts.sum()
@@ -295,10 +297,10 @@ def save_squares(folder):
 
 def test_an_earlier_releases_run_goes_on_with_its_unreached_weights_frozen(tmp_path):
     """Its optimiser's state has no place for them."""
-    saved = dict(vars(config.resolve(arch="vit-quick")))
+    saved = dict(vars(full_config.resolve(arch="vit-quick")))
     del saved["freezes_unreached"]
     c = config.Config(**upgrade({"format_version": 3, "config": saved}, tmp_path)["config"])
-    model = train.build(c, CPU, "fp32")[0]
+    model = full_run.build(c, CPU, "fp32")[0]
     assert [name for name, x in model.named_parameters() if not x.requires_grad] == ["encoder.backbone.mask_token"]
 
 

@@ -15,18 +15,18 @@ import torch
 from PIL import Image, PngImagePlugin
 
 import augment
-import config
 import export
 import linear_eval
 import train
 import twoview
+from twoview import full_config
 from twoview.data.audio import read_sound
 from twoview.data.images import DecodeOptions
-from twoview.data.loader import plain_batches
 from twoview.data.survey import find_pixel_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import call, flags, garments, load, names, random_image, refusal, run, save_image
+from helpers import call, flags, garments, random_image, refusal, run, save_image
+from package_helpers import load, names
 
 KINDS = {
     "twelve-bit.png": lambda x: (x * (4095 / 255)).round().astype("u2"),
@@ -225,7 +225,7 @@ def test_compressed_sounds_are_read(tmp_path):
     soundfile, tone = pytest.importorskip("soundfile"), 0.5 * np.sin(np.arange(16000) / 5)
     for name, kind in ("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"):
         soundfile.write(tmp_path / name, tone, 16000, format=kind)
-    split = load(tmp_path, config.resolve("cpc")).train
+    split = load(tmp_path, full_config.resolve("cpc")).train
     loudness = [read_sound(split.read(row), 8000, 2000, 0.5).std() for row in range(len(split))]
     assert loudness == pytest.approx([tone.std()] * 3, rel=0.1)
 
@@ -234,9 +234,9 @@ def test_compressed_sounds_are_read(tmp_path):
 def test_a_long_recording_is_read_in_blocks_that_cover_it(tmp_path):
     samples = np.linspace(0, 1, 8000 * 1200, dtype="f4")
     pytest.importorskip("soundfile").write(tmp_path / "long.wav", samples, 8000)
-    split, total, count = load(tmp_path, config.resolve("cpc")).train, 0, 0
+    split, total, count = load(tmp_path, full_config.resolve("cpc")).train, 0, 0
     tracemalloc.start()
-    for (pieces, lengths), _ in plain_batches(split, config.resolve("cpc", window=1600), torch.device("cpu"), 0):
+    for (pieces, lengths), _ in split.plain_batches(full_config.resolve("cpc", window=1600), torch.device("cpu"), 0):
         total, count = total + pieces.sum().item(), count + lengths.sum().item()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -251,14 +251,14 @@ def test_a_thin_strip_is_cut_before_it_is_resized(monkeypatch):
     monkeypatch.setattr(
         Image.Image, "resize", lambda self, size, *more: sizes.append(size) or resize(self, size, *more)
     )
-    (square,), _ = next(plain_batches(items, config.resolve(recipe="imagenet"), torch.device("cpu"), 0))
+    (square,), _ = next(items.plain_batches(full_config.resolve(recipe="imagenet"), torch.device("cpu"), 0))
     assert max(max(sizes)) <= 8 * 256 and square.min() > 2  # white
 
 
 def test_views_reach_the_ends_of_a_long_image():
     images = torch.zeros(400, 3, 10, 100, dtype=torch.uint8)
     images[:, 0, :, :5] = images[:, 2, :, -5:] = 255
-    policy = replace(config.resolve(jitter_prob=0.0, gray_prob=0.0).view_policies()[0], size=8)
+    policy = replace(full_config.resolve(jitter_prob=0.0, gray_prob=0.0).view_policies()[0], size=8)
     views = augment.make_view(images, policy, augment.draw(policy, np.random.default_rng(0), 400))
     assert (views[:, 0].amax(dim=(1, 2)) > 0).sum() > 5 and (views[:, 2].amax(dim=(1, 2)) > 0).sum() > 5
 

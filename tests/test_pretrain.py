@@ -35,7 +35,6 @@ from helpers import (
     call,
     garments,
     in_float64,
-    load,
     metrics,
     random_image,
     refusal,
@@ -46,6 +45,7 @@ from helpers import (
     sweep,
     torchrun,
 )
+from package_helpers import load
 from signals_data import SMALL, Network, Signals, mask
 
 pytestmark = pytest.mark.slow
@@ -383,7 +383,7 @@ def test_features_after_the_head_and_the_logging_interval(tmp_path, monkeypatch)
     monkeypatch.setattr(task, "embed_checked", lambda *given: embedded.append(embed(*given)) or embedded[-1])
     assert twoview.evaluate(model, Signals(), features="projection", **KNN)["features"] == "projection"
     head = {name: x for name, x in weights(model).items() if name.startswith("teacher.head.")}
-    features = torch.from_numpy(model.embed(Signals().x[embedded[0].items.index]))
+    features = torch.from_numpy(model.embed(Signals().x[embedded[0].table.index]))
     torch.testing.assert_close(embedded[0].vectors, nn.functional.linear(features, *head.values()))
 
 

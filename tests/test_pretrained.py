@@ -13,7 +13,6 @@ from PIL import Image
 from torch import nn
 
 import augment
-import config
 import export
 import linear_eval
 import models
@@ -21,7 +20,8 @@ import networks
 import train
 import twoview
 from config import Schedule
-from twoview.training import settings
+from twoview import full_config
+from twoview.training import full_run, settings
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
@@ -115,7 +115,7 @@ def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_bl
 
 def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given():
     def plan(n_images, **given):
-        return Schedule.of(config.resolve(recipe="adapt", init="any", **given), n_images)
+        return Schedule.of(full_config.resolve(recipe="adapt", init="any", **given), n_images)
 
     assert plan(6400) == Schedule(steps_per_epoch=100, total_steps=400, warmup_steps=30)
     assert plan(320) == Schedule(steps_per_epoch=25, total_steps=100, warmup_steps=8)  # five passes an epoch
@@ -123,7 +123,7 @@ def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given()
 
 
 def test_a_frozen_part_is_not_in_the_backward_pass():
-    model = models.build_method(config.resolve(recipe="adapt", image_size=32, trained_blocks=4, init="any"))
+    model = models.build_method(full_config.resolve(recipe="adapt", image_size=32, trained_blocks=4, init="any"))
     has_graph = {}
     for name, layer in model.encoder.backbone.named_children():
         layer.register_forward_hook(lambda _, inputs, output, name=name: has_graph.update({name: output.requires_grad}))
@@ -136,7 +136,7 @@ def test_vertical_flips_and_quarter_turns():
     turned = augment.quarter_turns(image.expand(4000, 1, 2, 2), uniform, 0.8)
     fractions = [(turned == image.rot90(k, (2, 3))).flatten(1).all(dim=1).float().mean().item() for k in range(4)]
     assert fractions == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
-    c = config.resolve(vertical_flip_prob=0.3, flip_prob=0.0, min_crop=1.0, jitter_prob=0.0)
+    c = full_config.resolve(vertical_flip_prob=0.3, flip_prob=0.0, min_crop=1.0, jitter_prob=0.0)
     policy, images = c.view_policies()[0], torch.zeros(1000, 3, 8, 8, dtype=torch.uint8)
     images[:, :, :4] = 255
     views = augment.make_view(images, policy, augment.draw(policy, np.random.default_rng(0), 1000))
@@ -267,7 +267,7 @@ def test_position_embeddings_and_tokens_get_no_decay_and_what_gets_no_gradient_i
     of_transformers = {"cls_token", "position_embeddings", "mask_token"}
     for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", of_transformers):
         c = settings.of_recipe(arch=arch, spare_norm_and_bias=exclude)
-        model, optimizer, _ = train.build(c, CPU, "fp32")
+        model, optimizer, _ = full_run.build(c, CPU, "fp32")
         excluded = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
         assert {key.split(".")[-1] for key, p in model.named_parameters() if p in excluded and p.ndim > 1} == names
         model(list(torch.randn(2, 4, 3, c.image_size, c.image_size))).backward()
@@ -283,8 +283,8 @@ def test_grouped_batch_norm_keeps_the_activation_that_timm_puts_inside_its_norm(
 
 
 def test_the_backbone_has_its_own_learning_rate():
-    c = config.resolve(backbone_lr_scale=0.1)
-    model, optimizer, scaler = train.build(c, CPU, "fp32")
+    c = full_config.resolve(backbone_lr_scale=0.1)
+    model, optimizer, scaler = full_run.build(c, CPU, "fp32")
     batch = 0, list(torch.randn(2, 4, 3, 24, 24)), torch.arange(4), torch.arange(4)
     ((_, lr),) = train.training_loop(model, optimizer, scaler, [batch], c, Schedule(1, 1, 0), "fp32")
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}

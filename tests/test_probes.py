@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import config
 import linear_eval
-from models import build_method
-from twoview.data.loader import TrainingBatches
+from loader import TrainingBatches
+from run import OnlineProbe
+from twoview import commands, full_config
 from twoview.evaluation import features
 from twoview.evaluation.task import load_task
-from twoview.training.probe import OnlineProbe
+from twoview.weights.loading import build_method
 
 from helpers import assert_identical, call, metrics, refusal, run, stop_at
 
@@ -39,7 +39,7 @@ def test_the_online_probe_learns_and_resumes_exactly(method, images, tmp_path):
 
 
 def test_the_online_probe_takes_the_first_view_and_skips_unlabelled_items():
-    model, labels = build_method(config.resolve()), torch.tensor([0, -1, 1, 1])
+    model, labels = build_method(full_config.resolve()), torch.tensor([0, -1, 1, 1])
     probe, views = OnlineProbe(model, labels, 2), list(torch.randn(2, 4, 3, 24, 24))
     model(views)
     assert dict(probe.step(np.arange(4), 1.0))["probe_train_top1"] == pytest.approx(100 / 3)  # zeros say class 0
@@ -65,18 +65,18 @@ class MeanColour(nn.Module):
 
 
 def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(checkpoint, monkeypatch):
-    task = load_task(linear_eval.build_parser().parse_args([str(checkpoint), "--workers=0", "--device=cpu"]))
+    task = load_task(commands.evaluation_parser().parse_args([str(checkpoint), "--workers=0", "--device=cpu"]))
     split, calibrated_on = task.data.train, []
     monkeypatch.setattr(linear_eval, "calibrate_", lambda head, _, labels: calibrated_on.append(len(labels)) or head)
     head, lr = linear_eval.linear_probe(replace(task, backbone=MeanColour()), split, epochs=6, lrs=[1e-7, 0.5])
 
-    views = config.resolve(batch_size=48, image_size=32, min_crop=0.08, jitter_prob=0.0, gray_prob=0.0)
+    views = full_config.resolve(batch_size=48, image_size=32, min_crop=0.08, jitter_prob=0.0, gray_prob=0.0)
     alone = nn.Linear(3, 3)
     for parameter in alone.parameters():
         nn.init.zeros_(parameter)
     optimizer = torch.optim.SGD(alone.parameters(), 0.5 * 48 / 256, momentum=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6)
-    for (x,), items in TrainingBatches(split, views, view_policies=views.view_policies()[:1])(
+    for (x,), items in TrainingBatches(split, views, policies=views.view_policies()[:1])(
         range(6), torch.device("cpu"), 0
     ):
         optimizer.zero_grad()
@@ -126,5 +126,5 @@ def test_each_evaluation_is_saved_in_its_run_and_nowhere_else(images, tmp_path, 
 
 
 def test_the_sgd_probe_flips_unless_the_user_turned_flips_off():
-    of_dim, of_the_user = config.resolve("dim", "cifar"), config.resolve(flip_prob=0.0)
+    of_dim, of_the_user = full_config.resolve("dim", "cifar"), full_config.resolve(flip_prob=0.0)
     assert [linear_eval.crop_and_flip(c, 0.5).flip_prob for c in (of_dim, of_the_user)] == [0.5, 0]

@@ -11,8 +11,10 @@ import config
 import train
 import utils
 from config import Schedule
-from models import build_method
 from recipes import RECIPES
+from twoview import full_config
+from twoview.training import full_run
+from twoview.weights.loading import build_method
 from twoview.weights.upgrade import upgrade
 
 from helpers import in_float64, relative_error
@@ -23,8 +25,8 @@ CPU = torch.device("cpu")
 
 def one_step(method, recipe, **more):
     """Our model after a step, the same before it, and the views."""
-    c = config.resolve(method, recipe, arch="quick", batch_size=16, hidden_dim=32, embedding_dim=8, lr=0.5, **more)
-    parts, views = train.build(c, CPU, "fp32"), list(torch.randn(2, 16, 3, 16, 16))
+    c = full_config.resolve(method, recipe, arch="quick", batch_size=16, hidden_dim=32, embedding_dim=8, lr=0.5, **more)
+    parts, views = full_run.build(c, CPU, "fp32"), list(torch.randn(2, 16, 3, 16, 16))
     stepper(parts, c, schedule=Schedule(1, 1, 0))(views)
     return parts[0], build_method(c), views
 
@@ -57,14 +59,16 @@ def test_imagenet_barlow_twins_steps_as_its_code_does_on_sixteen_gpus():
 
 def test_lejepa_blurs_and_solarises_every_view_and_dino_only_some():
     def chances(method):
-        return [(view.blur_prob, view.solarize_prob) for view in config.resolve(method, "imagenet").view_policies()]
+        return [
+            (view.blur_prob, view.solarize_prob) for view in full_config.resolve(method, "imagenet").view_policies()
+        ]
 
     assert chances("lejepa") == [(0.5, 0.2)] * 8
     assert chances("dino") == [(1, 0), (0.1, 0.2), *[(0.5, 0)] * 8]
 
 
 def head(method, recipe):
-    return build_method(config.resolve(method, recipe, arch="quick", hidden_dim=8, embedding_dim=8)).encoder.head
+    return build_method(full_config.resolve(method, recipe, arch="quick", hidden_dim=8, embedding_dim=8)).encoder.head
 
 
 def test_the_heads_have_their_sources_norms():
@@ -80,19 +84,19 @@ def test_imagenet_dino_alone_decays_the_tokens(method, decayed):
     model.parameter_groups = dict
     for parameter in model.values():
         parameter.grad = torch.zeros_like(parameter)
-    train.build_optimizer(model, config.resolve(method, "imagenet", weight_decay=1.0)).step()
+    train.build_optimizer(model, full_config.resolve(method, "imagenet", weight_decay=1.0)).step()
     assert {name for name, parameter in model.items() if (parameter != 1).any()} == decayed
 
 
 def test_deep_infomax_has_its_sources_adam_at_a_constant_learning_rate():
-    c = config.resolve("dim", "cifar", arch="quick")
+    c = full_config.resolve("dim", "cifar", arch="quick")
     assert train.build_optimizer(build_method(c), c).defaults["betas"] == (0.5, 0.999)
     assert {utils.learning_rate(step, 100, c.lr, 0, c.lr_decay) for step in range(100)} == {1e-4}
 
 
 def test_a_saved_run_keeps_the_recipe_that_it_began_with(tmp_path):
     new = {"adam_beta1": 0.9, "decay_tokens": False, "embedding_shift": False, "local_solarize_prob": 0.0}
-    saved = {name: value for name, value in asdict(config.resolve("dino", "imagenet")).items() if name not in new}
+    saved = {name: value for name, value in asdict(full_config.resolve("dino", "imagenet")).items() if name not in new}
     opened = upgrade({"format_version": 2, "config": saved | {"loss_weight": 3.0}}, tmp_path)["config"]
     assert opened == saved | new | {"loss_weight": 3.0}
 
@@ -100,7 +104,7 @@ def test_a_saved_run_keeps_the_recipe_that_it_began_with(tmp_path):
 @pytest.mark.slow
 def test_deleting_any_recipe_leaves_the_others_settings_and_views_as_they_were(monkeypatch):
     def meaning(recipe, method):
-        c = config.resolve(method, recipe)
+        c = full_config.resolve(method, recipe)
         return c, c.in_use(), c.view_policies()
 
     meanings = {key: meaning(*key) for key in RECIPES}

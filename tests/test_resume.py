@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train
 from recipes import RECIPES
-from twoview.weights.tensors import save_tensors
+from utils import save_tensors
 
 import demanding
 from helpers import (

@@ -12,11 +12,11 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import linear_eval
+from linear_eval import accuracy, knn_scores
 from twoview.evaluation import logistic
-from twoview.evaluation.knn import knn_scores
-from twoview.evaluation.metrics import accuracy
 
-from helpers import COLOURS, call, load, names, random_image, run, slow, write_images
+from helpers import COLOURS, call, random_image, run, slow, write_images
+from package_helpers import load, names
 
 
 def contents(split):

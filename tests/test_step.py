@@ -11,14 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import augment
-import config
 import train
 from config import Schedule
-from models import build_method
 from recipes import RECIPES
-from twoview import batching
-from twoview.scaler import LossScaler
-from twoview.training import settings
+from train import LossScaler
+from twoview import batching, full_config
+from twoview.training import full_run, settings
+from twoview.weights.loading import build_method
 
 from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
 from stepping import stepper, whole_stepper
@@ -28,7 +27,7 @@ CPU = torch.device("cpu")
 
 def small(method, **more):
     own = {"moco": {"bn_groups": 4, "queue_size": 40}, "cpc": {"steps_ahead": 2}}.get(method, {})
-    return config.resolve(method, batch_size=16, image_size=16, **own, **more)
+    return full_config.resolve(method, batch_size=16, image_size=16, **own, **more)
 
 
 def views(c):
@@ -55,7 +54,7 @@ def test_every_recipe_takes_real_steps(recipe, method):
     if named.get("zero_init_residual"):  # a branch must wake up
         smaller |= {"lr": 0.5}
     c = settings.of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if "teacher" in named else {})
-    model, *_ = parts = train.build(c, CPU, "fp32")
+    model, *_ = parts = full_run.build(c, CPU, "fp32")
     if c.teacher:
         model.set_targets(torch.randn(9, c.embedding_dim))
     start, step = copy.deepcopy(model.encoder.backbone.state_dict()), stepper(parts, c, schedule=Schedule(2, 2, 0))
@@ -74,8 +73,8 @@ def test_every_recipe_takes_real_steps(recipe, method):
 
 def test_the_loop_alone_trains_a_method_that_needs_to_know_its_items():
     """Each batch has eight of the images, in another order. The student learns which target is whose."""
-    c = config.resolve("distill", batch_size=8, embedding_dim=16, optimizer="adamw", lr=3e-3)
-    model, *_ = parts = train.build(c, CPU, "fp32")
+    c = full_config.resolve("distill", batch_size=8, embedding_dim=16, optimizer="adamw", lr=3e-3)
+    model, *_ = parts = full_run.build(c, CPU, "fp32")
     images, chosen = torch.randn(12, 3, 16, 16), [torch.randperm(12)[:8] for _ in range(20)]
     model.set_targets(torch.eye(12, 16))
     batches = [(step, [images[items]], items, items % 2) for step, items in enumerate(chosen)]
@@ -155,14 +154,14 @@ def test_running_statistics_move_once_towards_the_mean_of_the_micro_batches():
 def test_mixed_precision_with_micro_batches_gives_about_the_float32_loss(method):
     c = small(method, micro_batch_size=8, optimizer="sgd")
     batch = views(c)
-    exact, *mixed = (stepper(train.build(c, CPU, name), c, name)(batch).item() for name in ("fp32", "bf16", "fp16"))
+    exact, *mixed = (stepper(full_run.build(c, CPU, name), c, name)(batch).item() for name in ("fp32", "bf16", "fp16"))
     assert mixed == pytest.approx([exact, exact], rel=0.05, abs=0.01) and exact not in mixed
 
 
 @pytest.mark.parametrize("method", sweep(IMAGE_METHODS[:-1]))
 def test_an_overflowed_fp16_step_changes_nothing(method):
     c = small(method)
-    model, optimizer, _ = train.build(c, CPU, "fp32")
+    model, optimizer, _ = full_run.build(c, CPU, "fp32")
     step = stepper((model, optimizer, LossScaler(model, CPU, True, init_scale=0.25)), c, "fp16")
     untrained = copy.deepcopy(model.state_dict())
     step(views(c))
@@ -199,7 +198,7 @@ def test_the_loss_weight_and_the_warm_up_reach_the_step(images, tmp_path):
         with stop_at(1), pytest.raises(SystemExit):
             run("simclr", images, tmp_path / name, *words)
         saved = torch.load(tmp_path / name / "checkpoint.pt")
-        start = build_method(config.Config(**saved["config"])).encoder.head[0].weight
+        start = build_method(full_config.new_config(**saved["config"])).encoder.head[0].weight
         return saved["model"]["encoder.head.0.weight"] - start.detach()
 
     plain = first_move("plain", "--warmup-epochs", 0)

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from twoview.evaluation.knn import KnnCheck
 
 import export
 import linear_eval
 import train
-from twoview import cli, hardware
+import utils
+from twoview import cli
 from twoview.data.readers import Reader
-from twoview.evaluation.knn import KnnCheck
 from utils import UserError
 
 from helpers import ENVIRONMENT, ROOT, assert_identical, call, descendants, flags, metrics, refusal, run, slow, stop_at
@@ -185,7 +186,7 @@ def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert hardware.pick_device("auto").type == "cpu" and "seems to have a GPU" in capsys.readouterr().err
+    assert utils.pick_device("auto").type == "cpu" and "seems to have a GPU" in capsys.readouterr().err
 
 
 def test_evaluation_makes_its_gpu_the_current_one_before_it_computes(checkpoint, monkeypatch):

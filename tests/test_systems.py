@@ -14,7 +14,8 @@ import export
 import linear_eval
 import train
 import twoview
-from twoview import cli, files, flags, hardware
+import utils
+from twoview import commands, files, flags
 
 from helpers import call, refusal, run, stop_at, write_images
 
@@ -56,7 +57,7 @@ def test_a_file_that_is_open_elsewhere_is_replaced_once_it_is_closed(tmp_path, m
 
 def test_hints_are_quoted_for_windows(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    assert cli.command("export.py", r"runs\a", r"my photos\b").endswith(r'export.py runs\a "my photos\b"')
+    assert utils.command("export.py", r"runs\a", r"my photos\b").endswith(r'export.py runs\a "my photos\b"')
 
 
 def test_without_unix_signals_ctrl_c_saves(photos, tmp_path, monkeypatch):
@@ -69,19 +70,19 @@ def test_without_unix_signals_ctrl_c_saves(photos, tmp_path, monkeypatch):
 
 def test_apples_gpu_is_accepted_where_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.mps, "device_count", lambda: 0)
-    assert "finds 0" in refusal(hardware.pick_device, "mps")
+    assert "finds 0" in refusal(utils.pick_device, "mps")
     monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
-    assert hardware.pick_device("mps") == hardware.pick_device("mps:0") == torch.device("mps", 0)
-    assert hardware.pick_precision("auto", torch.device("mps", 0)) == "fp32"
+    assert utils.pick_device("mps") == utils.pick_device("mps:0") == torch.device("mps", 0)
+    assert utils.pick_precision("auto", torch.device("mps", 0)) == "fp32"
 
 
 def test_a_process_under_torchrun_may_name_its_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setenv("LOCAL_RANK", "3")
-    options = linear_eval.build_parser().parse_keywords(device=torch.device("cuda", 3))
-    assert hardware.pick_device(options.device) == hardware.pick_device("cuda") == torch.device("cuda", 3)
-    assert "finds 8" in refusal(hardware.pick_device, "cuda:8") and "cuda:N" in refusal(hardware.pick_device, "gpu")
+    options = commands.evaluation_parser().parse_keywords(device=torch.device("cuda", 3))
+    assert utils.pick_device(options.device) == utils.pick_device("cuda") == torch.device("cuda", 3)
+    assert "finds 8" in refusal(utils.pick_device, "cuda:8") and "cuda:N" in refusal(utils.pick_device, "gpu")
 
 
 def test_loading_reseeds_no_gpu_and_keeps_the_programs_safe_globals(checkpoint, monkeypatch):
@@ -96,4 +97,4 @@ def test_loading_reseeds_no_gpu_and_keeps_the_programs_safe_globals(checkpoint, 
 def test_the_workers_follow_the_cores_of_a_process(cores, processes, workers, monkeypatch):
     monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
-    assert hardware.usual_workers() == workers
+    assert utils.usual_workers() == workers

@@ -13,17 +13,18 @@ import torch
 import torchvision
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from twoview.evaluation.knn import KnnCheck
 
-import config
 import losses
 import train
 from config import Schedule
+from loader import TrainingBatches
 from recipes import RECIPES
-from twoview.data.loader import TrainingBatches
-from twoview.evaluation.knn import KnnCheck
-from twoview.training import monitor
+from twoview import full_config
+from twoview.training import full_run, monitor
 
-from helpers import IMAGE_METHODS, adapt, call, flags, load, metrics, names, refusal, run, slow
+from helpers import IMAGE_METHODS, adapt, call, flags, metrics, refusal, run, slow
+from package_helpers import load, names
 from stepping import stepper
 
 
@@ -54,8 +55,8 @@ def knn_after_training(method, lr):
     """A few small steps on the bundled sample, evaluated on 1,000 other training images."""
     steps = 180 if method in ("dim", "dino", "ibot") else 60  # these learn less in a step
     steps = 1 if method == "ibot" and not lr else steps  # a ViT has no statistics
-    c, sample = config.resolve(method, batch_size=64, lr=lr), load("sample").train
-    model, *_ = parts = train.build(c, cpu := torch.device("cpu"), "fp32")
+    c, sample = full_config.resolve(method, batch_size=64, lr=lr), load("sample").train
+    model, *_ = parts = full_run.build(c, cpu := torch.device("cpu"), "fp32")
     step = stepper(parts, c, schedule=Schedule(max(1, steps // 10), steps, 6))
     sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0)).numpy()]
     for views, _ in TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0):

@@ -15,10 +15,12 @@ import export
 import linear_eval
 import twoview
 from benchmarks import kinds
-from twoview.evaluation.metrics import guessing
+from linear_eval import guessing
+from twoview import commands
 from twoview.evaluation.task import load_task
 
-from helpers import call, garments, load, metrics, names, refusal, run, save_image, write_images, write_table
+from helpers import call, garments, metrics, refusal, run, save_image, write_images, write_table
+from package_helpers import load, names
 
 pytestmark = pytest.mark.slow
 
@@ -207,7 +209,7 @@ def test_the_command_after_to_label_feeds_the_network_in_the_same_way(checkpoint
     words = "--image-size", 20, "--pixel-range", -1, 9, "--eval-whole"
     call(export, checkpoint, *words, "--data", images / "test", "--to-label", 2, tmp_path / "t.csv", "--workers", 0)
     _, _, _, *then = shlex.split(capsys.readouterr().err.splitlines()[-1])
-    options = linear_eval.build_parser().parse_args(then)
+    options = commands.evaluation_parser().parse_args(then)
     assert (options.image_size, options.pixel_range, options.eval_whole, options.folds) == (20, [-1, 9], True, 5)
 
 
@@ -241,7 +243,9 @@ def test_an_online_probe_that_has_met_no_label_has_no_figure(tmp_path):
 
 def test_the_untrained_baseline_measures_its_batch_norm_for_knn_alone(checkpoint, evaluate):
     def first_layers(*words):
-        options = linear_eval.build_parser().parse_args([str(checkpoint), "--workers", "0", "--device", "cpu", *words])
+        options = commands.evaluation_parser().parse_args(
+            [str(checkpoint), "--workers", "0", "--device", "cpu", *words]
+        )
         layers = load_task(options).backbone.modules()
         return [layer for layer in layers if isinstance(layer, torch.nn.Conv2d | torch.nn.BatchNorm2d)][:2]
 

@@ -11,16 +11,17 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from twoview.evaluation.knn import KnnCheck
 
-import config
 import networks
 import train
 import twoview
+from twoview import full_config
 from twoview.evaluation import paired, scoring, verdict
-from twoview.evaluation.knn import KnnCheck
-from twoview.weights.tensors import save_tensors
+from utils import save_tensors
 
-from helpers import adapt, call, garments, load, names, random_image, refusal, run, save_image, write_shots
+from helpers import adapt, call, garments, random_image, refusal, run, save_image, write_shots
+from package_helpers import load, names
 
 
 def change(outcome, labels=None, groups=None):
@@ -77,7 +78,7 @@ class Projection(nn.Module):
 
 @pytest.mark.slow
 def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp_path, capsys):
-    c, words = config.resolve(eval_size=8, eval_resize=8), []
+    c, words = full_config.resolve(eval_size=8, eval_resize=8), []
     write_shots(tmp_path / "shots", seed=0, n_objects=100, n_shots=4)
     shots = load(tmp_path / "shots" / "grouped.csv")
 
@@ -97,7 +98,7 @@ def test_on_groups_with_meaningless_labels_at_most_4_of_40_verdicts_are_sure(tmp
 def test_a_small_test_says_so_and_names_the_weights_that_are_ahead(tmp_path, capsys):
     for i in range(30):
         save_image(tmp_path / "data" / str(i % 2) / f"{i}.png", garments([0, 6][i % 2])[i])
-    c, dataset = config.resolve(eval_size=8, eval_resize=8), load(str(tmp_path / "data"))
+    c, dataset = full_config.resolve(eval_size=8, eval_resize=8), load(str(tmp_path / "data"))
     start, end = (verdict.Candidate(name, Projection(), c, tmp_path / name) for name in ("start", "end"))
     verdict.weigh([start], end, dataset, None, 0)
     facts, said = json.loads((tmp_path / "verdict.json").read_text()), capsys.readouterr().out

@@ -20,7 +20,8 @@ import twoview
 from twoview.data import python_data, workers
 
 import signals_data
-from helpers import ENVIRONMENT, ROOT, assert_identical, descendants, flags, load, run, slow
+from helpers import ENVIRONMENT, ROOT, assert_identical, descendants, flags, run, slow
+from package_helpers import load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's fork, limits and /proc")
 CPU = torch.device("cpu")

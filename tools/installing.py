@@ -1,6 +1,6 @@
 """What makes an installed copy keep to the one name `twoview`.
 
-The source says `import losses`. Installed, the files at the top lie inside the package, and those imports read
+The source says `import losses`. Installed, the files at the top and methods/ lie inside the package, and those imports read
 `from twoview import losses`. So a program's own `utils` or `config` never meets ours. A wheel holds the rewritten
 files. An editable install holds this file, and rewrites each module of the checkout as it is imported.
 """
@@ -16,9 +16,9 @@ from types import CodeType
 
 def packaged(file: Path, checkout: Path) -> str:
     """The file's source, with its imports of the top files rewritten. No line moves."""
-    names = "|".join(top.stem for top in checkout.glob("*.py"))
+    names = "|".join(["methods", *(top.stem for top in checkout.glob("*.py"))])
     source = re.sub(rf"^( *)import ({names})\b", r"\1from twoview import \2", file.read_text("utf-8"), flags=re.M)
-    return re.sub(rf"^( *)from ({names}) import ", r"\1from twoview.\2 import ", source, flags=re.M)
+    return re.sub(rf"^( *)from ({names})\b(\S*) import ", r"\1from twoview.\2\3 import ", source, flags=re.M)
 
 
 class _Loader(SourceFileLoader):
@@ -37,7 +37,9 @@ class _Finder(MetaPathFinder):
         package, *inside = name.split(".")
         if package != "twoview" or self._is_in_a_checkout():
             return None
-        place = self._checkout.joinpath(package, *inside)
+        place = (
+            self._checkout.joinpath(*inside) if inside[:1] == ["methods"] else self._checkout.joinpath(package, *inside)
+        )
         top_file = self._checkout.joinpath(f"{'.'.join(inside)}.py")
         for file in place / "__init__.py", place.with_suffix(".py"), top_file:
             if file.is_file():

@@ -24,7 +24,10 @@ class PackageHook(BuildHookInterface):
 
     def _package(self) -> dict[str, str]:
         root, packaged = Path(self.root), runpy.run_path(str(_INSTALLING))["packaged"]
-        places = {f"twoview/{file.name}": file for file in root.glob("*.py")}
+        places = {
+            f"twoview/{file.relative_to(root).as_posix()}": file
+            for file in [*root.glob("*.py"), *root.glob("methods/*.py")]
+        }
         places |= {file.relative_to(root).as_posix(): file for file in root.glob("twoview/**/*.py")}
         return {place: packaged(file, root) for place, file in sorted(places.items())}
 

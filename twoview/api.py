@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import nn
 
-import linear_eval
-import train
-from twoview import calls, cli, console, distributed, flags, hardware
+import utils
+from config import Parser
+from twoview import calls, cli, commands, console, flags
 from twoview.evaluation.model import Model, as_model, open_to_use
-from twoview.signals import Stopped
 from twoview.weights.checkpoint import open_checkpoint
 from utils import UserError
 
@@ -49,16 +48,12 @@ def pretrain(
     settings = {name: value.checkpoint.path if isinstance(value, Model) else value for name, value in settings.items()}
 
     with console.call(is_from_python=True):
-        options = train.build_parser().parse_keywords(**settings | {"workers": calls.workers_for(settings)})
-        device = hardware.pick_device(options.device)
-        with calls.leaving_no_trace(device), distributed.joined(device):
-            try:
-                folder = train.train(flags.given_settings(options), options, device)
-            except Stopped as stop:
-                if not stop.by_ctrl_c:  # the whole program was told to end
-                    raise
-                folder = stop.folder
-            checkpoint = distributed.on_rank_zero(lambda: open_checkpoint(folder / "checkpoint.pt"))
+        parser = commands.training_parser(method if isinstance(method, str) else "simclr")
+        options = cli.parse_keywords(parser, **settings | {"workers": calls.workers_for(settings)})
+        device = utils.pick_device(options.device)
+        with calls.leaving_no_trace(device), utils.processes(device):
+            folder = commands.run_training(options, device)
+            checkpoint = utils.on_rank_zero(lambda: open_checkpoint(folder / "checkpoint.pt"))
         return as_model(replace(checkpoint, module=options.backbone), eval_transform, device)
 
 
@@ -83,9 +78,9 @@ def evaluate(
 
     with console.call(is_from_python=True):
         flags |= {"checkpoint": _saved(model_or_source), "workers": calls.workers_for(flags)}
-        options = linear_eval.build_parser().parse_keywords(**flags)
-        with calls.leaving_no_trace(hardware.pick_device(options.device)):
-            return json.loads(json.dumps(linear_eval.evaluate(options, opened)))
+        options = cli.parse_keywords(commands.evaluation_parser(), **flags)
+        with calls.leaving_no_trace(utils.pick_device(options.device)):
+            return json.loads(json.dumps(commands.run_evaluation(options, opened)))
 
 
 def load(
@@ -105,11 +100,11 @@ def load(
     """
     with console.call(is_from_python=True):
         keywords = {"checkpoint": _saved(source), "arch": arch, "image_size": image_size, "pixel_range": pixel_range}
-        flags.add_source(parser := cli.Parser(None))
-        options = parser.parse_keywords(**keywords)
+        flags.add_source(parser := Parser(None))
+        options = cli.parse_keywords(parser, **keywords)
         checkpoint = open_to_use(options.checkpoint, options.arch, options.image_size, backbone)
         config = flags.with_data_flags(checkpoint.config, options, is_its_data=True)
-        return as_model(replace(checkpoint, config=config), eval_transform, hardware.pick_device(str(device)))
+        return as_model(replace(checkpoint, config=config), eval_transform, utils.pick_device(str(device)))
 
 
 def _saved(source: Any) -> str:

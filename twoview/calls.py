@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from twoview import hardware, randomness
+from config import Parser
+from twoview import randomness
 from utils import UserError
 
 
@@ -53,7 +54,7 @@ def workers_for(keywords: dict[str, Any]) -> int:
     """A worker that is not forked imports the caller's script again, and gets its objects by pickle. So ask first."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if (given := keywords.get("workers")) is None:
-        return hardware.usual_workers() if method == "fork" else 0
+        return Parser(None).get_default("workers") if method == "fork" else 0
     if given and method != "fork":
         for name in "transform", "eval_transform", "data", "eval_data":
             _check_travels(name, keywords.get(name))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+ITEM_STREAM = 4  # follows the streams in utils.py
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a worker could be born waiting for a thread that it does not have
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

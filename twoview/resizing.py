@@ -5,6 +5,8 @@ from typing import Any
 import torchvision.transforms.functional as TF
 from PIL import Image
 
+import loader
+
 # The settings of `Config` that make a network's evaluation input.
 PREPROCESSING = ("eval_size", "eval_resize", "eval_whole", "eval_squash", "interpolation", "mean", "std")
 
@@ -19,4 +21,4 @@ def central_square(image: Image.Image, c: Any) -> Image.Image:
     sides = image.height, image.width
     if max(sides) > 16 * min(sides):  # resizing all of a thin strip could take gigabytes
         image = TF.center_crop(image, [min(side, 8 * min(sides) + side % 2) for side in sides])
-    return TF.center_crop(TF.resize(image, [c.eval_resize], interpolation), [c.eval_size])
+    return loader.central_square(image, c)

@@ -273,7 +273,16 @@ def stop_and_finish(name, dtype, small=False):
             pretrain(name, Path("data"), out, **settings)
         else:
             data, more = COMMANDS[name]
-            words = ["--data", data if data == "sample" else f"data/{data}", "--recipe", "quick", "--batch-size", 16, "--eval-every", 0]
+            words = [
+                "--data",
+                data if data == "sample" else f"data/{data}",
+                "--recipe",
+                "quick",
+                "--batch-size",
+                16,
+                "--eval-every",
+                0,
+            ]
             words += [] if "--epochs" in more else ["--max-steps", 5]
             words += ["--batch-size", 8] if small and name not in ("moco", "stretched") else []
             words += ["--image-size", 16] if small and "cpc" not in more else []

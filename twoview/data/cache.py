@@ -23,6 +23,7 @@ import numpy as np
 import PIL
 from PIL import ImageFile
 
+from loader import download_folder
 from twoview import cli, console
 from twoview.console import flag
 from twoview.data import images
@@ -36,9 +37,8 @@ _SOURCE = [line for line in inspect.getsource(images).splitlines() if not line.s
 _DECODER = (PIL.__version__, zlib.crc32(repr(_SOURCE).encode()))
 
 
-def cache_home(variable: str = "TWOVIEW_CACHE") -> Path:
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "twoview")
-    return Path(os.path.expanduser(os.environ.get(variable) or usual))
+def cache_home() -> Path:
+    return download_folder("TWOVIEW_CACHE")
 
 
 @dataclass(frozen=True)

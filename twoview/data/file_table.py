@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from loader import UNLABELLED
 from twoview import console
 from twoview.console import some
 from twoview.data.images import ImageFile
-from twoview.data.items import TRAIN, UNLABELLED, Items, Source
+from twoview.data.items import TRAIN, Items, Source
 from twoview.data.records import hash_of
 from utils import UserError
 

@@ -13,9 +13,7 @@ from twoview.data.file_table import FILLERS, Entry, class_key, file_table, split
 from twoview.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
 from twoview.data.items import TRAIN, Items
 from twoview.extras import import_extra
-from utils import UserError
-
-RUN_LOCK = ".twoview-lock"  # is in a run's folder before any image
+from utils import LOCK, UserError
 
 
 def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -28,7 +26,7 @@ def walk(root: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[s
             entries = sorted((entry.name, entry.is_dir()) for entry in listing)
     except OSError as error:
         return console.warn(f"skipping {folder}: {error.strerror}")
-    if inside and any(name in ("metrics.jsonl", RUN_LOCK) for name, _ in entries):
+    if inside and any(name in ("metrics.jsonl", LOCK) for name, _ in entries):
         return
     for name, is_folder in entries:
         if name.startswith(".") or name in ("__MACOSX", "@eaDir"):

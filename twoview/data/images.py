@@ -16,10 +16,10 @@ from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
-from config import Config
 from twoview.console import flag
 from twoview.data.unreadable import UnreadableError, naming_errors
 from twoview.extras import import_extra
+from twoview.full_config import FullConfig
 from utils import UserError
 
 # Pillow knows these, but has no decoder of its own for them, or none that keeps their values.
@@ -59,7 +59,7 @@ class DecodeOptions:
     range_of_type: bool = False  # by default integers go from 0 to 65535, and no value is refused
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: FullConfig) -> Self:
         return cls(config.pixel_range, config.ignore_alpha, config.range_of_type)
 
     def rgb(self, x: Any, least_side: float = math.inf) -> Image.Image:

@@ -5,62 +5,87 @@ The plain input is the one without randomness. The teacher, the monitor, evaluat
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 import augment
 import utils
-from config import Config
-from twoview import distributed, randomness
+from loader import Batch, Batches, Draw, as_floats
+from twoview import randomness
 from twoview.data.audio import read_sound, sound_length
 from twoview.data.images import ImageFile
-from twoview.data.items import Items
-from twoview.data.transforms import check_scale
+from twoview.data.transforms import check_scale, stacked
 from twoview.data.unreadable import UnreadableError, skipping_unreadable
-from twoview.data.workers import one_thread
+from twoview.data.workers import stream
+from twoview.full_config import FullConfig
 from twoview.resizing import central_square
 from utils import UserError
 
 _WINDOWS_AT_ONCE = 32  # a longer recording is read in blocks
+Items = Any  # of items.py, which imports this file
 Sample = Sequence[Any]  # one item's row of each of a batch's tensors
-Size = tuple[int, ...]
-
-
-class Draw(NamedTuple):
-    """The randomness of some rows of one step's batch."""
-
-    step: int
-    rows: range  # of the global batch
-    policies: list[augment.Policy]
-    choices: list[augment.Choices]  # for each policy
 
 
 @dataclass(frozen=True)
 class Input:
-    """`views` and `plain` run in a worker, on one item. `finish_views` and `finish_plain` then take the batch."""
+    """`views` and `plain` run in a worker, on one item. `finish_plain` then takes the batch."""
 
-    config: Config
+    config: FullConfig
     tensors_in_a_view = 1
 
-    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, Size]:
-        """`position` is the item's place among the draw's rows. The size is that of the image that was cropped."""
+    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, tuple[int, ...]]:
+        """`position` is the item's place in the draw. Returns its views; and its row, with any cropped image's size."""
         raise NotImplementedError
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
         raise NotImplementedError
 
-    def finish_views(self, batch: list[Tensor], draw: Draw) -> list[Tensor]:
-        return batch
-
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
         return batch
+
+    def read_views(self, items: Items, draw: Draw) -> Batch:
+        """A broken file gives way to another, so that every batch stays full."""
+        results = []
+        with self.reading():
+            for position, row in enumerate(draw.rows.tolist()):
+                for candidate in self._with_stand_ins(len(items), row, draw.step):
+                    with skipping_unreadable():
+                        results.append(self.views(items, candidate, draw, position))
+                        break
+                else:
+                    return [], np.zeros(0)
+        samples, found = zip(*results, strict=True)
+        return stacked(samples), np.array(found)
+
+    def _with_stand_ins(self, n_items: int, row: int, step: int) -> Iterator[int]:
+        yield row
+        rng = np.random.default_rng([self.config.seed, step, utils.VIEWS_STREAM, row + 1])
+        yield from rng.choice(n_items, min(n_items, 1000), replace=False).tolist()
+
+    def plain_batches(self, items: Items, device: torch.device, workers: int, size: int | None) -> Batches:
+        size, pieces = size or self.batch_size(), self.pieces(items)
+        jobs = [pieces[start : start + size] for start in range(0, len(pieces), size)]
+        is_quick = items.pixels is not None and device.type == "cpu"  # beside the network, which needs the cores
+        for tensors, rows in stream(partial(self._read_plain, items), jobs, device, 0 if is_quick else workers):
+            for start in range(0, len(rows), size):
+                yield self.finish_plain([x[start : start + size] for x in tensors]), rows[start : start + size]
+
+    def _read_plain(self, items: Items, pieces: list[tuple[Any, ...]]) -> Batch:
+        samples: list[Sample] = []
+        rows = []
+        with self.reading():
+            for row, *piece in pieces:
+                with skipping_unreadable():
+                    samples += (some := self.plain(items, row, *piece))
+                    rows += [row] * len(some)
+        return stacked(samples), np.array(rows, int)
 
     def pieces(self, items: Items) -> list[tuple[Any, ...]]:
         """The arguments of each call of `plain` that it takes to see all of the items."""
@@ -83,60 +108,21 @@ class Input:
 
 
 class Images(Input):
-    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, Size]:
-        """Crops and flips, as uint8. They are yet to get their colours."""
-        enough_for_any_crop = max(policy.size / math.sqrt(0.75 * policy.min_crop) for policy in draw.policies)
-        pixels = items.image(row, enough_for_any_crop)
-        return [_crop(pixels, *view, position) for view in zip(draw.policies, draw.choices, strict=True)], pixels.shape[
-            :2
-        ]
-
-    def finish_views(self, batch: list[Tensor], draw: Draw) -> list[Tensor]:
-        return list(map(_with_colours, batch, draw.policies, draw.choices))
+    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, tuple[int, ...]]:
+        return items.crops(row, draw, position)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
         image = Image.fromarray(items.image(row, least_side=4 * self.config.eval_resize))
         return [[np.asarray(central_square(image, self.config)).transpose(2, 0, 1)]]
 
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
-        return [augment.normalize_(_as_floats(batch[0]), self.config.mean, self.config.std)]
+        return [augment.normalize_(as_floats(batch[0]), self.config.mean, self.config.std)]
 
     def describe(self, policies: list[augment.Policy]) -> str:
         return f"views of {' + '.join(str(policy.size) for policy in policies)} px"
 
-    def are_plain_already(self, items: Items) -> bool:
-        """Whether they are in memory at a size that `plain` would leave as it is."""
-        c = self.config
-        return items.pixels is not None and items.pixels.shape[2:] == (c.eval_size,) * 2 == (c.eval_resize,) * 2
-
     def batch_size(self) -> int:
         return max(1, min(256, 2**21 // self.config.eval_size**2))
-
-
-def _crop(pixels: np.ndarray, policy: augment.Policy, choices: augment.Choices, position: int) -> np.ndarray:
-    """The crop and the flip of one view of one (H, W, 3) uint8 image, as (3, size, size)."""
-    uniform = choices.crop[position, None]
-    image_height, image_width, _ = pixels.shape
-    boxes = augment.crop_boxes(uniform, image_height, image_width, policy.min_crop, policy.max_crop)
-    top, left, height, width = boxes[0].tolist()
-    # On channels-last bytes, torch's antialiased resize is several times as fast as Pillow's.
-    crop = torch.from_numpy(pixels[None, top : top + height, left : left + width].copy()).permute(0, 3, 1, 2)
-    crop = F.interpolate(crop, policy.size, mode=policy.interpolation, antialias=True)[0].contiguous()
-    return (crop.flip(2) if choices.flip[position] else crop).numpy()
-
-
-def _with_colours(crops: Tensor, policy: augment.Policy, choices: augment.Choices) -> Tensor:
-    """uint8 crops -> views. A CPU takes a few at a time, which then stay in its cache through all the steps."""
-    if crops.device.type != "cpu":
-        return augment.finish_view_(_as_floats(crops), policy, choices)
-    size = max(16, 2**18 // policy.size**2)
-    parts = [slice(start, start + size) for start in range(0, len(crops), size)]
-    with one_thread():
-        return torch.cat([augment.finish_view_(_as_floats(crops[rows]), policy, choices[rows]) for rows in parts])
-
-
-def _as_floats(images: Tensor) -> Tensor:
-    return images.to(torch.get_default_dtype(), memory_format=torch.contiguous_format).div_(255)
 
 
 class Audio(Input):
@@ -144,9 +130,9 @@ class Audio(Input):
 
     tensors_in_a_view = 2
 
-    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, Size]:
+    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, tuple[int, ...]]:
         start = draw.choices[0].crop[position, 0]  # a window is a crop in one dimension: one uniform number places it
-        return self._padded(read_sound(items.read(row), self.config.sample_rate, self.config.window, start)), ()
+        return self._padded(read_sound(items.read(row), self.config.sample_rate, self.config.window, start)), (row,)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
         sound = read_sound(items.read(row), self.config.sample_rate, *piece)
@@ -183,22 +169,22 @@ class Audio(Input):
 
         if self.config.one_window_a_file:
             return items
-        counts = distributed.on_rank_zero(lambda: list(map(count, range(len(items)))))
+        counts = utils.on_rank_zero(lambda: list(map(count, range(len(items)))))
         return items[np.repeat(np.arange(len(items)), counts)]
 
 
 class Custom(Input):
     """The user's `Dataset` and transforms draw from the process's generators, so those are seeded for each item."""
 
-    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, Size]:
-        randomness.seed_all(self.config.seed, draw.step, utils.VIEWS_STREAM, draw.rows[position])
+    def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, tuple[int, ...]]:
+        randomness.seed_all(self.config.seed, draw.step, utils.VIEWS_STREAM, draw.positions[position])
         views = items.transforms.views(self.item(items, row), len(draw.policies), self.config)
         if not all(view.isfinite().all() for view in views):
             raise UserError(f"a view of item {items.name(row)} holds values that are not finite: mend the transform")
-        return views, ()
+        return views, (row,)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
-        randomness.seed_all(0, 0, utils.ITEM_STREAM, int(items.index[row]))
+        randomness.seed_all(0, 0, randomness.ITEM_STREAM, int(items.index[row]))
         return [[items.transforms.plain(self.item(items, row), self.config)]]
 
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
@@ -212,26 +198,24 @@ class Custom(Input):
         x = items.source.draw(int(items.index[row]))
         return Image.fromarray(items.image(row)) if isinstance(x, ImageFile) else x
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        with randomness.borrowed(), one_thread():
-            yield
+    def reading(self) -> AbstractContextManager[Any]:
+        return randomness.borrowed()
 
 
-def for_training(config: Config) -> Input:
+def for_training(config: FullConfig) -> Input:
     return Audio(config) if config.audio else Custom(config) if config.custom_views else Images(config)
 
 
-def for_evaluation(config: Config) -> Input:
+def for_evaluation(config: FullConfig) -> Input:
     return Audio(config) if config.audio else Custom(config) if config.custom_input else Images(config)
 
 
-def are_images(config: Config) -> bool:
+def are_images(config: FullConfig) -> bool:
     """Whether evaluation takes images, which can then be drawn, cached and given a size."""
     return isinstance(for_evaluation(config), Images)
 
 
-def decodes_images(config: Config) -> bool:
+def decodes_images(config: FullConfig) -> bool:
     """Whether any part of a run reads the items as images, and so needs their pixel range."""
     takes_images = str(config.item_form).startswith("image:") or bool(config.teacher)
     return takes_images or are_images(config) or isinstance(for_training(config), Images)

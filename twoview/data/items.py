@@ -2,26 +2,30 @@
 
 import math
 import os
-import zlib
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from twoview import console
+import utils
+from loader import Batch, Batches, Draw, Table
+from twoview.data import inputs
 from twoview.data.cache import Cache
 from twoview.data.images import DecodeOptions
 from twoview.data.records import RECORD, reduction, stamp_of
+from twoview.data.sampling import validation_rows
 from twoview.data.transforms import Transforms
 from twoview.data.unreadable import skipping_unreadable
+from twoview.data.workers import stream
 from utils import UserError
 
-UNLABELLED = -1
 TRAIN = "train"
 _MAX_SIDE_IN_MEMORY, _MAX_BYTES_IN_MEMORY = 96, 2**30
+_MAX_UNREADABLE = 0.1  # the fraction of the files past which training stops, unless they are only three
 
 
 class Source:
@@ -48,20 +52,15 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Items:
-    """N items. Indexing it by rows gives another such table."""
+class Items(Table):
+    """N items of any kind. Audio and custom items give their views by inputs.py, and a broken file is skipped."""
 
-    title: str = "the data"  # for messages
     source: Source
-    classes: list[str] = field(default_factory=list)
-
     index: np.ndarray  # (N,) each item's number in the source
-    labels: Tensor  # (N,) places in `classes`, or UNLABELLED
     splits: np.ndarray  # (N,) TRAIN, or the name of one of the user's test and val splits
     records: np.ndarray  # (N,) of `records.RECORD`: its identity, its group and what it is like
     clusters: np.ndarray  # (N,) from the split on: equal within a group, and for copies and repeat shots
     looks: np.ndarray | None = None  # (N,) of `records.LOOK`, until the split is made, and in the first process alone
-    pixels: Tensor | None = None  # (N, 3, H, W) uint8, if the images are in memory
 
     left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
     doubt: str = ""  # why the labels must not be scored, and what to rename
@@ -78,22 +77,18 @@ class Items:
         blank: dict[str, Any] = {"splits": np.array([TRAIN], object).repeat(n), "records": np.zeros(n, RECORD)}
         return cls(source=source, index=np.arange(n), clusters=np.arange(n), labels=labels, **blank | more)
 
-    def __len__(self) -> int:
-        return len(self.index)
-
     def __getitem__(self, rows: Any) -> Self:
         if isinstance(rows, np.ndarray) and rows.dtype == bool:
             rows = np.flatnonzero(rows)
             if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
                 rows = slice(rows[0], rows[-1] + 1)  # which copies no pixels
-        names = "index", "labels", "splits", "records", "looks", "clusters", "pixels"
-        return replace(self, **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None})
+        return super().__getitem__(rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"looks": None}
 
-    def labelled(self) -> Self:
-        return self[(self.labels != UNLABELLED).numpy()]
+    def held_out(self, seed: int) -> np.ndarray:
+        return validation_rows(self.labels, self.clusters, seed)
 
     def name(self, row: int) -> str:
         return self.source.name(int(self.index[row]))
@@ -107,8 +102,9 @@ class Items:
     def image(self, row: int, least_side: float = math.inf) -> np.ndarray:
         """The item as RGB, (H, W, 3) uint8. A large JPEG is reduced as far as leaves it `least_side`."""
         record = self.records[row]
-        if self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf):
-            return self.pixels[row].numpy().transpose(1, 2, 0)
+        is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
+        if is_at_hand or self.files is not None:
+            return super().image(row, least_side)
         x = self.read(row)
         is_worth_keeping = least_side < math.inf and record["stamp"] and record["stamp"] == stamp_of(x)
         key = ("pixels", int(record["content"]), reduction(record, least_side), self.options)
@@ -143,36 +139,42 @@ class Items:
 
     def _decoded(self) -> np.ndarray:
         pixels = np.empty((len(self), 3, *self.records["size"][0]), np.uint8)
-        for row in console.progress(range(len(self)), desc="reading", unit=" images"):
+        for row in utils.progress(range(len(self)), desc="reading", unit=" images"):
             pixels[row] = np.asarray(self.options.rgb(self.read(row))).transpose(2, 0, 1)
         return pixels
 
     def fingerprint(self, with_labels: bool = False) -> str:
         """Changes with the items and their order, and not with their names or their place."""
-        labels = f"-{checksum(self.labels.numpy())}" if with_labels else ""
-        return f"{len(self)} items, checksum {checksum(self.records['id'])}{labels}"
+        return Table(labels=self.labels, ids=self.records["id"]).fingerprint(with_labels)
 
+    # What `loader.TrainingBatches` and `linear_eval.embed` call.
 
-def checksum(array: np.ndarray) -> str:
-    return f"{zlib.crc32(np.ascontiguousarray(array).data):08x}"
+    def in_memory(self, config: Any) -> Any:
+        return self.pixels if isinstance(inputs.for_training(config), inputs.Images) else None
 
+    def read_views(self, draw: Draw) -> Batch:
+        return inputs.for_training(draw.config).read_views(self, draw)
 
-class _Pixels(Source):
-    def __init__(self, pixels: Tensor, first_test: int, recipe: str) -> None:
-        self._pixels, self._first_test, self.recipes = pixels, first_test, (recipe, recipe)
+    def finish_views(self, crops: list[Tensor], draw: Draw) -> list[Tensor]:
+        are_ours = isinstance(inputs.for_training(draw.config), inputs.Images)
+        return super().finish_views(crops, draw) if are_ours and crops else crops
 
-    def read(self, index: int) -> Image.Image:
-        return Image.fromarray(self._pixels[index].numpy().transpose(1, 2, 0))
+    def stream(self, read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int) -> Batches:
+        """For training, which stops if too many files cannot be read."""
+        skipped: set[str] = set()
+        with closing(stream(read, jobs, device, workers, skipped)) as results:
+            for tensors, rows in results:
+                if not tensors or len(skipped) > max(3, _MAX_UNREADABLE * len(self)):
+                    raise UserError(
+                        f"{len(skipped):,} of the {len(self):,} training files in {self.title} cannot be read, which "
+                        f"is over {_MAX_UNREADABLE:.0%}: restore the files named above, or start anew without them"
+                    )
+                yield tensors, rows
 
-    def name(self, index: int) -> str:
-        return str(index if index < self._first_test else index - self._first_test)
-
-
-def table_of_pixels(pixels: Tensor, labels: Tensor, n_test: int = 0, recipe: str = "quick", **more: Any) -> Items:
-    """Images that are in memory already, of which the last are a test. No image is compared with another."""
-    n, records = len(labels), np.zeros(len(labels), RECORD)
-    first_id = int(checksum(pixels.numpy()), 16) << 31
-    records["id"] = records["content"] = records["place"] = records["group"] = first_id + 1 + np.arange(n)
-    records["size"], records["jpeg_side"] = pixels.shape[2:], 1
-    splits = np.array([TRAIN, "test"], object).repeat([n - n_test, n_test])
-    return Items.of(_Pixels(pixels, n - n_test, recipe), labels, splits=splits, records=records, pixels=pixels, **more)
+    def plain_batches(self, c: Any, device: torch.device, workers: int, size: int | None = None) -> Batches:
+        """Every readable item, in order. A long recording comes several times."""
+        kind = inputs.for_evaluation(c)
+        is_plain = self.pixels is not None and self.pixels.shape[2:] == (c.eval_size,) * 2 == (c.eval_resize,) * 2
+        if is_plain and isinstance(kind, inputs.Images):
+            return super().plain_batches(c, device, workers, size)
+        return kind.plain_batches(self, device, workers, size)

@@ -15,20 +15,20 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 
-from config import Config
-from twoview import console, distributed
+import utils
+from loader import NAMED, UNLABELLED, checksum, stratified
+from twoview import console
 from twoview.data import label_tables, readers, table_rows
 from twoview.data.file_table import Entry, Files, file_table
 from twoview.data.folders import read_folder, usable_files, walk
 from twoview.data.history import SETS, TODAYS_FORMAT, History, keys_of
 from twoview.data.images import HEIF_SUFFIXES, Decoded, DecodeOptions, is_path, loaded
-from twoview.data.items import TRAIN, UNLABELLED, Items, checksum
-from twoview.data.named import NAMED
+from twoview.data.items import TRAIN, Items
 from twoview.data.python_data import Collections
 from twoview.data.readers import Reader
 from twoview.data.records import EIGHT_BITS, content_of, hash_of
-from twoview.data.sampling import stratified
 from twoview.data.unreadable import naming_errors
+from twoview.full_config import FullConfig
 
 
 def reader_of_a_run(reader: Reader, for_monitor: bool = False) -> Reader:
@@ -40,7 +40,7 @@ def reader_of_a_run(reader: Reader, for_monitor: bool = False) -> Reader:
     return replace(reader, config=replace(c, range_of_type=True), list_files=list_files[c.data_rules])
 
 
-def items_of_the_trial(items: Items, config: Config) -> Items:
+def items_of_the_trial(items: Items, config: FullConfig) -> Items:
     """Format 3 tried a custom transform on the first files of any split, before it had found a pixel range."""
     if config.data_rules >= TODAYS_FORMAT:
         return items
@@ -51,25 +51,29 @@ def items_of_the_trial(items: Items, config: Config) -> Items:
     return replace(items, options=options)
 
 
-def fingerprints(train: Items, config: Config) -> Iterator[str]:
+def fingerprints(train: Items, config: FullConfig) -> Iterator[str]:
     """What a run's release may have saved for these training items: a checksum of their pixels, names or hashes."""
     if config.data_rules >= TODAYS_FORMAT:
         yield train.fingerprint()
         return
     start = f"{len(train)} items, checksum "
     if train.pixels is not None:
-        yield start + checksum(train.pixels.numpy())
+        yield start + _checksum(train.pixels.numpy())
     if isinstance(train.source, Files):
         names = train.source.files[train.index]
-        yield from (start + checksum(each) for each in (names, np.array(names.tolist())))  # padded in two ways
-    yield start + checksum(np.array([_format_3_id(train, row) for row in range(len(train))], np.int64))
+        yield from (start + _checksum(each) for each in (names, np.array(names.tolist())))  # padded in two ways
+    yield start + _checksum(np.array([_format_3_id(train, row) for row in range(len(train))], np.int64))
+
+
+def _checksum(array: np.ndarray) -> str:
+    return f"{checksum(array):08x}"
 
 
 def recognising(history: History, items: Items) -> History:
     """The history, with today's keys for those of the items that it knows by older ones. Every process calls it."""
     if not 1 < history.oldest_format < TODAYS_FORMAT:
         return history
-    return distributed.on_rank_zero(lambda: _with_todays_keys(history, items))
+    return utils.on_rank_zero(lambda: _with_todays_keys(history, items))
 
 
 def _with_todays_keys(history: History, items: Items) -> History:
@@ -121,7 +125,7 @@ def _format_3_id(items: Items, row: int) -> int:
     return int(record["id"]) if is_the_same else _old_keys(items, row)[0]
 
 
-def _list_format_2(name: str, config: Config) -> Items:
+def _list_format_2(name: str, config: FullConfig) -> Items:
     """It knew fewer headings, no HEIC and no table among the files, and it refused less."""
     if label_tables.is_table(name):
         headings = {"path": ["path", "file", "filename", "image", "id"], "group": ["group"]}
@@ -145,7 +149,7 @@ class _Format1Options(DecodeOptions):
             return Decoded(self._on_white(image)[0], jpeg_side=0)
 
 
-def _list_format_1(root: str, config: Config) -> Items:
+def _list_format_1(root: str, config: FullConfig) -> Items:
     images = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"
     train_names, unlabelled_names = {"train", "training"}, {"unlabelled", "unlabeled"}
     test_names = ["test", "testing", "dev", "val", "valid", "validation"]  # the last that it finds is its test
@@ -174,7 +178,7 @@ def _list_format_1(root: str, config: Config) -> Items:
     return replace(file_table(root, root, entries, []), doubt="", options=_Format1Options())
 
 
-def history_of_format_1(model: object, config: Config, fingerprint: str | None, data: str, items: Items) -> History:
+def history_of_format_1(model: object, config: FullConfig, fingerprint: str | None, data: str, items: Items) -> History:
     """Format 1 kept no record of a model's files, so deal those of `data`, which `items` lists, as it did.
 
     A run has a `fingerprint`, which tells whether that gives its split. A classifier has none.

@@ -1,55 +1,75 @@
-"""The data sets that `--data` knows by name."""
+"""The flat program's data sets, as tables of the package: those with a name, FILE.npz and imagefolder:ROOT."""
 
-import pickle
-import sys
-from contextlib import redirect_stdout
-from pathlib import Path
+import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torchvision
+from PIL import Image
 
-import utils
-from twoview import distributed
+import loader
 from twoview.console import flag
-from twoview.data.cache import cache_home
-from twoview.data.items import Items, table_of_pixels
-from twoview.data.records import hash_of
+from twoview.data.history import History
+from twoview.data.items import TRAIN, Items, Source
+from twoview.data.records import RECORD, hash_of
 from utils import UserError
 
-NAMED = {"sample": "quick", "cifar10": "cifar", "cifar100": "cifar", "stl10": "stl10"}  # and their default recipes
-_Splits = tuple[list[np.ndarray], list[Any], list[str]]  # the images and the labels of both splits, and the classes
+
+class _Splits(Source):
+    """It counts through the training split, and then through the test split."""
+
+    def __init__(self, data: loader.Data) -> None:
+        self._data, self.recipes = data, (data.recipe, data.recipe)
+
+    def _locate(self, index: int) -> tuple[loader.Table, int]:
+        return (
+            (self._data.train, index)
+            if index < len(self._data.train)
+            else (self._data.test, index - len(self._data.train))
+        )
+
+    def read(self, index: int) -> Image.Image:
+        table, row = self._locate(index)
+        return Image.fromarray(table.image(row))
+
+    def name(self, index: int) -> str:
+        table, row = self._locate(index)
+        return str(row) if table.files is None else os.fsdecode(table.files[row])
 
 
 def read_named(name: str, audio: bool) -> Items:
     """With its published split, which no search for copies changes."""
     if audio:
         raise UserError(f"{name} holds images, and cpc needs audio: give {flag('data')} a folder of sound files")
-    images, labels, classes = _sample() if name == "sample" else distributed.in_turns(lambda: _download(name))
-    pixels = torch.from_numpy(np.ascontiguousarray(np.concatenate(images)))
-    numbers = torch.from_numpy(np.concatenate(labels)).long()
-    items = table_of_pixels(pixels, numbers, len(labels[1]), NAMED[name], title=name, classes=classes)
-    for split in "train", "test":  # a model that has seen one of a split's images counts as having seen them all
-        items.records["place"][items.splits == split] = hash_of(split.encode(), name.encode())
-    return items
+    return items_of(loader.load(name))
 
 
-def _sample() -> _Splits:
-    with np.load(Path(utils.__file__).parent / "assets" / "sample.npz") as arrays:
-        images = [arrays[f"{split}_images"][:, None].repeat(3, axis=1) for split in ("train", "test")]
-        return images, [arrays["train_labels"], arrays["test_labels"]], arrays["classes"].tolist()
+def items_of(data: loader.Data) -> Items:
+    train, test, name = data.train, data.test, data.train.title
+    sizes, records = [len(train), len(test)], np.zeros(len(train) + len(test), RECORD)
+    records["id"] = records["content"] = records["group"] = np.concatenate([train.ids, test.ids])
+    records["place"] = np.repeat([_key_of(split, name) for split in ("train", "test")], sizes)
+    columns: dict[str, Any] = {"splits": np.array([TRAIN, "test"], object).repeat(sizes), "records": records}
+    if train.pixels is None:
+        columns |= {"files": np.array([*train.files, *test.files]), "goes_by_name": True}
+    else:
+        pixels = columns["pixels"] = torch.cat([train.pixels, test.pixels])
+        records["size"], records["jpeg_side"] = pixels.shape[2:], 1
+        train, test = replace(train, pixels=pixels[: len(train)]), replace(test, pixels=pixels[len(train) :])  # no copy
+    labels = torch.cat([train.labels, test.labels])
+    return Items.of(
+        _Splits(replace(data, train=train, test=test)), labels, title=name, classes=train.classes, **columns
+    )
 
 
-def _download(name: str) -> _Splits:
-    root = cache_home("TWOVIEW_DATA")
-    kind = getattr(torchvision.datasets, name.upper())
-    parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
-    try:
-        with redirect_stdout(sys.stderr):  # torchvision's remarks must not end up in --json
-            sets = [kind(root, part, download=True) for part in parts]
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"could not fetch {name} ({error}): download {kind.url} and put it in {root}") from None
-    if name == "stl10":
-        return [each.data for each in sets], [each.labels.astype(np.int64) for each in sets], list(sets[0].classes)
-    return [each.data.transpose(0, 3, 1, 2) for each in sets], [each.targets for each in sets], list(sets[0].classes)
+def _key_of(split: str, name: str) -> int:
+    """A model that has seen one of a split's images counts as having seen them all."""
+    return hash_of(split.encode(), os.fsencode(name))
+
+
+def history_of_a_flat_run(name: str, has_read_labels: bool) -> History:
+    """The flat program records no items, as it trains on a whole training split."""
+    trained, held_out = (np.array([_key_of(split, name)]) for split in ("train", "test"))
+    labelled = trained if has_read_labels else trained[:0]
+    return History(trained, held_out, labelled=labelled, incomplete=name.startswith("imagefolder:"))

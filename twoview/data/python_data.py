@@ -20,12 +20,13 @@ from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subse
 from torchvision.datasets import DatasetFolder, VisionDataset
 
 import utils
-from twoview import console, distributed, randomness
+from loader import UNLABELLED
+from twoview import distributed, randomness
 from twoview.data.images import Array, DecodeOptions, describe
-from twoview.data.items import TRAIN, UNLABELLED, Items, Source
+from twoview.data.items import TRAIN, Items, Source
 from twoview.data.records import EXAMINED, as_bytes, content_of, examine, hash_of
 from twoview.data.transforms import copied
-from twoview.data.workers import one_thread, stream
+from twoview.data.workers import stream
 from utils import UserError
 
 _CHUNK = 512  # items
@@ -82,7 +83,7 @@ class Collections(Source):
         return np.linspace(0, len(self) - 1, 24).astype(int).tolist()
 
     def seeded(self, index: int) -> tuple[Any, Any]:
-        randomness.seed_all(0, 0, utils.ITEM_STREAM, index)
+        randomness.seed_all(0, 0, randomness.ITEM_STREAM, index)
         return self._with_label(index)
 
     def _with_label(self, index: int) -> tuple[Any, Any]:
@@ -131,10 +132,10 @@ def _hash(x: Any) -> int:
 def read_python(data: Any, options: DecodeOptions | None, workers: int) -> Items:
     """Reads every item once, for its label and its record. Sounds have no `options`."""
     source = Collections(data, has_workers=workers > 0)
-    is_random = any(distributed.gather_objects(source.is_random()))
+    is_random = any(utils.gather_objects(source.is_random()))
     if distributed.are_several():
         distributed.check_same_data(len(source), source.signature(with_content=not is_random))
-    items = replace(distributed.on_rank_zero(lambda: _table(source, options, workers)), source=source)
+    items = replace(utils.on_rank_zero(lambda: _table(source, options, workers)), source=source)
     items.records["position"] = hash_of(b"position", items.labels.numpy().tobytes()) ^ items.index
     items.records["place"] = items.records["position" if is_random else "id"]  # random pixels are not seen again
     return items
@@ -145,7 +146,7 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
     examined, given = np.zeros(len(source), EXAMINED), []
     jobs = [range(start, min(start + _CHUNK, len(source))) for start in range(0, len(source), _CHUNK)]
     results = stream(partial(_examine_some, source, options), jobs, torch.device("cpu"), workers)
-    for job, ((chunk,), labels) in zip(jobs, console.progress(results, total=len(jobs), desc="reading"), strict=True):
+    for job, ((chunk,), labels) in zip(jobs, utils.progress(results, total=len(jobs), desc="reading"), strict=True):
         as_bytes(examined)[job.start : job.stop] = chunk.numpy()
         given += labels.tolist()
     records = examined["record"].copy()
@@ -162,11 +163,11 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
 
 def _examine_some(source: Collections, options: DecodeOptions | None, job: range) -> tuple[Any, ...]:
     examined, labels = np.zeros(len(job), EXAMINED), np.full(len(job), None)
-    with randomness.borrowed(), one_thread():
+    with randomness.borrowed():
         for i, index in enumerate(job):
             x, labels[i] = source.seeded(index)
             examined[i] = examine(x, options, known_as=source.origin(index))
-    return [torch.from_numpy(as_bytes(examined))], labels, []
+    return [torch.from_numpy(as_bytes(examined))], labels
 
 
 def _class_names(source: Collections, labels: list[Any]) -> tuple[dict[int, str], list[str]]:

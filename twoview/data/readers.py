@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from config import FROM_PYTHON, Config
+import loader
+import utils
 from twoview import cli, console, distributed
 from twoview.console import flag
 from twoview.data import records
@@ -22,10 +23,11 @@ from twoview.data.images import DecodeOptions, is_path
 from twoview.data.items import TRAIN, Items
 from twoview.data.label_tables import is_table, read_beside, read_table
 from twoview.data.masks import refuse_masks
-from twoview.data.named import NAMED, read_named
+from twoview.data.named import read_named
 from twoview.data.python_data import read_python
 from twoview.data.transforms import Transforms
 from twoview.data.workers import stream
+from twoview.full_config import FROM_PYTHON, FullConfig
 from utils import UserError
 
 _MAX_EXAMINED = 1_000_000  # files; of more, those that need no split of ours go by name
@@ -36,19 +38,19 @@ def locate(data: Any) -> str:
     """A data set's own name, or a folder's or table's absolute path. (For a folder called cifar10, write ./cifar10.)"""
     if not is_path(data):
         return FROM_PYTHON
-    if (name := os.fspath(data)) in NAMED or name == FROM_PYTHON:
-        return name
+    if (name := os.fspath(data)) == FROM_PYTHON or loader.locate(name):
+        return loader.locate(name) or name
     path = Path(name).expanduser()
     if path.is_file() and is_table(name):
         return str(path.parent.resolve() / path.name)  # if it is a link, its files lie beside the link
     if path.is_file():
         raise UserError(f"{name} is neither a folder nor a CSV table: unpack it, or save it as CSV")
     if not path.is_dir():
-        raise UserError(f"there is no folder or table {name}: give one, or one of {', '.join(NAMED)}")
+        raise UserError(f"there is no folder or table {name}: give one, or one of {', '.join(loader.NAMED)}")
     return str(path.resolve())
 
 
-def list_labelled(name: str, config: Config) -> Items:
+def list_labelled(name: str, config: FullConfig) -> Items:
     """A folder's or a table's files, with their classes, splits and groups."""
     if is_table(name):
         return read_table(name, config.audio, config.columns)
@@ -59,7 +61,7 @@ def list_labelled(name: str, config: Config) -> Items:
     return items
 
 
-def list_everything(name: str, config: Config) -> Items:
+def list_everything(name: str, config: FullConfig) -> Items:
     """All of them as unlabelled training data, whatever their layout."""
     if is_table(name):
         return read_table(name, config.audio, config.columns, labelled=False)
@@ -69,14 +71,16 @@ def list_everything(name: str, config: Config) -> Items:
 
 @dataclass(frozen=True)
 class Reader:
-    config: Config = field(default_factory=Config)  # whether the data is audio, a table's headings, and how to decode
+    config: FullConfig = field(
+        default_factory=FullConfig
+    )  # whether the data is audio, a table's headings, and how to decode
     cache: Cache = field(default_factory=Cache)
     workers: int = 0
     transforms: Transforms = field(default_factory=Transforms)
-    list_files: Callable[[str, Config], Items] = list_labelled
+    list_files: Callable[[str, FullConfig], Items] = list_labelled
 
     @classmethod
-    def of(cls, config: Config, options: cli.Options) -> Self:
+    def of(cls, config: FullConfig, options: cli.Options) -> Self:
         transforms = Transforms(options.transform, options.eval_transform)
         return cls(config, Cache(options.cache_gb), options.workers, transforms)
 
@@ -85,7 +89,7 @@ class Reader:
         name, options = locate(data), DecodeOptions.of(self.config)
         if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each node
             self.cache.make_room()
-        if name in NAMED:
+        if loader.locate(name):
             items = read_named(name, self.config.audio)
         elif not is_path(data):
             items = read_python(data, None if self.config.audio else options, self.workers)
@@ -95,15 +99,15 @@ class Reader:
             )
         else:
             self._compare_nodes(name)
-            items = distributed.on_rank_zero(lambda: self._read_files(name, must_compare))
+            items = utils.on_rank_zero(lambda: self._read_files(name, must_compare))
         decoder = replace(items.options, **vars(options))  # the reader of an earlier release may bring its own kind
         return replace(items, options=decoder, cache=self.cache, transforms=self.transforms)
 
     def _compare_nodes(self, name: str) -> None:
         """By their files' names and some sizes. Each node's first process looks, as does any with another path."""
-        names, count, signature = distributed.gather_objects(name), None, None
+        names, count, signature = utils.gather_objects(name), None, None
         is_a_node = os.environ.get("LOCAL_RANK", "0") == "0"
-        if sum(distributed.gather_objects(is_a_node)) == len(set(names)) == 1:
+        if sum(utils.gather_objects(is_a_node)) == len(set(names)) == 1:
             return
         if is_a_node or name != names[0]:
             with console.quiet():
@@ -136,7 +140,7 @@ class Reader:
         def compute(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             jobs = [rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK)]
             results = stream(partial(_examine_files, items, options), jobs, torch.device("cpu"), self.workers)
-            for (chunk,), done in console.progress(results, total=len(jobs), desc="comparing files"):
+            for (chunk,), done in utils.progress(results, total=len(jobs), desc="comparing files"):
                 yield done, chunk.numpy().view(records.EXAMINED)[:, 0]
 
         stamps = np.array([records.stamp_of(items.read(row), if_settled=True) for row in range(len(items))], np.int64)
@@ -150,12 +154,12 @@ class Reader:
 
 def _examine_files(items: Items, options: DecodeOptions | None, rows: np.ndarray) -> tuple[Any, ...]:
     examined = np.array([records.examine(items.read(row), options) for row in rows], records.EXAMINED)
-    return [torch.from_numpy(records.as_bytes(examined))], rows.tolist(), []
+    return [torch.from_numpy(records.as_bytes(examined))], rows.tolist()
 
 
-def read_everything(data: str, config: Config, options: cli.Options) -> Items:
+def read_everything(data: str, config: FullConfig, options: cli.Options) -> Items:
     """Every file of a folder or a table, without labels."""
-    if data in NAMED:
+    if loader.locate(data):
         raise UserError(f"{data} has no files to name: give {flag('data')} a folder")
     items = replace(Reader.of(config, options), list_files=list_everything).read(data)
     console.note(f"{items.title}: {len(items):,} items, read without labels")

@@ -1,21 +1,11 @@
-"""Seeded choices among labelled items: a fraction of each class, a validation split, and folds."""
+"""Seeded choices among labelled items: a validation split, and folds, in whole groups."""
 
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from twoview.data.items import UNLABELLED
-
-
-def stratified(labels: Tensor, fraction: float, seed: int, least: int = 1, leave: int = 0) -> np.ndarray:
-    """A seeded mask of `fraction` of each class: at least `least` items, and leaving at least `leave`."""
-    order = np.random.default_rng(seed).permutation(len(labels))
-    shuffled, chosen = labels.numpy()[order], np.zeros(len(labels), dtype=bool)
-    for label in np.unique(shuffled[shuffled != UNLABELLED]):
-        members = order[shuffled == label]
-        chosen[members[: min(max(least, round(fraction * len(members))), len(members) - leave)]] = True
-    return chosen
+from loader import stratified
 
 
 def validation_rows(labels: Tensor, groups: np.ndarray | None, seed: int) -> np.ndarray:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from twoview.data.items import UNLABELLED
+from loader import UNLABELLED
 from twoview.data.records import SIDE
 
 _NEAR, _COPY = 0.3, 0.005  # the greatest distances: of a pair that is looked at, and of one image saved anew

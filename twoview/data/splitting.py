@@ -10,16 +10,17 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from twoview import console, distributed, tables
+import utils
+from loader import UNLABELLED
+from twoview import console, tables
 from twoview.console import flag, some
 from twoview.data import similar
 from twoview.data.cache import Cache, cache_home
 from twoview.data.file_table import split_name
 from twoview.data.history import History, among, keys_of
-from twoview.data.items import TRAIN, UNLABELLED, Items
+from twoview.data.items import TRAIN, Items
 from twoview.data.records import hash_of
-from twoview.files import write_atomically
-from utils import UserError
+from utils import UserError, write_atomically
 
 _TRAIN, _TEST, _COPY, _WITHHELD = range(4)  # what becomes of an item. None but the first is trained on.
 
@@ -78,7 +79,7 @@ def split(
         items = replace(items, splits=np.array([TRAIN], object).repeat(len(items)))
     reserved = np.zeros(len(items), dtype=bool) if reserved is None else reserved
     fraction = None if pooled or not holdout else holdout if may_grow else 0.0
-    plan = distributed.on_rank_zero(lambda: _plan(items, history, fraction, prefer_val, reserved, pooled))
+    plan = utils.on_rank_zero(lambda: _plan(items, history, fraction, prefer_val, reserved, pooled))
 
     present = items.labels[plan.fates != _WITHHELD].unique()
     present = present[present != UNLABELLED]  # the classes of other splits are none of this one's

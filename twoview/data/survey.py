@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 from torch.utils._pytree import tree_leaves
 
-from config import Config
+import utils
 from twoview import console
 from twoview.console import flag
 from twoview.data.images import Oddity
 from twoview.data.items import Items
 from twoview.data.records import EIGHT_BITS, NEEDS_A_RANGE
 from twoview.data.unreadable import UnreadableError
+from twoview.full_config import FullConfig
 from utils import UserError
 
 Range = tuple[float, ...]
@@ -45,7 +46,7 @@ def find_pixel_range(values: np.ndarray) -> Range | None:
     return float(low), float(high)
 
 
-def range_for(items: Items, span: Range | None, config: Config) -> Range | None:
+def range_for(items: Items, span: Range | None, config: FullConfig) -> Range | None:
     """The model's own, so that no image's pixels depend on its neighbours. A model with none gets the images' `span`.
 
     Values from 0 to 1 need none, unless they fill less than a quarter of that.
@@ -55,7 +56,7 @@ def range_for(items: Items, span: Range | None, config: Config) -> Range | None:
     return span if (items.records["depth"] == NEEDS_A_RANGE).any() or span[1] - span[0] < 1 / 4 else None
 
 
-def check_range(span: Range | None, config: Config) -> None:
+def check_range(span: Range | None, config: FullConfig) -> None:
     """Say which pixel range the images get, and refuse one that was found from data in other units."""
     if not (span and config.pixel_range):
         return
@@ -71,7 +72,7 @@ def check_range(span: Range | None, config: Config) -> None:
         console.warn(f"these images fill less than a quarter of the pixel range, and lose contrast: give {theirs}")
 
 
-def require_range(items: Items, config: Config) -> None:
+def require_range(items: Items, config: FullConfig) -> None:
     """`check_range` for a model that cannot be given the images' own."""
     span, needs_one = span_of(items), items.records["depth"] == NEEDS_A_RANGE
     if needs_one.any() and not (config.pixel_range or config.range_of_type):
@@ -102,7 +103,7 @@ def warn_of_oddities(items: Items, pixel_range: Range | None) -> None:
         outside = f"lies mostly outside the pixel range of {low:g} to {high:g}: give another {flag('pixel_range')}"
         problems[outside] = (records["depth"] != EIGHT_BITS) & is_outside
     for problem, has_it in problems.items():
-        if has_it.any() and console.is_first_process():
+        if has_it.any() and utils.is_first_process():
             console.warn(f"{items.full_name(has_it.argmax())} {problem}. Others like it are not named", once=problem)
 
 
@@ -120,7 +121,7 @@ def are_mostly_long(items: Items) -> bool:
     return bool((sizes := sizes_of(items)).size and (sizes.min(axis=1) < 0.66 * sizes.max(axis=1)).mean() > 0.5)
 
 
-def warn_of_cut_edges(items: Items, config: Config) -> None:
+def warn_of_cut_edges(items: Items, config: FullConfig) -> None:
     """A saved model keeps its preprocessing, whatever it is shown."""
     if not (config.custom_input or config.eval_whole or config.eval_squash) and are_mostly_long(items):
         fix = flag("eval_whole", True)

@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from config import Config
 from twoview import console
 from twoview.data.images import Array, DecodeOptions, describe
+from twoview.full_config import FullConfig
 from utils import UserError
 
 
@@ -24,7 +24,7 @@ class Transforms:
     transform: Callable[[Any], Any] | None = None
     eval_transform: Callable[[Any], Any] | None = None
 
-    def views(self, x: Any, count: int, config: Config) -> list[Tensor]:
+    def views(self, x: Any, count: int, config: FullConfig) -> list[Tensor]:
         """`count` views, or as many as come ready-made. With no transform, each is the plain input."""
         if not self.transform and isinstance(x, tuple | list):
             return [_as_tensor(view, "an item") for view in x]
@@ -36,7 +36,7 @@ class Transforms:
             made = [made, *(self.transform(copied(x)) for _ in range(count - 1))]
         return [_as_tensor(view, "the transform") for view in made]
 
-    def plain(self, x: Any, config: Config) -> Tensor:
+    def plain(self, x: Any, config: FullConfig) -> Tensor:
         """The backbone's input for evaluation. Of ready-made views, that is the first."""
         x = _in_form(x, config)
         if self.eval_transform:
@@ -82,7 +82,7 @@ def rms(x: Tensor) -> float:
     return x.cpu().double().square().mean().sqrt().item()
 
 
-def check_scale(batch: Tensor, config: Config) -> None:
+def check_scale(batch: Tensor, config: FullConfig) -> None:
     """Of items that are taken as they are, against those that the model trained on. A few may differ more than many."""
     if config.custom_input != "item" or not config.item_rms or not batch.is_floating_point():
         return
@@ -94,7 +94,7 @@ def check_scale(batch: Tensor, config: Config) -> None:
         console.warn(problem + ", and do not normalise them twice", once=f"scale {config.item_rms}")
 
 
-def _in_form(x: Any, config: Config) -> Any:
+def _in_form(x: Any, config: FullConfig) -> Any:
     kind, _, mode = str(config.item_form).partition(":")
     if kind != "image" or getattr(x, "mode", None) == mode:
         return x
@@ -122,7 +122,7 @@ def stacked(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
     return [torch.stack(x) if isinstance(x[0], Tensor) else torch.from_numpy(np.stack(x)) for x in columns]
 
 
-def with_eval_transform(config: Config, eval_transform: object) -> Config:
+def with_eval_transform(config: FullConfig, eval_transform: object) -> FullConfig:
     """A saved model's settings, where that replaces its preprocessing. A model of images gives it PIL images."""
     if not eval_transform:
         return config

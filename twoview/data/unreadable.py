@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from twoview import console
 from utils import UserError
 
 _SKIPPING = "skipping "
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class UnreadableError(UserError):
@@ -26,7 +28,19 @@ def skipping_unreadable() -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:
-        report_unreadable(str(error))
+        problems = _collected.get()
+        report_unreadable(str(error)) if problems is None else problems.append(str(error))
+
+
+@contextmanager
+def collecting_problems() -> Iterator[list[str]]:
+    """For a worker, whose process cannot know which files the others have named."""
+    problems: list[str] = []
+    token = _collected.set(problems)
+    try:
+        yield problems
+    finally:
+        _collected.reset(token)
 
 
 def report_unreadable(problem: str) -> None:

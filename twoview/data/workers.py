@@ -1,4 +1,4 @@
-"""Reading batches in worker processes. This is a `DataLoader` that cannot hang, and leaves no worker behind."""
+"""Reading batches in worker processes. It guards the flat program's `DataLoader`, so that it cannot hang."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import signal
 import stat
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,29 +16,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from loader import Batches, data_loader
 from twoview import cli, console
-from twoview.data.unreadable import report_unreadable
-from twoview.signals import stop_signals
-from utils import UserError
+from twoview.data.unreadable import collecting_problems, report_unreadable
+from utils import UserError, stop_signals
 
-Batch = tuple[list[Tensor], np.ndarray]  # the tensors, and the row of the table that each of their rows came from
 _MORE_SHARED_MEMORY = "enlarge /dev/shm, as by docker run --shm-size=8g"
 
 
 def stream(
     read: Callable[[Any], Any], jobs: Any, device: torch.device, workers: int, skipped: set[str] | None = None
-) -> Generator[Batch, None, None]:
-    """`read` each job in worker processes, in order. It returns tensors, their rows, and any broken files' problems.
+) -> Batches:
+    """`read` each job in worker processes, in order. It returns tensors, and their rows.
 
     The tensors are moved to the device, and the broken files are named.
     """
+    read = partial(_with_problems, read)
     with ExitStack() as stack:
-        results = _started(read, jobs, device, count, stack) if (count := min(workers, len(jobs) - 1)) > 0 else None
-        for tensors, rows, problems in results or map(read, jobs):
+        results = _started(read, jobs, device, workers, stack) if workers and len(jobs) > 1 else None
+        for tensors, rows, problems in results or _unpacked(data_loader(read, jobs, device, 0)):
             for problem in problems:
                 report_unreadable(problem)
                 if skipped is not None:
@@ -46,19 +45,17 @@ def stream(
             yield [_moved(x, device) for x in tensors], np.array(rows)
 
 
+def _with_problems(read: Callable[[Any], Any], job: Any) -> tuple[Any, ...]:
+    with collecting_problems() as problems:
+        return *read(job), problems
+
+
 def _started(
     read: Callable[[Any], Any], jobs: Any, device: torch.device, count: int, stack: ExitStack
 ) -> Iterator[Any] | None:
     """The workers' results, or None if there is not even the memory for their queues. They end with the `stack`."""
-    loader = DataLoader(
-        jobs,
-        batch_size=None,
-        collate_fn=partial(_packed, read),  # the "dataset" is the list of jobs, and this does one
-        num_workers=count,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=partial(_start_worker, device, torch.get_default_dtype(), _files_being_read()),
-        generator=torch.Generator(),  # or it would draw from the caller's
-    )
+    loader = data_loader(partial(_packed, read), jobs, device, count)
+    loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, _files_being_read())
     others = multiprocessing.active_children()
     try:
         with _without_worker_alarm(), _holding_signals():
@@ -86,10 +83,7 @@ def _kill(workers: list[Any]) -> None:
 
 def _packed(read: Callable[[Any], Any], job: Any) -> Any:
     """Left to the queue's own thread, a batch that shared memory cannot take would be dropped in silence."""
-    try:
-        result = read(job)
-    except UserError as mistake:  # raised here, it would arrive wrapped in this worker's traceback
-        return mistake
+    result = read(job)
     try:
         for tensor in result[0]:
             tensor.share_memory_()
@@ -98,7 +92,7 @@ def _packed(read: Callable[[Any], Any], job: Any) -> Any:
     return result
 
 
-def _unpacked(results: Iterator[Any]) -> Iterator[Any]:
+def _unpacked(results: Iterable[Any]) -> Iterator[Any]:
     try:
         for result in results:
             if isinstance(result, UserError):
@@ -146,11 +140,9 @@ def _files_being_read() -> dict[int, tuple[int, int]]:
     return found
 
 
-def _start_worker(device: torch.device, dtype: torch.dtype, files: dict[int, tuple[int, int]], worker: int) -> None:
-    torch.set_default_dtype(dtype)  # which a spawned worker does not inherit
+def _start_worker(usual_start: Any, files: dict[int, tuple[int, int]], worker: int) -> None:
+    usual_start(worker)
     cli.ignore_remarks_of_pillow()
-    if device.type == "cpu" and hasattr(os, "nice"):
-        os.nice(10)  # a training thread that loses its core to a worker keeps all the others waiting
 
     # Forked workers share each file's offset, so a Dataset that keeps its file open would read the wrong bytes.
     for descriptor, (inode, offset) in files.items():
@@ -159,26 +151,12 @@ def _start_worker(device: torch.device, dtype: torch.dtype, files: dict[int, tup
                 own.seek(offset)
                 os.dup2(own.fileno(), descriptor, inheritable=False)
 
-    # A signal to the whole job must leave the workers alive until the training process has saved and ends them.
-    for number in stop_signals():
-        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _end_with(trainer: Any) -> None:
     trainer.join()
     os._exit(0)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """As in a worker, so that the work rounds alike with --workers 0."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _moved(x: Tensor, device: torch.device) -> Tensor:

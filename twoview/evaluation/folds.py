@@ -1,35 +1,36 @@
 """Cross-validation: every label is tested once, by a classifier of the other folds."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from linear_eval import Classifier, Embedded
 from twoview import console
 from twoview.console import flag
 from twoview.data.items import Items
 from twoview.data.sampling import fold_numbers
-from twoview.evaluation.features import Embedded
-from twoview.evaluation.heads import Classifier
+from twoview.evaluation.fitting import fit
 from twoview.evaluation.task import Task
 from utils import UserError
 
 
-def cross_validate(task: Task, fit: Callable[..., Classifier]) -> tuple[Classifier, Embedded, Tensor]:
+def cross_validate(task: Task) -> tuple[Classifier, Embedded, Tensor]:
     """Returns a classifier, the tested items and their scores. One that is to be saved has learnt from all."""
-    everything = task.embed(task.backbone, task.data.train)
-    folds = _folds_of(everything.items, task)
-    scores = everything.vectors.new_zeros(len(folds), len(task.data.classes))
+    items, vectors = task.embed(task.backbone, task.data.train)
+
+    def part(rows: np.ndarray) -> Embedded:
+        return Embedded(items[rows], vectors[rows])
+
+    folds = _folds_of(items, task)
+    scores = vectors.new_zeros(len(folds), len(task.data.classes))
     for fold in np.unique(folds[folds >= 0]):
-        others, tested = everything[folds != fold], everything[folds == fold]
-        classifier = fit(task, others.items, others)
+        others, tested = part(folds != fold), part(folds == fold)
+        classifier = fit(task, others.table, others)
         if classifier.backbone is not task.backbone:  # it was fine-tuned
-            tested = task.embed(classifier.backbone, tested.items)
+            tested = task.embed(classifier.backbone, tested.table)
         scores[folds == fold] = classifier.head(tested.vectors)
-    classifier = fit(task, everything.items, everything) if task.options.save else replace(classifier, chosen={})
-    return replace(classifier, n_train=len(folds)), everything[folds >= 0], scores[torch.from_numpy(folds >= 0)]
+    classifier = fit(task, items, Embedded(items, vectors)) if task.options.save else classifier._replace(chosen={})
+    return classifier._replace(n_train=len(folds), probe=None), part(folds >= 0), scores[torch.from_numpy(folds >= 0)]
 
 
 def _folds_of(items: Items, task: Task) -> np.ndarray:

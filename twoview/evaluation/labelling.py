@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import Config
+import utils
 from twoview import console, tables
 from twoview.data.file_table import split_name
 from twoview.data.items import Items
@@ -18,8 +18,8 @@ from twoview.data.masks import refuse_masks
 from twoview.data.table_rows import Row
 from twoview.evaluation import sheets
 from twoview.evaluation.features import embed_checked
-from twoview.files import write_atomically
-from utils import UserError
+from twoview.full_config import FullConfig
+from utils import UserError, write_atomically
 
 _POOL = 8000  # of more images, a random sample stands for all. Its kernel takes 256 MB.
 
@@ -66,7 +66,7 @@ def sheet_path(table: Path, data: str) -> Path:
 
 
 def write_table(
-    out: Path, count: int, files: Items, backbone: Any, config: Config, workers: int, precision: str
+    out: Path, count: int, files: Items, backbone: Any, config: FullConfig, workers: int, precision: str
 ) -> None:
     """A label table of all the `files`, with the chosen ones first, and a contact sheet of those."""
     data, names = files.title, list(map(files.name, range(len(files))))
@@ -84,10 +84,10 @@ def write_table(
     rows = np.flatnonzero(in_training & ~has_label)
     _check_enough(count, len(rows))
     candidates = embedded(rows[pool_of(len(rows), count)])
-    _check_enough(count, len(candidates.items))
+    _check_enough(count, len(candidates.table))
     known = np.flatnonzero(in_training & has_label)
     known_vectors = embedded(known).vectors if len(known) else candidates.vectors[:0]
-    chosen = candidates.items[choose(candidates.vectors, known_vectors, count)]
+    chosen = candidates.table[choose(candidates.vectors, known_vectors, count)]
 
     first = list(map(chosen.name, range(count)))
     headings = ["label", *(each for each in ("split", "group") if any(getattr(row, each) for row in listed.values()))]
@@ -100,7 +100,7 @@ def write_table(
         sheets.save_numbered(sheet_path(out, data), chosen, 2, config)
     write_atomically(out, tables.as_csv(table))
     sheet = "" if config.audio else f" {sheet_path(out, data)} shows those images, by their rows."
-    console.print0(f"Wrote {out}: fill in `label` in rows 2 to {count + 1:,}, and leave the others.{sheet}")
+    utils.print0(f"Wrote {out}: fill in `label` in rows 2 to {count + 1:,}, and leave the others.{sheet}")
 
 
 def _check_enough(count: int, available: int) -> None:

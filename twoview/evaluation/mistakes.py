@@ -1,19 +1,16 @@
-"""What a classifier gets wrong: its commonest confusions, a table of the items, and pictures."""
+"""What a classifier gets wrong: a table of the items, and pictures."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from linear_eval import Embedded
 from twoview import console, tables
-from twoview.data import inputs
 from twoview.data.items import Items
 from twoview.evaluation import sheets
-from twoview.evaluation.features import Embedded
 from twoview.evaluation.task import Task
-from twoview.files import write_atomically
+from utils import write_atomically
 
 
 def confusion_counts(scores: Tensor, labels: Tensor) -> np.ndarray:
@@ -21,12 +18,6 @@ def confusion_counts(scores: Tensor, labels: Tensor) -> np.ndarray:
     counts = np.zeros((scores.shape[1],) * 2, dtype=int)
     np.add.at(counts, (labels.numpy(), scores.argmax(dim=1).cpu().numpy()), 1)
     return counts
-
-
-def commonest(counts: np.ndarray, classes: list[str], most: int = 10) -> list[dict[str, Any]]:
-    wrong = [(true, predicted) for true, predicted in np.argwhere(counts).tolist() if true != predicted]
-    wrong.sort(key=lambda pair: -counts[pair])
-    return [{"true": classes[a], "predicted": classes[b], "count": int(counts[a, b])} for a, b in wrong[:most]]
 
 
 def _errors_csv(scores: Tensor, test: Items, classes: list[str], are_votes: bool) -> bytes:
@@ -41,25 +32,16 @@ def _errors_csv(scores: Tensor, test: Items, classes: list[str], are_votes: bool
     return tables.as_csv(rows)
 
 
-def show_mistakes(task: Task, scores: Tensor, test: Embedded, backbone: Any, bank: Embedded | None) -> None:
-    """Write the files that were asked for. `bank` has this backbone's training features, if they are at hand."""
+def show_mistakes(task: Task, scores: Tensor, test: Embedded, backbone: Any) -> None:
+    """Write the files that were asked for."""
     options, classes = task.options, task.data.classes
     if options.errors:
-        write_atomically(options.errors, _errors_csv(scores, test.items, classes, are_votes=options.mode == "knn"))
+        write_atomically(options.errors, _errors_csv(scores, test.table, classes, are_votes=options.mode == "knn"))
         console.note(f"Wrong items are listed in {options.errors}")
-    if path := options.confusion or _in_run("confusion.png", task):
-        sheets.save_confusion(path, confusion_counts(scores, test.items.labels), classes)
+    if path := options.confusion:
+        sheets.save_confusion(path, confusion_counts(scores, test.table.labels), classes)
         console.note(f"The confusion matrix: {path}")
-    is_cheap = inputs.are_images(task.config) and not (options.mode == "sgd" or options.folds)
-    if path := options.neighbours or (is_cheap and _in_run("neighbours.png", task)):
-        bank = bank or task.embed(backbone, task.data.train)
+    if path := options.neighbours:
+        bank = task.embed(backbone, task.data.train)
         sheets.save_neighbours(path, bank, test, classes, task.config)
         console.note(f"Test images beside their nearest training images: {path}")
-
-
-def _in_run(name: str, task: Task) -> Path | None:
-    """A run's first evaluation draws its pictures unasked."""
-    options = task.options
-    path = options.checkpoint.with_name(name)
-    is_usual = task.is_run and not (options.initial or options.random_init) and options.features == "backbone"
-    return path if is_usual and not path.exists() and os.access(path.parent, os.W_OK) else None

@@ -13,8 +13,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from config import Config
-from twoview import cli, console, hardware, randomness
+import utils
+from config import checkpoint_path
+from linear_eval import check_finite, embed
+from twoview import console, randomness
 from twoview.console import flag
 from twoview.data import inputs, readers, survey
 from twoview.data.images import Array, DecodeOptions, as_numpy, describe, is_path
@@ -23,12 +25,12 @@ from twoview.data.python_data import Collections, without_label
 from twoview.data.records import examine
 from twoview.data.transforms import Transforms, copied, with_eval_transform
 from twoview.data.unreadable import skipped_files
-from twoview.evaluation import features, verdict
-from twoview.files import read_lines
+from twoview.evaluation import verdict
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import BACKBONE, Checkpoint, open_checkpoint
 from twoview.weights.custom_backbone import CustomBackbone, is_custom
 from twoview.weights.loading import load_backbone, load_head
-from utils import UserError
+from utils import UserError, read_lines
 
 _BATCH_SIZE = 64
 
@@ -42,7 +44,7 @@ class Model:
     """
 
     network: Any  # `backbone`, with its `width`
-    config: Config
+    config: FullConfig
     head: nn.Linear | None
     classes: list[str] | None
     eval_transform: Callable[[Any], Any] | None
@@ -88,10 +90,10 @@ class Model:
                 items = Items.of(_Batch(batch), torch.zeros(len(batch)), options=options, transforms=transforms)
                 if c.pixel_range and inputs.decodes_images(c):
                     _check_values(batch, items, c)
-                vectors, _ = features.embed(self.network, items, c, workers=0)
+                vectors, _ = embed(self.network, items, c, workers=0)
                 if len(vectors) < len(batch):  # each item is owed a row
                     raise UserError(f"cannot read {min(skipped_files(), default='an item')}")
-                features.check_finite(vectors)
+                check_finite(vectors)
                 rows.append(vectors.cpu())
         return torch.cat(rows).numpy()
 
@@ -120,7 +122,7 @@ class _Batch(Source):
         return copied(self._items[index])  # as an eval_transform may work in place
 
 
-def _check_values(batch: list[Any], items: Items, config: Config) -> None:
+def _check_values(batch: list[Any], items: Items, config: FullConfig) -> None:
     """Refuse other units than the model's, and 16-bit colour of which Pillow has kept only the high byte."""
     some = items[:8]
     some.records[:] = [examine(x, items.options)["record"] for x in batch[:8]]
@@ -135,7 +137,7 @@ def _check_values(batch: list[Any], items: Items, config: Config) -> None:
             )
 
 
-def _batches(items: Any, config: Config) -> Iterator[list[Any]]:
+def _batches(items: Any, config: FullConfig) -> Iterator[list[Any]]:
     if is_path(items) and os.path.isdir(folder := os.path.expanduser(items)):
         files = readers.list_everything(folder, config)
         items = sorted(map(files.read, range(len(files))))
@@ -152,7 +154,7 @@ def _batches(items: Any, config: Config) -> Iterator[list[Any]]:
         yield batch
 
 
-def _first_of_two(first: Any, second: Any, config: Config) -> Any:
+def _first_of_two(first: Any, second: Any, config: FullConfig) -> Any:
     """A tuple may be an item with its label, all the items with their labels or second views, or just two items."""
     is_many = isinstance(first, list | Array) and not _is_one(first, config)
     is_a_name = isinstance(second, str) and not os.path.isfile(second) and not is_path(first)
@@ -160,7 +162,7 @@ def _first_of_two(first: Any, second: Any, config: Config) -> Any:
     return first if is_many or is_a_label else (first, second)
 
 
-def _is_one(x: Any, config: Config) -> bool:
+def _is_one(x: Any, config: FullConfig) -> bool:
     """Whether this is a single item. An array of three dimensions can be one image, or several gray ones."""
     if not isinstance(x, Array) or as_numpy(x[:0]).dtype.kind in "OSU":
         return isinstance(x, str | os.PathLike | Image.Image | Mapping)
@@ -178,7 +180,7 @@ def as_model(checkpoint: Checkpoint, eval_transform: Callable[[Any], Any] | None
         network = load_backbone(checkpoint)
         head = load_head(checkpoint, network.width)
     trainable = frozenset(name for name, parameter in network.named_parameters() if parameter.requires_grad)
-    network = hardware.place(network, device).eval().requires_grad_(False)
+    network = utils.place(network, device).eval().requires_grad_(False)
     config, is_run = with_eval_transform(checkpoint.config, eval_transform), checkpoint.kind == "run"
     heads = checkpoint.model if is_run else {}  # for features="projection"
     checkpoint = replace(checkpoint, config=config, model=heads, optimizer=None, module=None)
@@ -194,7 +196,7 @@ def open_to_use(
 ) -> Checkpoint:
     """`open_checkpoint`, with what the user should know before relying on its features."""
     with randomness.borrowed():
-        checkpoint = open_checkpoint(path := cli.checkpoint(source), arch, image_size)
+        checkpoint = open_checkpoint(path := checkpoint_path(source), arch, image_size)
     if module is not None and not is_custom(checkpoint.config.arch):
         raise UserError(f"{path} holds {checkpoint.config.arch}, and no network of your own: leave backbone out")
     if not is_baseline:

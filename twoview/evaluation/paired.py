@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from twoview import distributed
-from twoview.data.sampling import fold_numbers
-from twoview.evaluation.knn import KnnCheck, knn_scores
-from twoview.evaluation.logistic import logistic_regression
+import utils
+from linear_eval import in_shards, knn_scores, logistic_regression
+from loader import Data
+from twoview.data.sampling import fold_numbers, validation_rows
+from twoview.evaluation.features import embed_frozen
 from twoview.evaluation.metrics import class_weights, effective_count, group_sums
+from twoview.full_config import FullConfig
 
 FOLDS = 5
 
@@ -84,12 +86,15 @@ class Answers:
         return {name: Change.of(right, other.right[name], *test) for name, right in self.right.items()}
 
 
-def answers_of(backbone: nn.Module, sample: KnnCheck, workers: int, spared: np.ndarray | None) -> Answers:
+def answers_of(
+    backbone: nn.Module, sample: Data, config: FullConfig, workers: int, spared: np.ndarray | None
+) -> Answers:
     """On the sample's queries; or, given the clusters that are `spared` from testing, on all others by folds."""
-    bank, queries = sample.features(backbone, workers)
-    x, labels = torch.cat([bank.vectors, queries.vectors]), torch.cat([bank.items.labels, queries.items.labels])
-    clusters = np.concatenate([bank.items.clusters, queries.items.clusters])
-    folds = np.repeat([-1, 0], [len(bank.items), len(queries.items)])
+    bank, queries = (in_shards(embed_frozen, backbone, items, config, workers) for items in (sample.train, sample.test))
+    n_classes = len(sample.train.classes)
+    x, labels = torch.cat([bank.vectors, queries.vectors]), torch.cat([bank.table.labels, queries.table.labels])
+    clusters = np.concatenate([bank.table.clusters, queries.table.clusters])
+    folds = np.repeat([-1, 0], [len(bank.table), len(queries.table)])
     folds = folds if spared is None else fold_numbers(labels, clusters, FOLDS, 0, spared)
     rows = np.flatnonzero(folds >= 0).tolist()
 
@@ -97,9 +102,10 @@ def answers_of(backbone: nn.Module, sample: KnnCheck, workers: int, spared: np.n
         by_knn, by_probe = torch.full((2, len(labels)), -1)  # a network that has diverged gets none right
         for fold in np.unique(folds[rows]) if x.norm(dim=1).isfinite().all() else []:
             tested, others = folds == fold, folds != fold
-            head, _ = logistic_regression(x[others], labels[others], sample.n_classes, clusters=clusters[others])
-            by_knn[tested] = knn_scores(x[tested], x[others], labels[others], sample.n_classes).argmax(dim=1).cpu()
+            held_out = validation_rows(labels[others], clusters[others], seed=0)
+            head, *_ = logistic_regression(x[others], labels[others], n_classes, held_out)
+            by_knn[tested] = knn_scores(x[tested], x[others], labels[others], n_classes).argmax(dim=1).cpu()
             by_probe[tested] = head(x[tested]).argmax(dim=1).cpu()
         return {"kNN": (by_knn == labels)[rows], "linear probe": (by_probe == labels)[rows]}
 
-    return Answers(labels[rows], clusters[rows], distributed.on_rank_zero(classify), spared is not None)
+    return Answers(labels[rows], clusters[rows], utils.on_rank_zero(classify), spared is not None)

@@ -7,55 +7,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import linear_eval
+from linear_eval import Classifier, accuracy, accuracy_interval
 from twoview import console
 from twoview.cli import Options
 from twoview.data import inputs
 from twoview.data.items import Items
 from twoview.data.similar import clusters_of
-from twoview.evaluation import mistakes
-from twoview.evaluation.calibration import calibration_error
-from twoview.evaluation.heads import Classifier
-from twoview.evaluation.metrics import accuracy, accuracy_interval, effective_count, guessing
+from twoview.evaluation.metrics import effective_count
 from twoview.evaluation.task import Task, load_task, measures_statistics
 from twoview.weights.checkpoint import Checkpoint
 
 
 def result_of(task: Task, classifier: Classifier, scores: Tensor, test: Items) -> dict[str, Any]:
-    result = accuracies(scores, test.labels, test.classes, test.clusters)
-    result |= {"n_train": classifier.n_train, "chosen": classifier.chosen}
-    if task.options.mode != "knn":  # whose votes are no probabilities
-        result["calibration_error"] = calibration_error(scores, test.labels)
-    return result | _alternatives(task, classifier, scores, test) | _conditions(task, classifier.protocol)
-
-
-def accuracies(scores: Tensor, labels: Tensor, classes: list[str], clusters: np.ndarray | None) -> dict[str, Any]:
-    """In per cent, from the test items' scores (N, classes). In the interval, a cluster counts as one."""
-    members = {classes[label]: labels == label for label in labels.unique().tolist()}
-    per_class = {name: accuracy(scores[rows], labels[rows]) for name, rows in members.items()}
-    top1 = accuracy(scores, labels)
-    return {
-        "top1": top1,
-        "top1_interval": accuracy_interval(top1, effective_count(np.ones(len(labels)), clusters)),
-        "balanced": sum(per_class.values()) / len(per_class),
-        "top5": accuracy(scores, labels, top=5),
-        "per_class": per_class,
-        "n_per_class": {name: int(rows.sum()) for name, rows in members.items()},
-        "n_test": len(labels),
-        "confusions": mistakes.commonest(mistakes.confusion_counts(scores, labels), classes),
+    """The flat program's result, and what the package knows besides. In the interval, a cluster counts as one."""
+    result, c, options = linear_eval.result_of(task, task.data, classifier, scores, test), task.config, task.options
+    result["top1_interval"] = accuracy_interval(result["top1"], effective_count(np.ones(len(test)), test.clusters))
+    read = "eval_whole", "pixel_range", "ignore_alpha", *(["sample_rate"] if c.audio else [])
+    result["settings"]["input"] |= {name: getattr(c, name) for name in read}
+    result["settings"] |= {
+        "data": task.data_name,
+        **({"folds": options.folds} if options.folds else {}),
+        **({} if c.group_similar else {"group_similar": False}),
+        **({"batch_norm": "measured"} if measures_statistics(options, c) else {}),
     }
+    result |= {"random_init": task.untrained, "initial": options.initial, "features": options.features}
+    result |= {"image_size": c.eval_size if inputs.are_images(c) else None}
+    return result | task.origin | _alternatives(task, classifier, scores, test)
 
 
 def _alternatives(task: Task, classifier: Classifier, scores: Tensor, test: Items) -> dict[str, Any]:
     """The top-1 accuracies to read this one beside."""
     data, labels = task.data, test.labels
-    found: dict[str, Any] = {"guess": guessing(data.train.labels, labels)}
-    if classifier.probe and not task.options.folds:  # fine-tuning can do worse than leaving the backbone frozen
-        frozen = task.embed(task.backbone, data.test)
-        found["probe_top1"] = accuracy(classifier.probe(frozen.vectors), frozen.items.labels)
+    found: dict[str, Any] = {}
     if len(data.copies):  # what the test split would score with its copies of training images left in
         copies = task.embed(classifier.backbone, data.copies)
-        top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.items.labels]))
-        found["with_copies"] = {"top1": top1, "n_copies": len(copies.items), "list": str(data.copies_list or "")}
+        top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.table.labels]))
+        found["with_copies"] = {"top1": top1, "n_copies": len(copies.table), "list": str(data.copies_list or "")}
     is_new = torch.from_numpy(~np.isin(test.clusters, data.train.clusters))
     if not (task.options.folds or is_new.all()):  # repeat shots lie on both sides of the user's split, or a saved one
         of_new = accuracy(scores[is_new], labels[is_new]) if is_new.any() else None
@@ -78,34 +66,6 @@ def ungrouped(
         return {}
     with console.quiet():
         _, test, scores = run(load_task(Options(**vars(task.options) | {"group_similar": False, "save": None}), opened))
-    plain = accuracies(scores, test.items.labels, test.items.classes, None)
+    plain = linear_eval.accuracies(scores, test.table.labels, test.table.classes)
     differs = not low <= plain["top1"] <= high or abs(plain["balanced"] - result["balanced"]) > noise
     return {"ungrouped": {name: plain[name] for name in ("top1", "balanced")}} if differs else {}
-
-
-def _conditions(task: Task, protocol: dict[str, Any]) -> dict[str, Any]:
-    """All that decides the figure: the weights, the mode's own settings, the labels, and how the items are read."""
-    options, config = task.options, task.config
-    read = "method", "sample_rate", "eval_size", "eval_resize", "eval_whole", "pixel_range", "ignore_alpha"
-    trains_as_told = options.precision and options.mode in ("sgd", "finetune")  # otherwise in the fastest
-    settings = protocol | {
-        **({"folds": options.folds} if options.folds else {}),
-        **({"precision": task.precision} if task.precision != "fp32" or trains_as_told else {}),
-        **({} if config.group_similar else {"group_similar": False}),
-        **({"batch_norm": "measured"} if measures_statistics(options, config) else {}),
-        "data": task.data_name,
-        "train_data": task.data.train.fingerprint(with_labels=True),
-        "test_data": task.data.test.fingerprint(with_labels=True),
-        "label_fraction": options.label_fraction,
-        "seed": options.seed,
-        "input": {name: getattr(config, name) for name in read},
-    }
-    return {
-        "mode": options.mode,
-        "random_init": task.untrained,
-        "initial": options.initial,
-        "features": options.features,
-        "image_size": config.eval_size if inputs.are_images(config) else None,
-        **task.origin,
-        "settings": settings,
-    }

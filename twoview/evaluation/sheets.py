@@ -1,4 +1,4 @@
-"""Pictures for the user: images beside their views, neighbours or tokens, those to label, and confusions."""
+"""Pictures for the user: images beside their neighbours or tokens, those to label, and confusions."""
 
 import io
 from dataclasses import replace
@@ -15,52 +15,35 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
-from augment import Policy
-from config import Config
+from linear_eval import Embedded, check_finite
 from twoview.data.items import Items
-from twoview.data.loader import TrainingBatches, plain_batches
-from twoview.evaluation.features import Embedded, check_finite
-from twoview.evaluation.knn import nearest
-from twoview.files import write_atomically
-from utils import UserError
+from twoview.full_config import FullConfig
+from utils import UserError, write_atomically
 
 _CPU = torch.device("cpu")
 _TILE = 128  # px
 
 
-def _plain(items: Items, config: Config) -> Tensor:
-    return torch.cat([inputs[0] for inputs, _ in plain_batches(items, config, _CPU, workers=0)])
+def _plain(items: Items, config: FullConfig) -> Tensor:
+    return torch.cat([inputs[0] for inputs, _ in items.plain_batches(config, _CPU, workers=0)])
 
 
-def _save_sheet(path: Path, rows: list[Tensor], c: Config) -> None:
-    """Each row is (N, 3, H, W), normalised. Small images are enlarged."""
-    side = max(64, rows[0].shape[-1])
-    tiles = torch.cat([F.interpolate(row, (side, side), mode="nearest-exact") for row in rows])
-    pixels = tiles * torch.tensor(c.std)[:, None, None] + torch.tensor(c.mean)[:, None, None]
-    _save(path, to_pil_image((255 * make_grid(pixels, nrow=len(rows[0]), pad_value=1)).round().clamp(0, 255).byte()))
-
-
-def save_views(path: Path, items: Items, config: Config, policies: list[Policy] | None = None) -> None:
-    """The first images of the run, each above its views."""
-    ((views, rows),) = TrainingBatches(items, config, slice(12), view_policies=policies)(range(1), _CPU, workers=0)
-    _save_sheet(path, [_plain(items[rows], config), *views], config)
-
-
-def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: Config) -> None:
+def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: FullConfig) -> None:
     """Each row is a test image, and then its nearest training images: green + in its class, red x in another."""
-    chosen = np.random.default_rng(0).permutation(len(test.items))[:10]
-    neighbours = torch.cat([indices for *_, indices in nearest(test.vectors[chosen], bank.vectors, k=8)])
+    chosen = np.random.default_rng(0).permutation(len(test.table))[:10]
+    similarities = test.vectors[chosen] @ bank.vectors.T / bank.vectors.norm(dim=1).clamp(min=1e-12)
+    neighbours = similarities.topk(min(8, len(bank.table))).indices
     rows = []
     for row, near in zip(chosen, neighbours.cpu().numpy(), strict=True):
-        label, labels = test.items.labels[row], bank.items.labels[near]
+        label, labels = test.table.labels[row], bank.table.labels[near]
         marks = [("+ " if other == label else "x ") + classes[other] for other in labels]
         colours = ["#00701a" if other == label else "#c00000" for other in labels]
-        first = _tiles(test.items[[row]], [f"test: {classes[label]}"], ["black"], c)
-        rows.append(first + _tiles(bank.items[near], marks, colours, c))
+        first = _tiles(test.table[[row]], [f"test: {classes[label]}"], ["black"], c)
+        rows.append(first + _tiles(bank.table[near], marks, colours, c))
     _save_tiles(path, rows)
 
 
-def save_numbered(path: Path, items: Items, first_number: int, c: Config) -> None:
+def save_numbered(path: Path, items: Items, first_number: int, c: FullConfig) -> None:
     """Whole images, ten in a row, each above its number and its file's name."""
     captions = [f"{first_number + row}: {Path(items.name(row)).name}" for row in range(len(items))]
     tiles = _tiles(items, captions, ["black"] * len(items), replace(c, eval_whole=True))
@@ -68,13 +51,13 @@ def save_numbered(path: Path, items: Items, first_number: int, c: Config) -> Non
 
 
 @torch.no_grad()
-def save_patches(path: Path, backbone: Any, items: Items, c: Config) -> None:
+def save_patches(path: Path, backbone: Any, items: Items, c: FullConfig) -> None:
     """Up to 24 images, each beside its tokens' first three principal components as red, green and blue.
 
     The components are those of all the images' tokens together, so a colour means the same in each.
     """
     some, device = items[np.unique(np.linspace(0, len(items) - 1, 24).astype(int))], next(backbone.parameters()).device
-    batches = [x for (x,), _ in plain_batches(some, c, device, workers=0, size=4)]
+    batches = [x for (x,), _ in some.plain_batches(c, device, workers=0, size=4)]
     if not batches:
         raise UserError(f"the files in {items.title} cannot be read: see the warnings above")
     grids = torch.cat([backbone.eval().tokens(x)[1].cpu() for x in batches])  # (N, h, w, C)
@@ -89,7 +72,7 @@ def save_patches(path: Path, backbone: Any, items: Items, c: Config) -> None:
     _save(path, to_pil_image((255 * sheet).round().clamp(0, 255).byte()))
 
 
-def _tiles(items: Items, captions: list[str], colours: list[str], c: Config) -> list[Image.Image]:
+def _tiles(items: Items, captions: list[str], colours: list[str], c: FullConfig) -> list[Image.Image]:
     """Each image as evaluation cuts it, in a frame and above a caption."""
     c, tiles = replace(c, eval_size=_TILE, eval_resize=_TILE, mean=(0, 0, 0), std=(1, 1, 1)), []
     for pixels, caption, colour in zip(_plain(items, c), captions, colours, strict=True):

@@ -2,31 +2,29 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from augment import Policy
-from config import FROM_PYTHON, Config, at_eval_size
-from twoview import console, flags, hardware
+import linear_eval
+import loader
+import utils
+from linear_eval import Embedded
+from loader import stratified
+from twoview import console, flags
 from twoview.cli import Options
 from twoview.console import flag
 from twoview.data import inputs, survey
 from twoview.data.history import History, among, keys_of
-from twoview.data.items import Items
-from twoview.data.loader import TrainingBatches
 from twoview.data.readers import Reader, locate
-from twoview.data.sampling import stratified
 from twoview.data.splitting import Splits, check_labelled, split
 from twoview.data.transforms import with_eval_transform
-from twoview.evaluation.features import Embedded, embed_checked, measure_statistics
+from twoview.evaluation.features import embed_checked
 from twoview.evaluation.model import open_to_use
 from twoview.files import check_new_files
+from twoview.full_config import FROM_PYTHON, FullConfig, at_eval_size
 from twoview.weights.checkpoint import INITIAL, Checkpoint, open_checkpoint
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone, load_encoder
@@ -34,30 +32,18 @@ from utils import UserError
 
 
 @dataclass(frozen=True)
-class Task:
-    backbone: Any
-    config: Config  # how to feed it
+class Task(linear_eval.Task):
     data: Splits  # with only those training items whose labels are used
     data_name: str
     history: History  # the backbone's
     answered: np.ndarray  # its `answered_clusters` of the data
     untrained: bool
     origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
-    options: Options
-    precision: str  # of the frozen features
+    n_trainings: int = 1  # for the estimate of the time
 
     @property
     def is_run(self) -> bool:
         return self.origin["step"] is not None
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.backbone.parameters()).device
-
-    @property
-    def training_precision(self) -> str:
-        """bf16 where the hardware has it, unless another is given. fp16 would need a gradient scaler."""
-        return "bf16" if hardware.pick_precision(self.options.precision or "auto", self.device) == "bf16" else "fp32"
 
     def history_afterwards(self) -> History:
         """That of a classifier from this task. Unlabelled items have had no part in it."""
@@ -65,30 +51,25 @@ class Task:
         history = self.history.after(replace(self.data.used, trained=learnt))
         return history.with_labels_of(learnt, in_backbone=self.options.mode == "finetune")
 
-    def embed(self, backbone: Any, items: Items) -> Embedded:
-        """The frozen features of the readable items."""
-        return embed_checked(backbone, items, self.config, self.options.workers, self.precision)
+    def embed(self, backbone: Any, table: Any) -> Embedded:
+        """The frozen features of the readable items, from the cache if it has them."""
+        precision = utils.pick_precision(self.options.precision or "fp32", utils.device_of(backbone))
+        return embed_checked(backbone, table, self.config, self.options.workers, precision)
 
-    def batches(
-        self, items: Items, view: Policy, batch_size: int, n_steps: int, n_trainings: int = 1
-    ) -> Iterator[tuple[list[Tensor], np.ndarray]]:
-        """For each step, the backbone's arguments and their rows. Custom inputs get their `transform`, and no `view`.
-
-        After a few steps it says how long `n_trainings` like this one take, in every fold.
-        """
-        config = replace(self.config, batch_size=batch_size, seed=self.options.seed)
-        loader = TrainingBatches(items, config, view_policies=[view], input_for=inputs.for_evaluation)
-        n_trainings *= self.options.folds + bool(self.options.save) if self.options.folds else 1
-        with closing(loader(range(n_steps), self.device, self.options.workers)) as batches:
-            for step, (views, rows) in enumerate(console.progress(batches, total=n_steps, desc="training")):
-                if step == 1:  # the first one warms up
-                    then = time.perf_counter()
-                elif step == 4:
-                    takes = console.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
-                    length = f"{n_steps:,} steps, or {n_steps / (len(items) // batch_size):,.0f} passes over the labels"
-                    times = f", {n_trainings} times over" if n_trainings > 1 else ""
-                    console.note(f"Training for {length}{times}, takes about {takes}", once="length")
-                yield views[: loader.input.tensors_in_a_view], rows
+    def batches(self, table: Any, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
+        """Custom inputs get their `transform`, and no crop. After a few steps it says how long all the training takes."""
+        config = replace(self.config, custom_views=self.config.custom_input)  # the views are of the input's kind
+        batches = linear_eval.Task(self.backbone, config, self.options).batches(table, min_crop, batch_size, n_steps)
+        n_trainings = self.n_trainings * (self.options.folds + bool(self.options.save) if self.options.folds else 1)
+        for step, (views, rows) in enumerate(batches):
+            if step == 1:  # the first one warms up
+                then = time.perf_counter()
+            elif step == 4:
+                takes = utils.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
+                length = f"{n_steps:,} steps, or {n_steps / (len(table) // batch_size):,.0f} passes over the labels"
+                times = f", {n_trainings} times over" if n_trainings > 1 else ""
+                console.note(f"Training for {length}{times}, takes about {takes}", once="length")
+            yield views[: inputs.for_training(config).tensors_in_a_view], rows
 
 
 def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
@@ -103,20 +84,19 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     if options.neighbours and not inputs.are_images(c):
         raise UserError(f"{flag('neighbours')} shows images, and this backbone takes other inputs: leave it out")
 
-    untrained, device = options.random_init or (options.initial and not c.init), hardware.use_device(options.device)
-    backbone = hardware.place(_backbone(checkpoint, options, untrained), device)
-    precision = hardware.pick_precision(options.precision or "fp32", device)
+    untrained, device = options.random_init or (options.initial and not c.init), utils.use_device(options.device)
+    backbone = utils.place(_backbone(checkpoint, options, untrained), device)
     data, name, config, history = _labelled_data(options, checkpoint)
     if measures_statistics(options, c):
-        measure_statistics(backbone, data.train, config, options.workers)
+        linear_eval.measure_statistics(linear_eval.Task(backbone, config, options), data.train)
     answered = history.answered_clusters(data.train)
     data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
     origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
     origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
-    return Task(backbone, config, data, name, history, answered, untrained, origin, options, precision)
+    return Task(backbone, config, options, data, name, history, answered, untrained, origin)
 
 
-def measures_statistics(options: Options, config: Config) -> bool:
+def measures_statistics(options: Options, config: FullConfig) -> bool:
     """Untrained batch norm that has seen the data makes a stronger baseline for kNN, and a weaker one for a probe."""
     return options.random_init and options.mode == "knn" and not is_custom(config.arch)
 
@@ -146,14 +126,14 @@ def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
     return load_backbone(replace(checkpoint, model=initial.model, backbone=initial.backbone))
 
 
-def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, str, Config, History]:
+def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, str, FullConfig, History]:
     """The data and its name, the settings with any pixel range that was found, and what the model has seen."""
     if options.data is None and not checkpoint.config.data:
         raise UserError(f"{checkpoint.path} does not say which data it is for: add {flag('data')}")
     given, pooled = checkpoint.config.data if options.data is None else options.data, bool(options.folds)
     name = locate(given)
     config = flags.with_data_flags(checkpoint.config, options, name in (checkpoint.config.data, checkpoint.eval_data))
-    config, holdout = with_eval_transform(config, options.eval_transform), config.holdout or Config.holdout
+    config, holdout = with_eval_transform(config, options.eval_transform), config.holdout or FullConfig.holdout
 
     items = Reader.of(replace(config, holdout=holdout), options).read(given, must_compare=pooled)
     history = checkpoint.history_on(items, name)
@@ -198,21 +178,17 @@ def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: 
 
 
 def _check_options(options: Options) -> None:
-    mode, knn = flag("mode", options.mode), flag("mode", "knn")
+    knn = flag("mode", "knn")
     if options.initial and options.random_init:
         raise UserError(f"{flag('initial')} and {flag('random_init')} are two baselines: give one")
     if options.save and options.mode == "knn":
         raise UserError(f"{knn} makes no classifier to save: use {flag('mode', 'linear')}, sgd or finetune")
-    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr):
-        which = f"{flag('epochs')} or {flag('lr')}"
-        raise UserError(f"{mode} has no use for {which}: they are for {flag('mode', 'finetune')} and sgd")
-    if options.mode != "knn" and (options.knn_k or options.knn_temperature):
-        raise UserError(f"{mode} has no use for {flag('knn_k')} or {flag('knn_temperature')}: they are for {knn}")
+    linear_eval.check_options(options)
     if options.features == "projection" and (options.save or options.mode == "finetune"):
         raise UserError(f"{flag('features', 'projection')} is for measuring, and a classifier has no such head")
     if options.folds and options.label_fraction < 1:
         raise UserError(f"{flag('folds')} uses all the labels: leave {flag('label_fraction')} out")
     if options.folds and options.neighbours:
         raise UserError(f"{flag('neighbours')} needs one test split, and {flag('folds')} has several: leave one out")
-    if console.is_first_process():  # of a program under torchrun, the only one that writes
+    if utils.is_first_process():  # of a program under torchrun, the only one that writes
         check_new_files(options.save, options.neighbours, options.confusion, options.errors)

@@ -11,25 +11,27 @@ import numpy as np
 import torch
 from torch import nn
 
-from config import Config
-from twoview import cli, console, distributed, hardware
+import utils
+from linear_eval import accuracy_interval
+from loader import Data
+from twoview import cli, console
 from twoview.console import flag
 from twoview.data import inputs
 from twoview.data.history import History
 from twoview.data.items import Items
-from twoview.data.loader import plain_batches
 from twoview.data.splitting import Splits
 from twoview.evaluation import features
-from twoview.evaluation.knn import KnnCheck
-from twoview.evaluation.metrics import accuracy_interval, effective_count
+from twoview.evaluation.metrics import effective_count
 from twoview.evaluation.paired import FOLDS, Answers, Change, answers_of, decide
-from twoview.files import free_name, write_atomically
+from twoview.files import free_name
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, open_checkpoint
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
+from utils import write_atomically
 
 VERDICT = "verdict.json"
-_MAX_BANK, _MAX_QUERIES, _FEW_LABELS = 5000, 5000, 2000
+_MAX_ITEMS, _FEW_LABELS = 5000, 2000
 _WORTH_KNOWING = 5  # points: a smaller difference decides nothing
 _NAMES = {INITIAL: "the initial weights", ORIGINAL: "the original weights", TEACHER: "the teacher"}
 
@@ -40,23 +42,23 @@ class Candidate:
 
     name: str
     backbone: nn.Module
-    config: Config
+    config: FullConfig
     path: Path
     seen: History = field(default_factory=History)
 
 
-def adapts(config: Config) -> bool:
+def adapts(config: FullConfig) -> bool:
     """Whether the run begins with weights that are worth something."""
     return bool(config.init) or (is_custom(config.arch) and config.recipe == "adapt")
 
 
-def gets_a_verdict(config: Config) -> bool:
+def gets_a_verdict(config: FullConfig) -> bool:
     return adapts(config) or bool(config.teacher)
 
 
-def can_be_given(folder: Path, config: Config, labelled: Splits) -> bool:
+def can_be_given(folder: Path, config: FullConfig, labelled: Splits) -> bool:
     has_labels = len(labelled.test) > 0 and len(labelled.train.labelled()) > 0
-    return gets_a_verdict(config) and has_labels and distributed.on_rank_zero((folder / INITIAL).exists)
+    return gets_a_verdict(config) and has_labels and utils.on_rank_zero((folder / INITIAL).exists)
 
 
 def give(folder: Path, labelled: Splits, eval_data: str | None, options: cli.Options, device: torch.device) -> None:
@@ -64,21 +66,21 @@ def give(folder: Path, labelled: Splits, eval_data: str | None, options: cli.Opt
 
     def candidate(file: str) -> Candidate | None:
         path = folder / file
-        if not (checkpoint := distributed.on_rank_zero(lambda: open_checkpoint(path) if path.exists() else None)):
+        if not (checkpoint := utils.on_rank_zero(lambda: open_checkpoint(path) if path.exists() else None)):
             return None
         c, backbone = checkpoint.config, load_backbone(replace(checkpoint, module=options.backbone))
         name = _NAMES.get(file, "the student" if c.teacher else "the new weights")
         name += f" at {c.eval_size} px" if inputs.are_images(c) else ""
-        return Candidate(name, hardware.place(backbone, device), c, path, checkpoint.seen)
+        return Candidate(name, utils.place(backbone, device), c, path, checkpoint.seen)
 
     initial, original, end, teacher = map(candidate, (INITIAL, ORIGINAL, "checkpoint.pt", TEACHER))
     assert end
     weigh(list(filter(None, (initial, original))), end, labelled, eval_data, options.workers, teacher)
 
 
-def give_up(folder: Path, config: Config, eval_data: str | None, step: int) -> None:
+def give_up(folder: Path, config: FullConfig, eval_data: str | None, step: int) -> None:
     """The verdict on a run that has diverged."""
-    files = distributed.on_rank_zero(lambda: [name for name in (INITIAL, ORIGINAL) if (folder / name).exists()])
+    files = utils.on_rank_zero(lambda: [name for name in (INITIAL, ORIGINAL) if (folder / name).exists()])
     if gets_a_verdict(config) and files:
         advice = [f"Training diverged: try again with a lower {flag('lr')}"]
         _announce("worse", advice, _NAMES[files[-1]], folder / files[-1], eval_data, None, diverged_by_step=step)
@@ -100,7 +102,7 @@ def weigh(
     def compare(first: Candidate, second: Candidate, title: str = "") -> dict[str, Change]:
         changes = answers[first.name].changes_to(answers[second.name])
         if title:
-            console.print0(f"{title}: " + "; ".join(f"{name} {change}" for name, change in changes.items()))
+            utils.print0(f"{title}: " + "; ".join(f"{name} {change}" for name, change in changes.items()))
         return changes
 
     def ahead(first: Candidate, second: Candidate) -> Candidate:
@@ -142,24 +144,23 @@ def _test(
     networks: list[Candidate], seen: History, labelled: Splits, workers: int, timed: bool
 ) -> tuple[dict[str, Answers], dict[str, float]]:
     """Each network's answers and speed, by its name. With few labels, all that can test the run do, by folds."""
-    sample, spared = (
-        KnnCheck.limited(labelled, Config(), _MAX_BANK, _MAX_QUERIES),
-        seen.answered_clusters(labelled.train),
+    rng, spared = np.random.default_rng(0), seen.answered_clusters(labelled.train)
+    bank, queries = (
+        x[np.sort(rng.permutation(len(x))[:_MAX_ITEMS])] for x in (labelled.train.labelled(), labelled.test)
     )
-    assert sample
+    sample = Data(bank, queries)
     are_few = len(labelled.train.labelled()) + len(labelled.test) <= _FEW_LABELS
-    pools = are_few and not labelled.is_the_users and not np.isin(sample.bank.clusters, spared).all()
+    pools = are_few and not labelled.is_the_users and not np.isin(sample.train.clusters, spared).all()
     answers, speeds, lines = {}, {}, []
     for each in networks:
-        its_sample = replace(sample, config=each.config)
-        answers[each.name] = tested = answers_of(each.backbone, its_sample, workers, spared if pools else None)
+        answers[each.name] = tested = answers_of(each.backbone, sample, each.config, workers, spared if pools else None)
         lines.append(f"  {each.name}: " + ", ".join(f"{name} {x:.1f}%" for name, x in tested.balanced().items()))
         if timed:
-            speeds[each.name] = _images_per_second(each, sample.queries)
+            speeds[each.name] = _images_per_second(each, sample.test)
             lines[-1] += f"; {speeds[each.name]:,.0f} images a second ({each.config.arch})"
-    how = f"by {FOLDS}-fold cross-validation" if pools else f"with {len(sample.bank):,} other labels"
-    console.print0(f"Balanced accuracy on {len(tested.labels):,} items, {how}:")
-    console.print0("\n".join([*lines, f"  always guessing one class: {tested.guess:.1f}%"]))
+    how = f"by {FOLDS}-fold cross-validation" if pools else f"with {len(sample.train):,} other labels"
+    utils.print0(f"Balanced accuracy on {len(tested.labels):,} items, {how}:")
+    utils.print0("\n".join([*lines, f"  always guessing one class: {tested.guess:.1f}%"]))
     return answers, speeds
 
 
@@ -183,28 +184,28 @@ def _images_per_second(candidate: Candidate, items: Items) -> float:
     """Of the network alone, in float32: the best of the batches in half a second, and of at least two."""
     backbone, device = candidate.backbone.eval(), next(candidate.backbone.parameters()).device
     size = features.frozen_batch_size(candidate.config, device)
-    batch, rows = next(plain_batches(items[:size], candidate.config, device, workers=0))
+    batch, rows = next(items[:size].plain_batches(candidate.config, device, workers=0))
     times: list[float] = []
     while len(times) < 2 or (sum(times) < 0.5 and len(times) < 10):
         start = time.perf_counter()
         backbone(*batch).cpu()
         times.append(time.perf_counter() - start)
-    return distributed.on_rank_zero(lambda: len(rows) / min(times))
+    return utils.on_rank_zero(lambda: len(rows) / min(times))
 
 
 def _announce(
     word: str, advice: list[str], name: str, path: Path, data: str | None, folds: int | None, **facts: Any
 ) -> None:
     """The verdict ends with the model to use, and the command for it. With `folds`, that learns from every label."""
-    console.print0("\n".join([f"Verdict: {word}", *advice, f"Use {name}:"]))
+    utils.print0("\n".join([f"Verdict: {word}", *advice, f"Use {name}:"]))
     if console.from_python.get():
         keywords = f"folds={folds}, " * bool(folds) + 'save="classifier.pt"'
-        console.print0(f"Next: twoview.evaluate({str(path)!r}, labelled_data, {keywords})")
+        utils.print0(f"Next: twoview.evaluate({str(path)!r}, labelled_data, {keywords})")
     else:
         words = ["--data", data] * bool(data) + ["--folds", str(folds)] * bool(folds)
-        console.print0("Next: " + cli.command("linear_eval.py", path, *words, "--save", free_name("classifier.pt")))
+        utils.print0("Next: " + utils.command("linear_eval.py", path, *words, "--save", free_name("classifier.pt")))
     content = json.dumps({"verdict": word, "use": path.name, **facts}, indent=2) + "\n"
-    distributed.on_rank_zero(lambda: write_atomically(path.with_name(VERDICT), content.encode()))
+    utils.on_rank_zero(lambda: write_atomically(path.with_name(VERDICT), content.encode()))
 
 
 def warn_if_worse(source: Path) -> None:
@@ -217,7 +218,7 @@ def warn_if_worse(source: Path) -> None:
             console.warn(f"this run ended worse than it began: use {which}, {better}")
 
 
-def warn_of_harm(start: float, now: float, queries: Items, config: Config) -> None:
+def warn_of_harm(start: float, now: float, queries: Items, config: FullConfig) -> None:
     """When a run's kNN accuracy is below the 95% interval of its start, and by at least two points."""
     if now < min(accuracy_interval(start, effective_count(np.ones(len(queries)), queries.clusters))[0], start - 2):
         fix = ("" if config.recipe == "adapt" else f"{flag('recipe', 'adapt')} or ") + f"a lower {flag('lr')}"

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from config import Config
-from networks import is_hub_name
 from twoview import console
 from twoview.data import inputs
 from twoview.data.history import History
 from twoview.evaluation.verdict import gets_a_verdict
+from twoview.flags import is_hub_name
+from twoview.full_config import FullConfig
 from twoview.resizing import PREPROCESSING
 from twoview.training.start import Start
 from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, save_backbone
@@ -22,13 +22,13 @@ _OF_THE_DATA = (
 )
 
 
-def for_the_runs_data(theirs: Config, run: Config) -> Config:
+def for_the_runs_data(theirs: FullConfig, run: FullConfig) -> FullConfig:
     """Another network keeps its size, mean and std. How the data is read, and whether whole, is the run's to say."""
     shared = {name: getattr(run, name) for name in _OF_THE_DATA}
     return replace(theirs, **shared, eval_whole=theirs.eval_whole or run.eval_whole)
 
 
-def save(folder: Path, start: Start, backbone: Any, config: Config, history: History) -> None:
+def save(folder: Path, start: Start, backbone: Any, config: FullConfig, history: History) -> None:
     """`backbone` is the run's own, before its first step."""
     if gets_a_verdict(config) or is_custom(config.arch):
         save_backbone(folder / INITIAL, backbone, config, history)
@@ -39,7 +39,7 @@ def save(folder: Path, start: Start, backbone: Any, config: Config, history: His
         save_backbone(folder / TEACHER, start.teacher.backbone, start.teacher.checkpoint.config, history)
 
 
-def _at_native_resolution(init: Checkpoint, config: Config) -> Config | None:
+def _at_native_resolution(init: Checkpoint, config: FullConfig) -> FullConfig | None:
     """The run's settings with the size and preprocessing of `--init`, where those are known and are others."""
     if not inputs.are_images(config) or is_custom(config.arch):
         return None

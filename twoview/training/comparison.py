@@ -7,15 +7,13 @@ from itertools import accumulate, compress, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import Config
 from twoview import console
 from twoview.console import short
-from twoview.evaluation import records
 from twoview.evaluation.verdict import VERDICT
-from twoview.files import read_lines
+from twoview.full_config import FullConfig
 from twoview.training import code, settings
 from twoview.weights.checkpoint import open_checkpoint
-from utils import UserError
+from utils import UserError, read_lines
 
 
 class Measure(NamedTuple):
@@ -32,7 +30,7 @@ MONITORED = {"knn_top1": "monitor kNN", "probe_top1": "online probe"}  # the acc
 @dataclass(frozen=True)
 class RunSummary:
     folder: Path
-    config: Config
+    config: FullConfig
     data: str  # the fingerprint of what it trained on
     code: str | None  # its hash, which earlier releases did not record
     fork_settings: dict[str, Any]
@@ -60,7 +58,7 @@ class RunSummary:
         """
         c = self.config
         others = {
-            name: x for name, x in vars(c).items() if self.code and not c.reads(name) and x != getattr(Config, name)
+            name: x for name, x in vars(c).items() if self.code and not c.reads(name) and x != getattr(type(c), name)
         }
         in_use = c.in_use() | others | self.fork_settings | {"data": self.data, "code": self.code}
         return {name: value for name, value in in_use.items() if name != "seed"}
@@ -90,7 +88,7 @@ def read_run(checkpoint: Path) -> RunSummary:
             guesses |= {} if saved.guess is None else {Measure(name, protocol): saved.guess}
     facts = json.loads((folder / VERDICT).read_bytes()) if (folder / VERDICT).exists() else {}
     figures |= _of_verdict(facts, f"{_input(vars(config))}; {saved.eval_data or data}")
-    for result in records.read(folder):  # a later one replaces an earlier one of the same protocol
+    for result in read_lines(folder / "evaluations.jsonl"):  # a later one replaces an earlier one of the same protocol
         if result["step"] == step or result["initial"] or result["random_init"]:
             figures[_measure(result)] = result["top1"]
             guesses |= {_measure(result): result["guess"]} if "guess" in result else {}
@@ -114,9 +112,9 @@ def _of_verdict(facts: dict[str, Any], data: str) -> dict[Measure, float]:
 def _input(facts: dict[str, Any]) -> str:
     if facts["method"] == "cpc":
         return f"{facts['sample_rate']} Hz"
-    words = f"{facts['eval_size']} px of " + ("the whole" if facts["eval_whole"] else str(facts["eval_resize"]))
-    words += f", pixel range {short(facts['pixel_range'])}" if facts["pixel_range"] else ""
-    return words + (", alpha ignored" if facts["ignore_alpha"] else "")
+    words = f"{facts['eval_size']} px of " + ("the whole" if facts.get("eval_whole") else str(facts["eval_resize"]))
+    words += f", pixel range {short(facts['pixel_range'])}" if facts.get("pixel_range") else ""
+    return words + (", alpha ignored" if facts.get("ignore_alpha") else "")
 
 
 def _measure(result: dict[str, Any]) -> Measure:
@@ -127,7 +125,7 @@ def _measure(result: dict[str, Any]) -> Measure:
     rest |= {"epochs": 10} if rest.get("epochs", 0) is None else {}  # as format 3 recorded fine-tuning's default
     if used["label_fraction"] == 1:  # the seed then picks no labels, and is one more source of the spread
         del rest["seed"], rest["label_fraction"]
-    words = [f"{name} {short(value)}" for name, value in rest.items()]
+    words = [f"{name} {short(value)}" for name, value in sorted(rest.items())]
     protocol = ", ".join([*words, _input(used["input"])])
     return Measure(name, f"{protocol}; labels of {used['train_data']}; tested on {used['test_data']}")
 
@@ -147,9 +145,8 @@ def differing_settings(groups: list[list[RunSummary]]) -> dict[str, list[Any]]:
     for name in dict.fromkeys(name for run in firsts for name in vars(run.config) | run.fork_settings):
         values = [experiment.get(name) for experiment in experiments]
         methods = {run.config.method for value, run in zip(values, firsts, strict=True) if value is not None}
-        is_read = [
-            name not in vars(run.config) or run.config.reads(name) or run.config.method in methods for run in firsts
-        ]
+        is_a_forks = any(name in run.fork_settings for run in firsts)
+        is_read = [is_a_forks or _reads(run.config, name, methods) for run in firsts]
         read_values = set(map(repr, compress(values, is_read)))
         implied = all(value == recipe.get(name) for value, recipe in zip(values, usual, strict=True))
         if len(read_values) > 1 and (name in ("method", "recipe", "init", "teacher") or not implied):
@@ -164,6 +161,11 @@ def differing_settings(groups: list[list[RunSummary]]) -> dict[str, list[Any]]:
     return columns or {"method": [firsts[0].config.method] * len(firsts)}
 
 
+def _reads(c: FullConfig, name: str, methods: set[str]) -> bool:
+    """`methods` are those of which some run has a value for this setting."""
+    return c.method in methods or (name in vars(c) and c.reads(name))
+
+
 def _code_differs(runs: list[RunSummary]) -> bool:
     """In more than that one method has a file of its own, which the method's name implies."""
     versions = {(run.config.method, run.code) for run in runs}
@@ -172,7 +174,7 @@ def _code_differs(runs: list[RunSummary]) -> bool:
     return bool(code.differing_files([run.folder for run in runs], shared_only=True))
 
 
-def _recipe(c: Config) -> dict[str, Any]:
+def _recipe(c: FullConfig) -> dict[str, Any]:
     taught = {"teacher": c.teacher} if c.teacher else {}
     try:
         with console.quiet():

@@ -10,17 +10,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from config import VIEW_SETTINGS, Config
-from twoview import console, distributed, randomness
+import utils
+from loader import TrainingBatches, one_thread
+from twoview import console, randomness
 from twoview.console import flag
 from twoview.data import inputs
 from twoview.data.images import Array, ImageFile, as_numpy, describe, is_path
 from twoview.data.items import Items
-from twoview.data.loader import TrainingBatches, plain_batches
 from twoview.data.records import EIGHT_BITS
 from twoview.data.transforms import Transforms, copied, form_of, rms, stacked
 from twoview.data.unreadable import UnreadableError
-from twoview.data.workers import one_thread
+from twoview.full_config import VIEW_SETTINGS, FullConfig
 from twoview.training.reading import Data
 from twoview.weights.custom_backbone import CustomBackbone, try_out
 from utils import UserError
@@ -29,7 +29,7 @@ _N_TRIED = 16  # items
 _OURS: dict[str, Any] = dict.fromkeys(["custom_views", "custom_input", "item_form", "item_size", "item_rms"])
 
 
-def settings_for(table: Items, c: Config, given: dict[str, Any]) -> dict[str, Any]:
+def settings_for(table: Items, c: FullConfig, given: dict[str, Any]) -> dict[str, Any]:
     """`c` has the method. `given` are the user's settings, which those returned join."""
     transform, eval_transform = table.transforms.transform, table.transforms.eval_transform
     if c.audio:
@@ -58,7 +58,7 @@ def _first_items(table: Items) -> list[Any]:
     return items
 
 
-def _for_custom_views(table: Items, c: Config, given: dict[str, Any]) -> dict[str, Any]:
+def _for_custom_views(table: Items, c: FullConfig, given: dict[str, Any]) -> dict[str, Any]:
     items, transform = _first_items(table), table.transforms.transform
     for name in set(given) & set(VIEW_SETTINGS):
         raise UserError(f"{flag(name)} is for our views, and you give your own: leave it out")
@@ -72,7 +72,7 @@ def _for_custom_views(table: Items, c: Config, given: dict[str, Any]) -> dict[st
     c, transforms = replace(c, **found), Transforms(transform)
     with randomness.borrowed(), one_thread():
         randomness.seed_all(0)
-        views = stacked([transforms.views(x, 1 if c.takes_one_view else 2, c) for x in items])
+        views = stacked([transforms.views(x, c.usual_views, c) for x in items])
         is_list = not transform or len(transforms.views(items[0], 1, c)) > 1
     found["custom_views"] = _checksum(views)
     found |= _counts(views, c, given) if is_list else {}
@@ -161,7 +161,7 @@ def _checksum(views: list[Tensor]) -> str:
     return f"{shapes}, checksum {values.abs().mean():.3g}/{direction:.2f}"
 
 
-def _counts(views: list[Tensor], c: Config, given: dict[str, Any]) -> dict[str, Any]:
+def _counts(views: list[Tensor], c: FullConfig, given: dict[str, Any]) -> dict[str, Any]:
     """Of a list of views, those that lead it in one shape are global, unless `views` says how many are."""
     if c.is_a("distill"):
         return {}
@@ -178,7 +178,7 @@ def _counts(views: list[Tensor], c: Config, given: dict[str, Any]) -> dict[str, 
     return {"views": n_global, "local_views": len(views) - n_global} if c.reads("views") else {}
 
 
-def _if_alike(items: list[Any], views: Tensor, c: Config) -> Tensor | None:
+def _if_alike(items: list[Any], views: Tensor, c: FullConfig) -> Tensor | None:
     """The items' values, if they could stand for their views. A transform that makes or scales the input parts them."""
     try:
         plain = [Transforms().plain(x, c) for x in items]
@@ -207,7 +207,7 @@ def normalisation_of(module: nn.Module | None) -> dict[str, Any]:
     return {name: tuple(declared[name]) for name in ("mean", "std") if len(declared.get(name, ())) == 3}
 
 
-def note_if_from_a_library(module: nn.Module | None, config: Config) -> None:
+def note_if_from_a_library(module: nn.Module | None, config: FullConfig) -> None:
     if _library_network(module) is not None and config.recipe != "adapt":
         console.note(
             f"The {config.recipe} recipe trains this module as from scratch, which can ruin pretrained weights. For "
@@ -215,13 +215,13 @@ def note_if_from_a_library(module: nn.Module | None, config: Config) -> None:
         )
 
 
-def tried_backbone(module: nn.Module | None, data: Data, config: Config) -> CustomBackbone | None:
+def tried_backbone(module: nn.Module | None, data: Data, config: FullConfig) -> CustomBackbone | None:
     """Meet any misfit of the inputs and the backbone now. Returns the user's, with the first process's weights."""
     if module is None and not (config.custom_views or config.custom_input):
         return None
     cpu, test = torch.device("cpu"), data.labelled.test
     views, _ = next(TrainingBatches(data.train, config, slice(2))(range(1), cpu, workers=0))
-    plain = [x for (x,), _ in plain_batches(test[:2], config, cpu, workers=0) if len(x) > 1]
+    plain = [x for (x,), _ in test[:2].plain_batches(config, cpu, workers=0) if len(x) > 1]
     if module is None:
         for batch in (x for x in views + plain if x.ndim != 4 or x.shape[1] != 3 or not x.is_floating_point()):
             raise UserError(
@@ -237,5 +237,5 @@ def tried_backbone(module: nn.Module | None, data: Data, config: Config) -> Cust
         if any(inspect.isfunction(hook) for layer in module.modules() for hook in layer._forward_hooks.values()):
             why = ". A copy of it is trained, which a hook reaches only if that is a method of the module"
         raise UserError(f"{error}{why}") from error.__cause__
-    backbone.load_state_dict(distributed.on_rank_zero(backbone.state_dict))
+    backbone.load_state_dict(utils.on_rank_zero(backbone.state_dict))
     return backbone

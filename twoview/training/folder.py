@@ -1,25 +1,22 @@
-"""A run's folder: finding a new one, and making sure that one live run has it to itself."""
+"""What the package checks of a run's folder before it reads the data, and the further files that it keeps there."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from config import Config
+from loader import checksum
+from run import locked
 from twoview import console
 from twoview.console import flag
-from twoview.data.folders import RUN_LOCK, is_media, walk
-from twoview.data.items import checksum
+from twoview.data.folders import is_media, walk
 from twoview.data.label_tables import is_table
 from twoview.evaluation.verdict import VERDICT
-from twoview.files import check_new_files, read_lines
+from twoview.files import check_new_files
+from twoview.full_config import FullConfig
 from twoview.training import checks
 from twoview.training.teacher import TARGETS, UNFINISHED_TARGETS
 from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, open_checkpoint
-from utils import UserError
+from utils import LOCK, UserError, read_lines
 
 SETTINGS = "settings.json"
 _FIRST_FILES = (
@@ -35,44 +32,13 @@ _TARGETS = (TARGETS, UNFINISHED_TARGETS)
 _LATER_FILES = ("checkpoint.pt", VERDICT, "evaluations.jsonl")
 
 
-def new_folder(method: str) -> Path:
-    """runs/METHOD-1, or the next number that no other run has taken."""
-    number = 1
-    while True:
-        try:
-            (folder := Path("runs", f"{method}-{number}")).mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            number += 1
-
-
-@contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """Hold the folder's lock. The system frees it when this process ends, however that happens.
-
-    The loader's workers do not inherit it, so those of a killed run block nothing.
-    """
-    out.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(out / RUN_LOCK, blocking=False, preserve_lock_file=True, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"another run is training in {out}: stop it first, or choose another {flag('out')}") from None
-    except OSError as error:
-        console.warn(f"{out} cannot be locked ({error.strerror}), so take care to start only one run in it")
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any], is_like: bool) -> Checkpoint | None:
     """The run to resume. One that has taken no step gives way to other settings, as after running out of memory."""
 
     def is_whole(saved: dict[str, Any]) -> bool:
         """Whether this command names all that run's ingredients. Part of its command would start quite another run."""
         names = "data", "method", "init", "teacher"
-        return is_like or all(name in given or saved.get(name) == getattr(Config, name) for name in names)
+        return is_like or all(name in given or saved.get(name) == getattr(FullConfig, name) for name in names)
 
     if out is None:
         if resume:
@@ -85,7 +51,7 @@ def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any], is_li
         if resume and (out / SETTINGS).exists() and not is_whole(json.loads((out / SETTINGS).read_bytes())):
             raise UserError(f"the run in {out} ended before its first checkpoint: give its whole command again")
         return None
-    if not resume and (has_trained or not (out / RUN_LOCK).exists() or open_checkpoint(path).step != 0):
+    if not resume and (has_trained or not (out / LOCK).exists() or open_checkpoint(path).step != 0):
         raise UserError(
             f"{out} holds a run already: add {flag('resume', True)} to continue it, or choose another {flag('out')}"
         )
@@ -98,16 +64,16 @@ def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any], is_li
 
 def _check_unused(out: Path, has_trained: bool) -> None:
     """A folder with no checkpoint may hold the user's files, and what a run left that ended as it began."""
-    was_a_runs = (out / RUN_LOCK).exists() and (out / SETTINGS).exists()  # `rm DIR/*` leaves the lock
+    was_a_runs = (out / LOCK).exists() and (out / SETTINGS).exists()  # `rm DIR/*` leaves the lock
     if has_trained or any(out.glob("checkpoint-[0-9]*.pt")):
         raise UserError(
             f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another {flag('out')}"
         )
     names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES, *_TARGETS)
-    check_new_files(*(out / name for name in names), None if (out / RUN_LOCK).exists() else out / "metrics.jsonl")
+    check_new_files(*(out / name for name in names), None if (out / LOCK).exists() else out / "metrics.jsonl")
 
 
-def forget_first_attempt(out: Path, config: Config) -> object:
+def forget_first_attempt(out: Path, config: FullConfig) -> object:
     """The files of one that ended before its first step, but for a teacher's features. Returns what those are of."""
     names, checkpoint = (*_FIRST_FILES, *_LATER_FILES), out / "checkpoint.pt"
     for name, source in ("init", config.init), ("teacher", config.teacher):
@@ -135,15 +101,9 @@ def _origin_of_targets(out: Path, data_fingerprint: str | None) -> object:
 
 def check_not_live(out: Path) -> None:
     """An early refusal, before the data is read."""
-    if (out / RUN_LOCK).exists():
+    if (out / LOCK).exists():
         with console.quiet(), locked(out):
             pass
-
-
-def stamp(out: Path | None) -> list[int]:
-    """Changes whenever a run writes to the folder."""
-    files = [out / "checkpoint.pt", out / "metrics.jsonl"] if out else []
-    return [file.stat().st_mtime_ns for file in files if file.is_file()]
 
 
 def check_apart(out: Path | None, data: str | None) -> None:
@@ -151,7 +111,7 @@ def check_apart(out: Path | None, data: str | None) -> None:
     if not (out and data and out.is_dir() and Path(data).is_absolute()):
         return
     root = Path(data).parent if is_table(data) else Path(data)
-    if not out.resolve().is_relative_to(root) or (out.resolve() != root and (out / RUN_LOCK).exists()):
+    if not out.resolve().is_relative_to(root) or (out.resolve() != root and (out / LOCK).exists()):
         return
     files = (file for file in walk(str(out)) if file not in ("views.png", "neighbours.png", "confusion.png"))
     if any(map(is_media, files)):

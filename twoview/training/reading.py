@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 
-from config import Config
 from twoview.cli import Options
 from twoview.data import inputs, legacy, survey
 from twoview.data.history import History, among, keys_of
@@ -14,8 +13,9 @@ from twoview.data.images import is_path
 from twoview.data.items import Items
 from twoview.data.readers import Reader, locate
 from twoview.data.splitting import Splits, check_labelled, reserved_in, split
-from twoview.training import checks
+from twoview.full_config import FullConfig
 from twoview.training.start import Start
+from utils import UserError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Data:
         has_label = among(self.train, keys_of(self.labelled.train.labelled())) | (self.train.labels.numpy() >= 0)
         return ~np.isin(self.train.clusters, self.train.clusters[has_label])
 
-    def ready_for(self, config: Config) -> Self:
+    def ready_for(self, config: FullConfig) -> Self:
         """With the run's pixel range, and in memory if the images are small."""
         splits, labelled = self.splits, self.labelled
         if inputs.decodes_images(config):
@@ -53,11 +53,12 @@ class Data:
         if config.custom_input == "eval_transform" and not self.train.transforms.eval_transform:
             labelled = replace(labelled, test=labelled.test[:0])  # nothing can be evaluated
         splits = replace(splits, train=inputs.for_training(config).windows(splits.train))
-        checks.check_data_size(config, len(splits.train))
+        if len(splits.train) < 2:
+            raise UserError(f"{config.data} leaves {len(splits.train)} items to train on, beside any test: add others")
         return replace(self, splits=splits, labelled=labelled)
 
 
-def _decoded(splits: Splits, span: survey.Range | None, config: Config) -> Splits:
+def _decoded(splits: Splits, span: survey.Range | None, config: FullConfig) -> Splits:
     survey.check_range(span, config)
     is_settled = splits.train.options.range_of_type  # as it is for a run of an earlier release
     pixel_range = config.pixel_range if is_settled else survey.range_for(splits.train, span, config)
@@ -66,7 +67,7 @@ def _decoded(splits: Splits, span: survey.Range | None, config: Config) -> Split
 
 def read_data(start: Start, options: Options) -> Data:
     asked, resumed = start.asked, start.checkpoint
-    reader, monitors = Reader.of(asked, options), Reader.of(replace(asked, holdout=Config.holdout), options)
+    reader, monitors = Reader.of(asked, options), Reader.of(replace(asked, holdout=FullConfig.holdout), options)
     if resumed:
         reader, monitors = legacy.reader_of_a_run(reader), legacy.reader_of_a_run(monitors, for_monitor=True)
     eval_data = None if start.eval_data is None else locate(start.eval_data)
@@ -82,7 +83,7 @@ def read_data(start: Start, options: Options) -> Data:
     labelled, split_up = None, partial(split, prefer_val=True, group_similar=asked.group_similar)
     if other is not None:  # its test items may lie among the training data too
         history = legacy.recognising(history, other)
-        labelled = split_up(other, history, Config.holdout)
+        labelled = split_up(other, history, FullConfig.holdout)
         if options.eval_data is not None or not resumed:  # a stopped run goes on, even if its monitor cannot
             check_labelled(labelled)
         if not resumed:

@@ -5,13 +5,14 @@ from typing import Any
 
 import utils
 from augment import MEAN, STD
-from config import RELEASED_SETTINGS, Config, from_recipe, override
-from networks import VITS, is_hub_name
-from recipes import RECIPES
-from twoview import console, distributed
+from config import default_recipe, override
+from networks import VITS
+from twoview import console
 from twoview.cli import Options
 from twoview.console import flag, some
 from twoview.data import inputs, legacy, survey
+from twoview.flags import is_hub_name
+from twoview.full_config import RELEASED_SETTINGS, FullConfig, all_recipes, from_recipe
 from twoview.training import checks, custom
 from twoview.training.reading import Data
 from twoview.training.start import Start
@@ -21,13 +22,11 @@ from twoview.weights.custom_backbone import is_custom
 from utils import UserError
 
 
-def for_run(start: Start, data: Data, options: Options) -> Config:
-    config = distributed.on_rank_zero(lambda: (_resumed if start.checkpoint else _new)(start, data, options))
-    checks.check_shards(config, utils.world_size())
-    return config
+def for_run(start: Start, data: Data, options: Options) -> FullConfig:
+    return utils.on_rank_zero(lambda: (_resumed if start.checkpoint else _new)(start, data, options))
 
 
-def _resumed(start: Start, data: Data, options: Options) -> Config:
+def _resumed(start: Start, data: Data, options: Options) -> FullConfig:
     config = start.asked
     if config.custom_views or options.transform:
         items = legacy.items_of_the_trial(survey.with_range(data.first_items, config.pixel_range), config)
@@ -36,7 +35,7 @@ def _resumed(start: Start, data: Data, options: Options) -> Config:
     return config
 
 
-def _new(start: Start, data: Data, options: Options) -> Config:
+def _new(start: Start, data: Data, options: Options) -> FullConfig:
     given, found = start.given, _found_in_data(start, data)
     wanted = start.brought | custom.normalisation_of(options.backbone) | found | given
     is_large = inputs.decodes_images(replace(start.asked, **found)) and survey.are_mostly_large(data.train)
@@ -60,7 +59,7 @@ def _new(start: Start, data: Data, options: Options) -> Config:
     return config
 
 
-def _can_spare_the_labelled(data: Data, config: Config) -> bool:
+def _can_spare_the_labelled(data: Data, config: FullConfig) -> bool:
     """A student is tested only on images that it has not seen. So it leaves all the labelled ones, if they are few."""
     if data.labelled.is_the_users or not len(data.labelled.test):
         return False
@@ -71,9 +70,9 @@ def _can_spare_the_labelled(data: Data, config: Config) -> bool:
     return True
 
 
-def of_recipe(method: str = "simclr", recipe: str = "quick", **given: Any) -> Config:
+def of_recipe(method: str = "simclr", recipe: str = "quick", **given: Any) -> FullConfig:
     """`config.resolve`, for a hub's networks too, and checked."""
-    base = from_recipe(method, recipe)
+    base, given = from_recipe(method, recipe), checks.own_settings(method, given)
     checks.check_given(replace(base, **given), given)
     config = override(base, **_network(base, given, base.image_size, may_grow=False) | given)
     checks.check_combination(config, given)
@@ -101,7 +100,7 @@ def _found_in_data(start: Start, data: Data) -> dict[str, Any]:
     return found
 
 
-def _network(base: Config, wanted: dict[str, Any], largest: int, may_grow: bool) -> dict[str, Any]:
+def _network(base: FullConfig, wanted: dict[str, Any], largest: int, may_grow: bool) -> dict[str, Any]:
     """What follows from the backbone: its blueprint, its mean and std, and an image size that it takes.
 
     That size is the `largest` in whole patches. A hub's network that cannot take it gets its own, if it `may_grow`.
@@ -129,17 +128,10 @@ def _default_recipe(start: Start, suited: str) -> str:
     """`suited` is the one that the data would get."""
     method = start.asked.method
     if start.init and _is_from_elsewhere(start.init):
-        if ("adapt", method) in RECIPES:
+        if ("adapt", method) in all_recipes():
             return "adapt"
         console.warn(f"{method} has no adapt recipe, and one for training from scratch can ruin pretrained weights")
-    recipe = "quick" if start.asked.audio else suited
-    if (recipe, method) in RECIPES or ("quick", method) not in RECIPES:
-        return recipe
-    console.warn(
-        f"this data suits the {recipe} recipe, which {method} lacks. It gets quick, with a tiny network and tiny "
-        f"views: choose with {flag('recipe')}, or add the recipe to recipes.py"
-    )
-    return "quick"
+    return default_recipe(method, "quick" if start.asked.audio else suited)
 
 
 def _is_from_elsewhere(init: Checkpoint) -> bool:
@@ -149,7 +141,7 @@ def _is_from_elsewhere(init: Checkpoint) -> bool:
     return init.kind != "run" and is_hub_name(init.config.arch)
 
 
-def _warn_of_other_settings(earlier: Config, config: Config, given: dict[str, Any]) -> None:
+def _warn_of_other_settings(earlier: FullConfig, config: FullConfig, given: dict[str, Any]) -> None:
     """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
     theirs, ours = earlier.in_use(), config.in_use()
     unasked = [name for name in theirs if name in ours and name not in (*given, *RELEASED_SETTINGS)]

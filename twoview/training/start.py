@@ -5,12 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from config import RELEASED_SETTINGS, Config, from_recipe, override
-from networks import VITS, is_hub_name
-from twoview import distributed
+import utils
+from config import override
+from networks import VITS
 from twoview.cli import Options
 from twoview.console import flag
 from twoview.data.readers import locate
+from twoview.flags import is_hub_name
+from twoview.full_config import RELEASED_SETTINGS, FullConfig, from_recipe, new_config
 from twoview.training import checks, folder
 from twoview.training.teacher import Teacher, open_teacher
 from twoview.weights.checkpoint import Checkpoint, open_checkpoint, open_for_all
@@ -30,19 +32,18 @@ _NO_METHODS_OWN = (
 class Start:
     given: dict[str, Any]  # the user's settings, with the data by its name
     brought: dict[str, Any]  # those that the weights of --init and --teacher bring
-    base: Config | None  # what both of those change: the settings of the checkpoint or of --like, and else a recipe
+    base: FullConfig | None  # what both of those change: the settings of the checkpoint or of --like, and else a recipe
     data: Any  # a name, a path, or a program's own, as the next is
     eval_data: Any
-    folder_stamp: list[int]  # of --out, from before the checkpoint was read
     checkpoint: Checkpoint | None = None  # to resume from. Otherwise:
     like: Checkpoint | None = None
     init: Checkpoint | None = None
     teacher: Teacher | None = None
 
     @property
-    def asked(self) -> Config:
+    def asked(self) -> FullConfig:
         """The settings as far as they are known before the data is, which is enough to read it."""
-        return replace(self.base or Config(), **self.brought | self.given)
+        return replace(self.base or new_config(self.given.get("method", "simclr")), **self.brought | self.given)
 
 
 def open_start(given: dict[str, Any], options: Options) -> Start:
@@ -51,13 +52,13 @@ def open_start(given: dict[str, Any], options: Options) -> Start:
     given |= {} if data is None else {"data": locate(data)}
     given |= {} if options.backbone is None else {"arch": arch_of(options.backbone)}
     sources = {name: given[name] for name in ("init", "teacher") if name in given}
-    given |= distributed.on_rank_zero(lambda: sources)  # as the node that has their folders spells them
-    stamp = distributed.on_rank_zero(lambda: folder.stamp(options.out))
+    given |= utils.on_rank_zero(lambda: sources)  # as the node that has their folders spells them
     find = partial(folder.find_checkpoint, options.out, options.resume, given, is_like=bool(options.like))
-    checkpoint = distributed.on_rank_zero(find)
-    like = distributed.on_rank_zero(lambda: _open_like(options.like, is_needed=not checkpoint))
+    checkpoint = utils.on_rank_zero(find)
+    like = utils.on_rank_zero(lambda: _open_like(options.like, is_needed=not checkpoint))
 
     earlier, eval_data = checkpoint or like, options.eval_data
+    given = checks.own_settings(given.get("method", earlier.config.method if earlier else "simclr"), given)
     if eval_data is None:
         eval_data = earlier and earlier.eval_data
     elif not checkpoint:
@@ -66,11 +67,11 @@ def open_start(given: dict[str, Any], options: Options) -> Start:
         checks.check_unchanged(checkpoint.config, given)
         if like:
             checks.check_alike(checkpoint, override(_settings_like(like.config, given), **given), given)
-        start = Start({"data": given["data"]} if "data" in given else {}, {}, checkpoint.config, data, eval_data, stamp)
+        start = Start({"data": given["data"]} if "data" in given else {}, {}, checkpoint.config, data, eval_data)
         start.checkpoint = checkpoint
     else:
         base = _settings_like(like.config, given) if like else None
-        start = Start(given, {}, base, data, eval_data, stamp, like=like)
+        start = Start(given, {}, base, data, eval_data, like=like)
         checks.check_given(start.asked, given)
 
     asked = start.asked
@@ -78,7 +79,7 @@ def open_start(given: dict[str, Any], options: Options) -> Start:
     if is_custom(asked.arch) and options.backbone is None:  # a checkpoint holds no code
         raise UserError(f"that run's network is your own, {asked.arch}: give it to twoview.pretrain as backbone=")
     for each in start.data, eval_data:
-        distributed.on_rank_zero(partial(folder.check_apart, options.out, None if each is None else locate(each)))
+        utils.on_rank_zero(partial(folder.check_apart, options.out, None if each is None else locate(each)))
     if not checkpoint:
         _open_weights(start)
     return start
@@ -92,9 +93,9 @@ def _open_like(path: Path | None, is_needed: bool) -> Checkpoint | None:
     return replace(like, model={}, optimizer=None)
 
 
-def _settings_like(other: Config, given: dict[str, Any]) -> Config:
+def _settings_like(other: FullConfig, given: dict[str, Any]) -> FullConfig:
     """Another run's settings, without those that came from its data or its release."""
-    base = replace(other, **{name: getattr(Config, name) for name in RELEASED_SETTINGS})
+    base = replace(other, **{name: getattr(FullConfig, name) for name in RELEASED_SETTINGS})
     if given.get("method", other.method) != other.method:
         recipe = from_recipe(given["method"], given.get("recipe", other.recipe))
         base = override(recipe, **{name: getattr(other, name) for name in _NO_METHODS_OWN})
@@ -146,6 +147,6 @@ def _network_of(init: Checkpoint) -> dict[str, Any]:
     return {name: getattr(c, name) for name in names} | _range_of(c)
 
 
-def _range_of(c: Config) -> dict[str, Any]:
+def _range_of(c: FullConfig) -> dict[str, Any]:
     """Weights know images by the range that they were trained with."""
     return {"pixel_range": c.pixel_range, "found_pixel_range": c.found_pixel_range} if c.pixel_range else {}

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 import utils
-from config import Config
-from twoview import console, distributed, hardware
+from linear_eval import check_finite, in_shards
+from twoview import distributed
 from twoview.cli import Options
 from twoview.console import flag
 from twoview.data import inputs
 from twoview.data.items import Items
 from twoview.evaluation import features
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import TEACHER, Checkpoint, open_for_all
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
-from twoview.weights.tensors import load_tensors, save_tensors
-from utils import UserError
+from twoview.weights.tensors import load_tensors
+from utils import UserError, save_tensors
 
 TARGETS, UNFINISHED_TARGETS = "targets.pt", "targets.partial"
 _FIRST_ROWS, _MOST_ROWS = 256, 2**15  # of one stretch of the pass
@@ -34,7 +35,7 @@ class Teacher(NamedTuple):
     backbone: Any
 
 
-def open_teacher(config: Config) -> Teacher:
+def open_teacher(config: FullConfig) -> Teacher:
     """With its own preprocessing, and by default at its own size."""
     checkpoint = open_for_all(str(config.teacher), config.teacher_arch, config.teacher_size)
     theirs = checkpoint.config
@@ -48,21 +49,21 @@ def open_teacher(config: Config) -> Teacher:
 
 def targets(folder: Path, train: Items, device: torch.device, options: Options, opened: Teacher | None) -> Tensor:
     """A row for each training item. It is mapped from the run's file, so a node's processes share one copy."""
-    if not distributed.on_rank_zero((folder / TARGETS).exists):
+    if not utils.on_rank_zero((folder / TARGETS).exists):
         checkpoint = opened.checkpoint if opened else open_for_all(folder / TEACHER)
-        backbone = hardware.place(opened.backbone if opened else load_backbone(checkpoint), device)
+        backbone = utils.place(opened.backbone if opened else load_backbone(checkpoint), device)
         _embed_the_rest(folder / UNFINISHED_TARGETS, backbone, train, checkpoint.config, options)
-        distributed.on_rank_zero(lambda: _finish(folder, train))
+        utils.on_rank_zero(lambda: _finish(folder, train))
     with distributed.on_each_node(folder / TARGETS) as path:
         return load_tensors(path, mapped=True)["features"]
 
 
-def _embed_the_rest(path: Path, backbone: Any, train: Items, config: Config, options: Options) -> None:
+def _embed_the_rest(path: Path, backbone: Any, train: Items, config: FullConfig, options: Options) -> None:
     """Append float32 rows to the file, about as often as a run saves. An unreadable image's are NaN."""
     row_bytes = 4 * backbone.width
-    done = distributed.on_rank_zero(lambda: path.stat().st_size // row_bytes if path.exists() else 0)
+    done = utils.on_rank_zero(lambda: path.stat().st_size // row_bytes if path.exists() else 0)
     earlier = f"; {done:,} are done" if done else ""
-    console.print0(f"The teacher sees each of the {len(train):,} images once, at {config.eval_size} px{earlier}")
+    utils.print0(f"The teacher sees each of the {len(train):,} images once, at {config.eval_size} px{earlier}")
 
     def append(rows: Tensor) -> None:
         with open(path, "ab") as file:
@@ -70,16 +71,15 @@ def _embed_the_rest(path: Path, backbone: Any, train: Items, config: Config, opt
             file.write(rows.float().numpy().data)
 
     count = _FIRST_ROWS * utils.world_size()
-    with console.progress(initial=done, total=len(train), desc="teacher", unit=" images") as bar:
+    with utils.progress(initial=done, total=len(train), desc="teacher", unit=" images") as bar:
         while len(some := train[done : done + count]):
             start, rows = time.monotonic(), torch.full((len(some), backbone.width), math.nan)
-            vectors, readable = features.in_shards(features.embed_frozen, backbone, some, config, options.workers)
-            features.check_finite(vectors)
-            rows[readable] = vectors
-            distributed.on_rank_zero(partial(append, rows))
+            readable, vectors = in_shards(features.embed_frozen, backbone, some, config, options.workers)
+            rows[torch.from_numpy(np.isin(some.index, readable.index))] = check_finite(vectors).cpu()
+            utils.on_rank_zero(partial(append, rows))
             done += len(some)
             bar.update(len(some))
-            (is_slow,) = distributed.maxima(int(time.monotonic() - start > options.save_every / 2))
+            (is_slow,) = utils.maxima(int(time.monotonic() - start > options.save_every / 2))
             count = count if is_slow else min(2 * count, _MOST_ROWS)
 
 

@@ -6,19 +6,22 @@ from typing import Any, Literal
 
 from torch import nn
 
-from config import Config, Schedule, at_eval_size
-from networks import is_hub_name
-from twoview import console, distributed, flags
+import utils
+from config import Schedule
+from twoview import console, flags
 from twoview.console import flag
 from twoview.data import legacy
 from twoview.data.history import History
 from twoview.data.items import Items
+from twoview.data.named import history_of_a_flat_run
+from twoview.flags import is_hub_name
+from twoview.full_config import FullConfig, at_eval_size, class_for, new_config
 from twoview.weights import foreign, hubs
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.description import history_in, read_description
-from twoview.weights.tensors import Weights, load_tensors, save_tensors
-from twoview.weights.upgrade import FORMAT_VERSION, upgrade
-from utils import UserError
+from twoview.weights.tensors import Weights, load_tensors
+from twoview.weights.upgrade import RELATIVES_SETTINGS_OF_FORMAT_4, upgrade
+from utils import FORMAT_VERSION, UserError, save_tensors
 
 INITIAL = "initial.pt"  # in a run's folder: the backbone that --init or the user's module gave it
 ORIGINAL = "original.pt"  # the same at its native resolution and with its own preprocessing, if those differ
@@ -36,7 +39,7 @@ class Checkpoint:
     module: nn.Module | None = None  # the code of a custom backbone: no file names code to import
     fork_settings: dict[str, Any] = field(default_factory=dict)  # those that this code lacks
 
-    config: Config  # which network it is, and how to feed it
+    config: FullConfig  # which network it is, and how to feed it
     model: Weights
     backbone: str = BACKBONE  # "" if `model` is as another tool or a library has it
     width: int | None = None  # the number of a custom backbone's features
@@ -52,6 +55,7 @@ class Checkpoint:
     optimizer: dict[str, Any] | None = None
     scaler: dict[str, Any] | None = None
     kept: dict[str, Any] | None = None
+    has_read_labels: bool | None = None
     code: str | None = None
     data_fingerprint: str | None = None
     eval_data: str | None = None
@@ -78,14 +82,18 @@ class Checkpoint:
         return legacy.recognising(self.seen, items)
 
     def save(self, path: Path) -> None:
+        save_tensors(path, self.content())
+
+    def content(self) -> dict[str, Any]:
+        """As its file has it."""
         content = {name: value for name, value in vars(self).items() if value is not None and name not in _NOT_SAVED}
         content |= {"config": asdict(self.config) | self.fork_settings, "seen": self.seen.to_saved()}
         if self.schedule:
             content |= {"schedule": asdict(self.schedule), "eval_data": self.eval_data}
-        save_tensors(path, {"format_version": FORMAT_VERSION} | content)
+        return {"format_version": FORMAT_VERSION} | content
 
 
-def save_backbone(path: Path, backbone: Any, config: Config, seen: History, **classifier: Any) -> None:
+def save_backbone(path: Path, backbone: Any, config: FullConfig, seen: History, **classifier: Any) -> None:
     """With a `head` and its `classes`, it is a classifier."""
     model, width = backbone.state_dict(prefix=f"{BACKBONE}."), backbone.width
     Checkpoint(kind="backbone", path=path, config=config, model=model, width=width, seen=seen, **classifier).save(path)
@@ -110,17 +118,17 @@ def open_for_all(source: Path | str, arch: str | None = None, image_size: int | 
     """`open_checkpoint` in every process of a run. A file need only be on the first node."""
     if is_hub_name(source):
         return open_checkpoint(source, arch, image_size)
-    return distributed.on_rank_zero(lambda: open_checkpoint(source, arch, image_size))
+    return utils.on_rank_zero(lambda: open_checkpoint(source, arch, image_size))
 
 
-def _hub_config(name: str, image_size: int | None = None) -> Config:
+def _hub_config(name: str, image_size: int | None = None) -> FullConfig:
     settings = hubs.describe(name, image_size)
-    return Config(data="", image_size=settings["eval_size"], **settings)
+    return FullConfig(data="", image_size=settings["eval_size"], **settings)
 
 
-def download(config: Config) -> Checkpoint:
+def download(config: FullConfig) -> Checkpoint:
     """The pretrained weights of the hub's network that these settings describe."""
-    weights = distributed.in_turns(lambda: hubs.download(config.arch, str(config.arch_config)))
+    weights = utils.in_turns(lambda: hubs.download(config.arch, str(config.arch_config)))
     console.note(f"{config.arch}: took its {len(weights)} pretrained tensors, without any classifier", once=config.arch)
     return Checkpoint(kind="hub", path=Path(config.arch), config=config, model=weights, backbone="")
 
@@ -129,15 +137,21 @@ def _ours(content: dict[str, Any], path: Path) -> Checkpoint:
     if not all(isinstance(content.get(part), dict) and content[part] for part in ("config", "model")):
         raise UserError(f"{path} lacks its settings or its weights: use a checkpoint that train.py wrote")
     content = upgrade(content, path)
-    known = {setting.name for setting in fields(Config)}
-    fork_settings = {name: value for name, value in content["config"].items() if name not in known}
+    kind_of_config = class_for(content["config"].get("method", "simclr"))
+    known = {setting.name for setting in fields(kind_of_config)}
+    fork_settings = {
+        name: value for name, value in content["config"].items() if name not in known | RELATIVES_SETTINGS_OF_FORMAT_4
+    }
     if fork_settings:
         names = ", ".join(sorted(fork_settings))
         console.warn(f"{path} has settings that this code lacks, and so ignores: {names}", once=names)
 
     parts = {f.name: content[f.name] for f in fields(Checkpoint) if f.name in content and f.name not in _NOT_SAVED}
-    parts["config"] = Config(**{name: value for name, value in content["config"].items() if name in known})
-    parts["seen"] = History.from_saved(content["seen"])
+    parts["config"] = kind_of_config(**{name: value for name, value in content["config"].items() if name in known})
+    if "seen" in content:
+        parts["seen"] = History.from_saved(content["seen"])
+    else:
+        parts["seen"] = history_of_a_flat_run(content["config"]["data"], content.get("has_read_labels", False))
     parts["schedule"] = Schedule(**content["schedule"]) if "schedule" in content else None
     kind: Any = "classifier" if "classes" in content else "run" if parts["schedule"] else "backbone"
     return Checkpoint(kind=kind, path=path, fork_settings=fork_settings, **parts)
@@ -149,7 +163,7 @@ def _exported(tensors: Weights, description: dict[str, Any], path: Path) -> Chec
     return Checkpoint(
         kind="export",
         path=path,
-        config=Config(**description["config"]),
+        config=new_config(**description["config"]),
         model={name: x for name, x in tensors.items() if name.rpartition(".")[0] not in layers},
         backbone="",
         head={name: x.flatten(1) if name == "weight" else x for name, x in head.items()},
@@ -164,7 +178,7 @@ def _foreign(tensors: Weights, path: Path, arch: str | None) -> Checkpoint:
     elif (network := foreign.network_of(tensors, arch)) or arch:
         network = network or {"arch": arch, "small_stem": False}  # loading it will say what does not fit
         resize, size = (32, 32) if network["small_stem"] or (network.get("patch_size") or 8) < 8 else (256, 224)
-        config = Config(data="", image_size=size, eval_resize=resize, eval_size=size, **network)
+        config = FullConfig(data="", image_size=size, eval_resize=resize, eval_size=size, **network)
     else:
         raise foreign.unknown_network(tensors, path)
     return Checkpoint(kind="foreign", path=path, config=config, model=tensors, backbone="")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from config import FROM_PYTHON
 from networks import HasTokens
 from twoview import console
 from twoview.data.images import describe
+from twoview.full_config import FROM_PYTHON
 from twoview.weights.hubs import LibraryBackbone
 from utils import UserError
 
@@ -20,7 +20,7 @@ from utils import UserError
 class CustomBackbone(HasTokens, nn.Module):
     """A copy of the module, so that the user's stays as it is, with the `width` that the heads ask for."""
 
-    keeps_its_layout = True  # see `hardware.place`
+    keeps_its_layout = True  # see `utils.place`
 
     def __init__(self, model: nn.Module, width: int) -> None:
         super().__init__()

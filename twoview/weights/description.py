@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from config import Config
 from networks import VITS
-from twoview.data.history import History
-from twoview.weights.upgrade import FORMAT_VERSION, upgrade
-from utils import UserError
+from twoview.data.history import TODAYS_FORMAT, History
+from twoview.full_config import FullConfig
+from twoview.weights.upgrade import upgrade
+from utils import FORMAT_VERSION, UserError
 
 # The settings that have another name in the file.
 _KEYS = {"eval_resize": "resize", "eval_size": "crop", "eval_whole": "whole", "eval_squash": "squash"}
@@ -26,7 +26,7 @@ def description_path(weights: Path) -> Path:
     return weights.parent / f"{weights.stem}.json"
 
 
-def describe(config: Config, width: int, seen: History) -> dict[str, Any]:
+def describe(config: FullConfig, width: int, seen: History) -> dict[str, Any]:
     facts = {"format_version": FORMAT_VERSION, "arch": config.arch, "features": width}
     for name in _AUDIO_SETTINGS if config.audio else _IMAGE_SETTINGS:
         facts[_KEYS.get(name, name)] = getattr(config, name)
@@ -42,7 +42,7 @@ def describe(config: Config, width: int, seen: History) -> dict[str, Any]:
 
 def history_in(description: dict[str, Any]) -> History:
     """Exported weights remember only the items whose labels the backbone has learnt."""
-    labelled = description.get("labelled", {"format": FORMAT_VERSION, "keys": ""})
+    labelled = description.get("labelled", {"format": TODAYS_FORMAT, "keys": ""})
     keys = np.frombuffer(base64.b64decode(labelled["keys"]), "<i8").astype(np.int64)
     return History(trained=keys, labelled=keys, incomplete=True, oldest_format=labelled["format"])
 

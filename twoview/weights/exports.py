@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from config import Config
+import utils
 from networks import ViT
 from twoview import console
 from twoview.extras import import_extra
-from twoview.files import write_atomically
+from twoview.full_config import FullConfig
 from twoview.weights.checkpoint import Checkpoint
 from twoview.weights.custom_backbone import unwrapped
 from twoview.weights.description import describe, description_path
 from twoview.weights.tensors import Weights
-from utils import UserError
+from utils import UserError, write_atomically
 
 
-def write_weights(path: Path, backbone: Any, head: nn.Linear | None, source: Checkpoint, config: Config) -> None:
+def write_weights(path: Path, backbone: Any, head: nn.Linear | None, source: Checkpoint, config: FullConfig) -> None:
     """The weights, and beside them their description, which an export in another format may share."""
     facts = describe(config, backbone.width, source.seen)
     if head:
@@ -34,7 +34,7 @@ def write_weights(path: Path, backbone: Any, head: nn.Linear | None, source: Che
         raise UserError(f"{description} exists already, and describes other weights: choose another name")
     write_atomically(path, encode(path, backbone, head, config))
     write_atomically(description, text)
-    console.print0(f"Wrote the {config.arch} weights to {path}, and their preprocessing to {description}")
+    utils.print0(f"Wrote the {config.arch} weights to {path}, and their preprocessing to {description}")
     if config.small_stem and path.suffix.lower() != ".onnx":
         console.note(
             "This ResNet has the small stem, so torchvision's takes it only after `net.conv1 = nn.Conv2d(3, 64, 3, "
@@ -56,7 +56,7 @@ def _head_tensors(backbone: nn.Module, head: nn.Linear) -> Weights:
     return head.state_dict(prefix="head." if isinstance(network, ViT) else "fc.")
 
 
-def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: Config) -> bytes:
+def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: FullConfig) -> bytes:
     """In the format that the name's suffix gives."""
     suffix = path.suffix.lower()
     if suffix == ".onnx":
@@ -85,7 +85,7 @@ class _Whole(nn.Module):
         return (features, self.head(features)) if self.head else (features,)
 
 
-def _onnx(backbone: nn.Module, head: nn.Linear | None, config: Config) -> bytes:
+def _onnx(backbone: nn.Module, head: nn.Linear | None, config: FullConfig) -> bytes:
     """Any batch size, at the size of evaluation. It is run in onnxruntime, and refused if that differs from PyTorch."""
     if config.audio:
         raise UserError("ONNX is for image networks: export this one as .safetensors or .pt")

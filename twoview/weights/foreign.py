@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from config import IMAGE_ARCHS
 from networks import VITS, build_backbone
 from twoview import console
 from twoview.console import flag
+from twoview.flags import image_archs
 from twoview.weights import hubs
 from twoview.weights.custom_backbone import unwrapped
 from twoview.weights.tensors import Weights, misfits
 from utils import UserError
 
-_TOLD_BY_SHAPES = [arch for arch in IMAGE_ARCHS if arch not in VITS]
 # Where a file holds several copies: DINO's teacher is the one to take, and other momentum encoders are not.
 _FIRST_CHOICE, _LAST_CHOICE = "teacher", r"momentum|encoder_k|key|target|\bema|_ema"
 # What the methods' and the libraries' code call the things beside a backbone: heads, and the state of their training.
@@ -110,12 +109,16 @@ def _conversions(tensors: Weights, network: nn.Module, arch: str, arch_config: s
             yield from _whole(hubs.converted_by_timm(part, network), network).values()
 
 
+def _told_by_shapes() -> list[str]:
+    return [arch for arch in image_archs() if arch not in VITS]
+
+
 def network_of(tensors: Weights, arch: str | None = None) -> dict[str, Any] | None:
     """The `arch` and `small_stem` of the one of our networks that a file holds, if any. Shapes do not tell a ViT."""
     if arch in VITS:
         sides = [x.shape[-1] for key, x in tensors.items() if key.endswith("patch_embed.proj.weight")]
         return {"arch": arch, "small_stem": False, "patch_size": min(sides, default=None)}
-    for name in [arch] if arch else _TOLD_BY_SHAPES:
+    for name in [arch] if arch else _told_by_shapes():
         for small_stem in (False, True) if name.startswith("resnet") else (False,):
             with torch.device("meta"):
                 network = build_backbone(name, small_stem)
@@ -131,7 +134,7 @@ def unknown_network(tensors: Weights, path: Path) -> UserError:
     fix = f"name its network with {flag('arch')}, or a teacher's with {flag('teacher_arch')}"
     fix = f"give hf:{path.parent} in its place" if is_of_transformers else fix
     example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
-    return UserError(f"{path} holds none of {', '.join(_TOLD_BY_SHAPES)}, but tensors such as {example}: {fix}")
+    return UserError(f"{path} holds none of {', '.join(_told_by_shapes())}, but tensors such as {example}: {fix}")
 
 
 def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, arch_config: str | None) -> Weights:

@@ -5,25 +5,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from config import Config
-from models import Method, build_method
-from networks import Encoder, build_backbone, is_hub_name
-from twoview import console
+import networks
+from models import Method, method_around
+from networks import Encoder
+from twoview import adapt, console
 from twoview.console import flag
-from twoview.weights import foreign
+from twoview.flags import is_hub_name
+from twoview.full_config import FullConfig
+from twoview.weights import foreign, hubs
 from twoview.weights.checkpoint import Checkpoint, download
 from twoview.weights.custom_backbone import CustomBackbone, is_custom, unwrapped
 from twoview.weights.tensors import load_weights, misfits
 from utils import UserError
 
 
+def build_backbone(c: FullConfig) -> Any:
+    """Untrained: one of ours, or of a hub."""
+    if is_hub_name(c.arch):
+        return hubs.build(c.arch, c.arch_config, c.eval_size)
+    return networks.build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.patch_size)
+
+
+def build_method(c: FullConfig, backbone: Any = None) -> Method:
+    """`models.build_method` around any backbone, of which the settings may freeze a part."""
+    torch.default_generator.manual_seed(c.seed)
+    backbone = build_backbone(c) if backbone is None else backbone
+    if c.trained_blocks:
+        adapt.train_only_last_blocks(backbone, c.trained_blocks)
+    if c.freeze_statistics:
+        adapt.freeze_statistics(backbone)
+    return method_around(backbone, c)
+
+
 def load_backbone(checkpoint: Checkpoint, random_init: bool = False) -> Any:
     c = checkpoint.config
     torch.default_generator.manual_seed(c.seed)  # as in `models.build_method`, so a random init is the run's own
-    if is_custom(c.arch):
-        backbone = _custom_backbone(checkpoint)
-    else:
-        backbone = build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.arch_config, c.eval_size, c.patch_size)
+    backbone = _custom_backbone(checkpoint) if is_custom(c.arch) else build_backbone(c)
     if not random_init:
         _load_into([backbone], checkpoint, c)
     return backbone
@@ -38,7 +55,7 @@ def load_encoder(run: Checkpoint, random_init: bool = False) -> Any:
     encoder: Any = model.get_submodule(model.evaluated_backbone.rpartition(".")[0])
     if not (head := getattr(encoder, "head", None) or getattr(encoder, "summary_head", None)):
         raise UserError(f"{c.method} has no projection head on its evaluated backbone: leave {flag('features')} out")
-    encoder = Encoder(model.get_submodule(model.evaluated_backbone), head)  # type: ignore[arg-type]
+    encoder = Encoder(model.get_submodule(model.evaluated_backbone), head)
     encoder.width = c.embedding_dim
     return encoder
 
@@ -52,7 +69,7 @@ def load_head(checkpoint: Checkpoint, width: int) -> nn.Linear | None:
     return head
 
 
-def load_initial_weights(model: Method, init: Checkpoint, config: Config) -> None:
+def load_initial_weights(model: Method, init: Checkpoint, config: FullConfig) -> None:
     """A run of the same method and heads gives the whole model. Any other checkpoint gives the backbone."""
     if init.kind == "run":
         if init.config.method == config.method and not misfits(init.model, model):
@@ -79,7 +96,7 @@ def _custom_backbone(checkpoint: Checkpoint) -> Any:
     return CustomBackbone(module, checkpoint.width)
 
 
-def _load_into(backbones: list[nn.Module], checkpoint: Checkpoint, config: Config) -> None:
+def _load_into(backbones: list[nn.Module], checkpoint: Checkpoint, config: FullConfig) -> None:
     """Give the weights to each of these copies of the network that `config` describes."""
     weights = checkpoint.tensors
     were_renamed = is_hub_name(checkpoint.config.arch) and misfits(weights, unwrapped(backbones[0]))  # by the library

@@ -12,21 +12,9 @@ from torch import Tensor, nn
 
 from networks import ViT
 from twoview.extras import import_extra
-from twoview.files import write_atomically
 from utils import UserError
 
 Weights = dict[str, Tensor]
-
-
-def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    """Write tensors and plain values atomically, from the CPU, so that any machine can open them."""
-    write_atomically(path, lambda file: torch.save(_on_cpu(content), file))
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _harmless_classes() -> list[Any]:

@@ -6,9 +6,15 @@ from typing import Any
 import torch
 
 from twoview.data.history import SETS
-from utils import UserError
+from utils import FORMAT_VERSION, UserError
 
-FORMAT_VERSION = 4
+# Up to format 4, every run saved these. Now only a run of their own method has them.
+RELATIVES_SETTINGS_OF_FORMAT_4 = {
+    *("predictor_dim", "constant_predictor_lr", "redundancy_weight", "invariance_weight", "variance_weight"),
+    *("covariance_weight", "prototypes", "teacher_temperature", "first_teacher_temperature", "teacher_warmup_epochs"),
+    *("center_momentum", "frozen_prototype_epochs", "final_weight_decay", "masked_fraction", "sigreg_weight"),
+    *("directions", "bound", "local_layer", "steps_ahead", "sample_rate", "window"),
+}
 
 # What format 1 did, in the settings that its methods have gained since.
 _FORMAT_1_SETTINGS: dict[str, Any] = dict(
@@ -51,14 +57,14 @@ def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:
     settings = {_RENAMED.get(name, name): value for name, value in content["config"].items()}
     settings = (_FORMAT_1_SETTINGS if version == 1 else {}) | settings
     settings = (_FORMAT_2_SETTINGS if version <= 2 else {}) | settings
-    rules = settings.get("data_rules", FORMAT_VERSION)  # a run keeps these, whichever release has saved it since
+    rules = settings.get("data_rules", 4)  # a run keeps these, whichever release has saved it since
     settings |= {"range_of_type": rules == 1, "one_window_a_file": rules <= 2, "uneven_micro_batches": rules <= 2}
     settings.setdefault("freezes_unreached", version <= 3)
     settings.pop("fold_groups", None)  # now always on
     content = content | {"format_version": FORMAT_VERSION, "config": settings}
-    if version < FORMAT_VERSION and "model" in content:
+    if version < 4 and "model" in content:
         content |= {"width": settings.pop("own_width", None), "seen": _history(content, version)}
-    if version < FORMAT_VERSION and "step" in content and "data_fingerprint" in content:
+    if version < 4 and "step" in content and "data_fingerprint" in content:
         content |= _lengths(settings, n_items=int(content["data_fingerprint"].split()[0]))
         # A format-1 run that the second release resumed has format 2, but still these groups.
         for group in content.get("optimizer", {}).get("param_groups", []):

@@ -1,0 +1,1 @@
+"""The relatives of SimCLR, MoCo and BYOL. `--method NAME` takes NAME.py, so to try an idea, copy the nearest."""

@@ -1,0 +1,30 @@
+"""The package's tables, for its tests."""
+
+import numpy as np
+
+import loader
+from twoview.data import inputs, named, survey
+from twoview.data.cache import Cache
+from twoview.data.history import History
+from twoview.data.readers import Reader
+from twoview.data.splitting import split
+from twoview.full_config import FullConfig
+
+
+def load(data, c=None, holdout=0.2, cache_gb=10, workers=0):
+    """The `Splits` that a new run gets of a name, a folder, a table or a program's data."""
+    c = c or FullConfig()
+    splits = split(Reader(c, Cache(cache_gb), workers).read(data), History(), holdout)
+    if not inputs.are_images(c):
+        return splits
+    pixel_range = survey.range_for(splits.train, survey.span_of(splits.train), c)
+    return splits.map(lambda items: survey.ready(items, pixel_range))
+
+
+def names(items):
+    return [items.name(row) for row in range(len(items))]
+
+
+def table_of_pixels(pixels, labels, classes=()):
+    train = loader.Table(labels=labels.long(), pixels=pixels, ids=1 + np.arange(len(labels)), classes=list(classes))
+    return named.items_of(loader.Data(train, train[:0]))

@@ -1,0 +1,145 @@
+"""The flat program's model and `Run`, with what the package adds: other networks, further files and a history."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+import loader
+import networks
+import train
+import utils
+from run import Run, Stopped
+from twoview import batching, console
+from twoview.adapt import LAMB
+from twoview.cli import Options
+from twoview.data import inputs, legacy
+from twoview.data.history import History
+from twoview.evaluation import verdict
+from twoview.full_config import FullConfig
+from twoview.training import code, companions, folder
+from twoview.training.reading import Data
+from twoview.training.start import Start
+from twoview.weights import hubs
+from twoview.weights.loading import build_method, load_initial_weights
+
+
+def build(
+    config: FullConfig, device: torch.device, precision: str, compiled: bool = False, backbone: Any = None
+) -> tuple[Any, Any, Any]:
+    """As `train.build`, for any backbone, in micro-batches, or with LAMB."""
+    model = build_method(config, backbone)
+    backbone = getattr(model.encoder, "backbone", None)
+    if isinstance(backbone, hubs.LibraryBackbone):
+        for size in {policy.size for policy in model.view_policies(config)}:
+            backbone.check_size(size)
+        backbone.find_unreached(config.image_size)
+    for name in getattr(backbone, "unreached", ()) if config.freezes_unreached else ():
+        model.encoder.backbone.get_parameter(name).requires_grad_(False)
+    if not config.micro_batch_size:  # a micro-batch is normalised by its own statistics
+        networks.global_batch_norm(model, device)
+    train.prepare(model, device, compiled)
+    if config.micro_batch_size:
+        for network in model.find_networks():  # the loss and its gathers stay on the whole batch
+            batching.use_micro_batches(network, config.micro_batch_size, is_guarded=network is backbone)
+    if config.optimizer == "lamb":
+        optimizer: Any = LAMB(
+            utils.parameter_groups(model, config, model.parameter_groups()), config.lr, config.weight_decay
+        )
+    else:
+        optimizer = train.build_optimizer(model, config)
+    return model, optimizer, train.LossScaler(model, device, enabled=precision == "fp16")
+
+
+class FullRun(Run):
+    def __init__(self, config: FullConfig, data: Data, parts: Any, options: Options, start: Start) -> None:
+        self._start, self._data = start, data
+        self._fork_settings = start.checkpoint.fork_settings if start.checkpoint else {}
+        if start.init:
+            load_initial_weights(parts[0], start.init, config)
+        if start.teacher:
+            theirs = companions.for_the_runs_data(start.teacher.checkpoint.config, config)
+            start.teacher = start.teacher._replace(checkpoint=replace(start.teacher.checkpoint, config=theirs))
+        saved = start.checkpoint and start.checkpoint.content()
+        super().__init__(config, loader.Data(data.train, data.splits.test), parts, options, saved)
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if saved["data_fingerprint"] in legacy.fingerprints(self.data.train, self.config):
+            self.facts["data_fingerprint"] = saved["data_fingerprint"]
+        super().restore(saved)
+
+    def state(self) -> dict[str, Any]:
+        seen, trained = self._data.history, self._data.splits.used.trained
+        if self.model.has_read_labels and self.data.train.classes:  # those items can never test it
+            seen = seen.with_labels_of(trained, in_backbone=True)
+        if self.config.teacher:
+            seen = seen.with_teacher_on(trained)
+        config = asdict(self.config) | self._fork_settings
+        return super().state() | {"config": config, "seen": seen.to_saved(), "eval_data": self._data.eval_data}
+
+    def write_first_files(self) -> None:
+        if self.is_new:
+            had = folder.forget_first_attempt(self.folder, self.config)
+            (self.folder / folder.SETTINGS).write_text(json.dumps(asdict(self.config)))  # marks the next files as ours
+            history = self._data.earlier.after(History(held_out=self._data.splits.used.held_out))  # the run's test
+            companions.save(self.folder, self._start, self.backbone, self.config, history)
+            folder.keep_targets_if(self.folder, had, self.facts["data_fingerprint"])
+        super().write_first_files()
+
+    def draw_views(self) -> None:
+        if inputs.are_images(self.config):
+            super().draw_views()
+
+    def code_hashes(self) -> dict[str, str]:
+        return code.in_use(type(self.model))
+
+    def summary(self) -> dict[str, str]:
+        lines, c = super().summary(), self.config
+        views = inputs.for_training(c).describe(self.model.view_policies(c))
+        lines["network"] = (
+            lines["network"].partition(") on ")[0] + f") on {views}" + (f", from {c.init}" if c.init else "")
+        )
+        if (passes := self.schedule.steps_per_epoch / (len(self.data.train) // c.batch_size)) > 1:
+            lines["steps"] += f"; with so little data, an epoch is {passes:.3g} passes"
+        return lines | ({"teacher": c.teacher} if c.teacher else {})
+
+    def knn_sample(self, data: loader.Data) -> loader.Data | None:
+        return super().knn_sample(loader.Data(self._data.labelled.train, self._data.labelled.test))
+
+    def check(self) -> dict[str, float]:
+        sample = self.sample
+        if not self.step:  # this check's large images could leave no room in the cache for those that every epoch needs
+            cache = replace(sample.train.cache, gigabytes=sample.train.cache.gigabytes / 4)
+            self.sample = loader.Data(replace(sample.train, cache=cache), replace(sample.test, cache=cache))
+        accuracies, self.sample = super().check(), sample
+        first = next((line["knn_top1"] for line in self.lines if "knn_top1" in line), None)
+        if verdict.adapts(self.config) and accuracies and first:
+            verdict.warn_of_harm(first, accuracies["knn_top1"], sample.test, self.config)
+        return accuracies
+
+    def log(self, metrics: dict[str, float]) -> None:
+        super().log(metrics)
+        if "diverged" in metrics:
+            verdict.give_up(self.folder, self.config, self._data.eval_data, self.step)
+
+    @contextmanager
+    def stopping_if_it_fails(self) -> Iterator[None]:
+        """A Dataset or a transform may handle Ctrl-C itself, and raise it."""
+        try:
+            with super().stopping_if_it_fails():
+                yield
+        except KeyboardInterrupt:
+            if self.signal:  # a second Ctrl-C
+                raise
+            self.signal = signal.SIGINT
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Stopped) and console.from_python.get():
+            utils.print0(f"To go on, add: out={str(self.folder)!r}, resume=True")
+            self._open.close()
+        else:
+            super().__exit__(kind, error, traceback)
