@@ -236,7 +236,7 @@ class Config:
             "--blur-kernel must be odd": self.blur_kernel and self.blur_kernel % 2 == 0,
             "--blur-kernel must be at most --image-size": (self.blur_kernel or 0) > self.image_size,
             "--local-crop is empty: give the lower fraction first": self.local_crop[0] > self.local_crop[1],
-            "--local-size must be at most --image-size": self.local_views and (self.local_size or 0) > self.image_size,
+            f"--local-size must be {self.image_size} or less": self.local_views and (self.local_size or 0) > self.image_size,
             f"--eval-resize must be at least --eval-size {self.eval_size}": self.eval_resize < self.eval_size,
             f"--small-stem is for ResNets, not {self.arch}": self.small_stem and not self.arch.startswith("resnet"),
             f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and self.arch in {*image_archs()} - {*VITS},
@@ -255,14 +255,17 @@ class Config:
         for fault, is_due in self.faults().items():
             if is_due:
                 raise UserError(fault)
-        needs = {"embedding_scale": self.embedding_norm, "embedding_shift": self.embedding_norm}
-        needs |= {"adam_beta1": "adam" in self.optimizer, "lr_in_momentum": self.optimizer == "lars"}
-        needs |= dict.fromkeys(["local_size", "local_crop", "local_solarize_prob"], self.local_views > 0)
-        for name, value in given.items():
-            if not self.reads(name):  # which is harmless in a sweep over methods
-                utils.warn(f"{flag_of(name)} is not a setting of {self.method}")
-            elif value and not needs.get(name, True):
-                utils.warn(f"{flag_of(name)} has no effect beside the other settings")
+        needs = {
+            "--embedding-norm": (not self.embedding_norm, ["embedding_scale", "embedding_shift"]),
+            "--optimizer adam or adamw": ("adam" not in self.optimizer, ["adam_beta1"]),
+            "--optimizer lars": (self.optimizer != "lars", ["lr_in_momentum"]),
+            "--local-views": (not self.local_views, ["local_size", "local_crop", "local_solarize_prob"]),
+        }
+        for name in (name for name in given if not self.reads(name)):  # which is harmless in a sweep over methods
+            utils.warn(f"{flag_of(name)} is not a setting of {self.method}")
+        for need, (lacks_it, names) in needs.items():
+            for name in (name for name in names if lacks_it and given.get(name) and self.reads(name)):
+                utils.warn(f"{flag_of(name)} has no effect without {need}")
 
     def check_batch(self, processes: int, n_items: int) -> None:
         """Refuse a batch that the training items cannot fill, or that the processes or MoCo's groups cannot share."""

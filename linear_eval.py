@@ -80,14 +80,19 @@ class Task:
         return Embedded(table, check_finite(vectors))
 
     def batches(self, table: Table, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
-        """One view of each image: a crop at the size of evaluation, with any flips and turns that the user chose."""
-        c = replace(self.config, batch_size=batch_size, seed=self.options.seed)
-        flip_prob = 0.5 if c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob") else c.flip_prob
-        view = Policy(c.eval_size, min_crop, flip_prob, extras=c.view_policies()[0].extras, mean=c.mean, std=c.std)
-        view = replace(view, interpolation="bicubic") if c.interpolation == "bicubic" else view
-        batches = TrainingBatches(table, c, policies=[view])
+        """For each step, one view of each image, and their rows."""
+        config = replace(self.config, batch_size=batch_size, seed=self.options.seed)
+        batches = TrainingBatches(table, config, policies=[crop_and_flip(config, min_crop)])
         with closing(batches(range(n_steps), utils.device_of(self.backbone), self.options.workers)) as results:
             yield from utils.progress(results, total=n_steps, desc="training")
+
+
+def crop_and_flip(c: Any, min_crop: float) -> Policy:
+    """The view to train on, at the size of evaluation. It keeps any flips and turns that the user chose for the run."""
+    is_the_recipes = c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob")  # DIM's does not flip
+    view = Policy(c.eval_size, min_crop, 0.5 if is_the_recipes else c.flip_prob, mean=c.mean, std=c.std)
+    interpolation = "bicubic" if c.interpolation == "bicubic" else "bilinear"
+    return replace(view, interpolation=interpolation, extras=c.view_policies()[0].extras)
 
 
 class Classifier(NamedTuple):

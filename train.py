@@ -134,14 +134,16 @@ def prepare(model: Method, device: torch.device, compiled: bool) -> None:
         if not any(parameter.requires_grad for parameter in network.parameters()):  # a momentum encoder
             networks.turn_off_dropout(network)
         if compiled:
-            network.forward = _compiled_network(network, network.forward, utils.compiled(network.forward))
+            compile_network(network)
     if compiled:  # every function under `@in_float32`. The method's own `forward`, with its gathers, stays in Python.
         functions = {name: _compiled_loss(f) for name, f in vars(losses).items() if hasattr(f, "__wrapped__")}
         model.forward = utils.replacing(losses, functions)(model.forward)
 
 
-def _compiled_network(network: nn.Module, eager: Any, compiled: Any) -> Callable[..., Any]:
-    return lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)
+def compile_network(network: nn.Module) -> None:
+    """For training. Evaluation, with its other shapes, stays eager."""
+    eager, compiled = network.forward, utils.compiled(network.forward)
+    network.forward = lambda *inputs, **options: (compiled if network.training else eager)(*inputs, **options)
 
 
 def _compiled_loss(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -210,7 +210,7 @@ def _lightly(
     model.to(device, memory_format=layout)
     if compiled:
         for network in model:
-            compiling.compile_network(network)
+            train.compile_network(network)
     torch.backends.cudnn.benchmark = True
     method = Method()  # only to get our optimiser
     method.encoder = model

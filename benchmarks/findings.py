@@ -26,8 +26,9 @@ import linear_eval
 import train
 from benchmarks import pictures
 from benchmarks.common import CORES, parser
+from config import Range
 from examples.ablations import SWITCHED  # importing it adds its methods
-from twoview import cli, commands
+from twoview import commands
 from utils import read_lines, write_atomically
 
 COMMON = "--recipe quick --epochs 2 --eval-every 0 --log-every 20 --no-online-probe --workers 0 --precision fp32"
@@ -139,7 +140,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     flags.add_argument("claims", nargs="*", metavar="CLAIM", help=f"{', '.join(CLAIMS)} (default: all)")
     flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     flags.add_argument(
-        "--jobs", type=cli.number(int, 1), default=min(CORES, 8), help="runs at a time (default: %(default)s)"
+        "--jobs", type=Range(int, 1), default=min(CORES, 8), help="runs at a time (default: %(default)s)"
     )
     flags.add_argument("--device", default="auto")
     args, more = flags.parse_known_args(argv if argv and not argv[0].startswith("-") else [*CLAIMS, *argv])

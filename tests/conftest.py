@@ -5,9 +5,6 @@ import pytest
 import torch
 
 import linear_eval
-from twoview.data import splitting
-from twoview.evaluation import task
-from twoview.training import reading
 
 from helpers import call, run, write_images, write_sounds
 
@@ -70,20 +67,6 @@ def checkpoint(tmp_path_factory, images):
     out = tmp_path_factory.mktemp("run")
     run("simclr", images, out)
     return out / "checkpoint.pt"
-
-
-@pytest.fixture
-def loaded(monkeypatch):
-    """The `Splits` of every data set that a command splits, in turn. Those of --eval-data come before --data's."""
-    made = []
-
-    def recording(*args, **more):
-        made.append(splitting.split(*args, **more))
-        return made[-1]
-
-    for user in reading, task:
-        monkeypatch.setattr(user, "split", recording)
-    return made
 
 
 @pytest.fixture(autouse=True)

@@ -152,7 +152,7 @@ def stop_at(step, how=signal.SIGTERM, handler=None):
 @contextmanager
 def importing_from(fork):
     """The project's modules are imported anew from this folder, which saves starting another Python."""
-    names = {"twoview", *(file.stem for file in fork.glob("*.py"))}
+    names = {"twoview", "methods", *(file.stem for file in fork.glob("*.py"))}
 
     def taken_out():
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in names}

@@ -25,21 +25,21 @@ import losses
 import train
 import utils
 from recipes import RECIPES
-from twoview import distributed
 from twoview.data.readers import Reader
+from twoview.training import full_run
 
 import demanding
 import dense
 from helpers import refusal, save_image, stop_at
 
 
-@distributed.joined(torch.device("cpu"))
+@utils.processes(torch.device("cpu"))
 def main(jobs):
     torch.set_default_dtype(torch.float64)
     RECIPES["quick", "demanding"] = demanding.ROW
     RECIPES["quick", "dense"] = dense.ROW
-    rank, built, build = utils.rank(), [], train.build
-    mock.patch("train.build", lambda *args: built.append(build(*args)) or built[-1]).start()
+    rank, built, build = utils.rank(), [], full_run.build
+    mock.patch("twoview.commands.build", lambda *args: built.append(build(*args)) or built[-1]).start()
     mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")).start()  # needs no C++ compiler
 
     for out, (words, stop) in json.loads(jobs.read_text()).items():

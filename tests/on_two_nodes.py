@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 import train
 import twoview
-from models import Distill
+import utils
+from methods.distill import Distill
 from twoview import console, distributed
 
 from helpers import flags, refusal, stop_at
@@ -59,8 +60,8 @@ def main(rank, folder):
     if rank == 1:  # alone
         found["accuracy"] = twoview.evaluate(model, mode="knn", workers=0)["top1"]
     os.environ.update(GROUP_RANK="0")
-    with console.call(is_from_python=True):
-        found["on one node and one GPU"] = refusal(distributed.joined(torch.device("cuda", 0)).__enter__)
+    with console.call(is_from_python=True), utils.processes(torch.device("cpu")):
+        found["on one node and one GPU"] = refusal(distributed.check_own_devices, torch.device("cuda", 0))
     found["its group stays"] = dist.group.WORLD is theirs and len(dist.distributed_c10d._world.pg_map) == 1
     dist.destroy_process_group()
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 import loader
+from twoview import full_config
 from twoview.data import inputs, named, survey
 from twoview.data.cache import Cache
 from twoview.data.history import History
@@ -28,3 +29,9 @@ def names(items):
 def table_of_pixels(pixels, labels, classes=()):
     train = loader.Table(labels=labels.long(), pixels=pixels, ids=1 + np.arange(len(labels)), classes=list(classes))
     return named.items_of(loader.Data(train, train[:0]))
+
+
+def every_recipe():
+    """Of the three methods, their relatives and the package."""
+    full_config.relatives_settings()
+    return full_config.all_recipes()

@@ -52,7 +52,7 @@ def whole_stepper(
 ) -> Callable[[], Tensor]:
     """A function that does all that a run does for its next step, on noise: the views, the step and the probe."""
     model, step, labels = parts[0], stepper(parts, c, precision), torch.arange(64) % 4
-    probe, label_of = OnlineProbe(model, labels, 4), labels.numpy()
+    probe, label_of = OnlineProbe(model, 4), labels.numpy()
     if c.is_a("distill"):
         model.set_targets(torch.randn(64, c.embedding_dim, device=device))
     batches: Iterator[tuple[list[Tensor], np.ndarray]]
@@ -65,8 +65,9 @@ def whole_stepper(
 
     def whole_step() -> Tensor:
         views, items = next(batches)
-        loss = step(views, *to_device(np.stack([items, label_of[items]]), device))
-        assert probe.step(items, 1.0)
+        items, classes = to_device(np.stack([items, label_of[items]]), device)
+        loss = step(views, items, classes)
+        assert probe.learn(classes, 1.0) is not None
         return loss
 
     return whole_step

@@ -12,8 +12,9 @@ from PIL import Image
 import config
 import losses
 import models
+from config import given_settings
 from recipes import RECIPES
-from twoview import commands, flags, full_config
+from twoview import commands, full_config
 from twoview.training import settings
 from utils import read_lines
 
@@ -88,7 +89,7 @@ def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_pat
     parser, experiments = commands.training_parser(), set()
     for variant in variants:
         args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
-        experiments.add(settings.of_recipe(**flags.given_settings(args)))
+        experiments.add(settings.of_recipe(**given_settings(args, full_config.every_setting(args.method))))
     assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
 
 
@@ -101,9 +102,12 @@ def test_flags_for_train_need_no_claim_before_them(findings, capsys):
     assert "put the claim head before the flags" in capsys.readouterr().err
 
 
-def test_the_augmentations_picture_leaves_out_a_run_with_no_evaluation(findings, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "read", {"a": [{"top1": 50}], "b": [{"top1": 60}], "diverged": []}.get)
-    pairs = {("x", "x"): ["a", "b", "diverged"], ("x", "y"): ["diverged"], ("y", "y"): ["a"]}
+def test_the_augmentations_picture_leaves_out_a_run_with_no_evaluation(findings, tmp_path):
+    a, b, diverged = (tmp_path / name for name in "abc")
+    for folder, top1 in (a, 50), (b, 60):
+        folder.mkdir()
+        (folder / "evaluations.jsonl").write_text(f'{{"top1": {top1}}}\n')
+    pairs = {("x", "x"): [a, b, diverged], ("x", "y"): [diverged], ("y", "y"): [a]}
     with mock.patch("matplotlib.axes.Axes.text") as text:
         findings.pictures.matrix(pairs, tmp_path / "picture.png")
     assert [call.args[2] for call in text.call_args_list] == ["55.0", "nan", "nan", "50.0"]

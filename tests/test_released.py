@@ -15,20 +15,25 @@ import linear_eval
 import train
 import twoview
 import utils
+from config import Config
+from twoview import commands
 
 from helpers import assert_identical, call, in_float64, refusal, relative_error, run, slow, write_table
-from released.archives import FIRST, SECOND, SECOND_TABLES, THIRD, copy_of_run, old, without_pictures
+from released.archives import FIRST, FOURTH, SECOND, SECOND_TABLES, THIRD, copy_of_run, old
 from released.write_files import (
     CALLS,
     COMMANDS,
+    EVALUATIONS,
     HARDWARE,
     HEADS,
     ON_SAMPLE,
     RUNS,
     SINCE_FORMAT_2,
     SINCE_FORMAT_3,
+    SINCE_FORMAT_4,
     TABLES,
     TWENTY_STEPS,
+    TWENTY_STEPS_OF_THE_REST,
     UNSPLIT,
     flags_of,
     given_to,
@@ -38,7 +43,8 @@ from released.write_files import (
 )
 
 STOPPED = {FIRST: [*RUNS], SECOND: [*RUNS, *SINCE_FORMAT_2], THIRD: [*RUNS, *SINCE_FORMAT_2, *SINCE_FORMAT_3, *CALLS]}
-ALWAYS_RESUMED = {FIRST: ["simclr"], SECOND: ["moco"], THIRD: ["simclr", "moco", "byol", "floats"]}
+STOPPED[FOURTH] = [*STOPPED[THIRD], *SINCE_FORMAT_4]
+ALWAYS_RESUMED = {FIRST: ["simclr"], SECOND: ["moco"], THIRD: ["byol", "floats"], FOURTH: ["simclr", "moco", "named"]}
 EXTRAS = {"cpc": "soundfile", "large-sounds": "soundfile", "transformers": "transformers"}
 
 
@@ -62,7 +68,8 @@ def resume(release, name, out):
             pretrain(name, data, out, resume=True, eval_every=0)
         else:
             has_monitor = name in ("cpc", "dino", "held-out", "eval-data", "group-id")  # for the rest, to save time
-            words = ["--data", data / COMMANDS[name][0], *([] if has_monitor else ["--eval-every", 0])]
+            words = [] if name == "named" else ["--data", data / COMMANDS[name][0]]
+            words += [] if has_monitor else ["--eval-every", 0]
             words += ["--eval-data", data / "unsplit"] if name == "eval-data" else []
             call(train, "--out", out, "--resume", *words, "--precision", "fp32", *HARDWARE)
     ended = torch.load(out / "checkpoint.pt")
@@ -78,13 +85,16 @@ def resume(release, name, out):
 )
 def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release, name, tmp_path, monkeypatch):
     needs_its_extra(name)
-    if name == "moco" and release != THIRD:  # those releases drew this one shuffle at every step
+    if name == "moco" and release in (FIRST, SECOND):  # those releases drew this one shuffle at every step
         shuffle = SimpleNamespace(permutation=lambda n: (np.arange(n) * (1 + 5**0.5) / 2 % 1).argsort())
         monkeypatch.setattr(utils, "step_rng", lambda seed, step: shuffle)
     stopped, ended, expected = resume(release, name, tmp_path / "run")
 
     models = stopped["model"], ended["model"], expected
-    if name == "micro" and release != THIRD:  # not compared: they moved the running statistics for each micro-batch
+    if name == "micro" and release in (
+        FIRST,
+        SECOND,
+    ):  # not compared: they moved the running statistics for each micro-batch
         models = ({k: x for k, x in model.items() if "running" not in k and "tracked" not in k} for model in models)
     before, after, expected = models
     assert relative_error(after, expected) < (1e-4 if release == FIRST else 1e-6)  # float32, and float64
@@ -93,8 +103,8 @@ def test_a_stopped_run_goes_on_to_the_weights_that_it_would_have_reached(release
         assert ended["probe"]["steps"] == ended["step"]
     if "seen" in stopped:
         assert torch.isin(stopped["seen"]["held_out"], ended["seen"]["held_out"]).all()
-    if release == THIRD:
-        assert kept_in(tmp_path / "run") == read_json(old(THIRD) / "expected" / "kept.json")[name]
+    if release in (THIRD, FOURTH):
+        assert kept_in(tmp_path / "run") == read_json(old(release) / "expected" / "kept.json")[name]
 
 
 @pytest.mark.parametrize("name", [name if name == "group-id" else slow(name) for name in TABLES])
@@ -113,12 +123,41 @@ def test_a_new_run_takes_the_same_twenty_steps(name, tmp_path):
         assert relative_error(some, torch.load(old(SECOND) / "expected" / "twenty-steps.pt")) < 1e-6
 
 
+@pytest.mark.parametrize("name", [slow(name) for name in TWENTY_STEPS | TWENTY_STEPS_OF_THE_REST])
+def test_every_method_takes_the_twenty_steps_of_the_fourth_release(name, tmp_path, monkeypatch):
+    needs_its_extra(name)
+    monkeypatch.chdir(old(FOURTH))
+    words = (TWENTY_STEPS | TWENTY_STEPS_OF_THE_REST)[name]
+    with in_float64():
+        call(train, *ON_SAMPLE, *words, "--precision", "fp32", "--out", tmp_path, *HARDWARE)
+    some = strided(torch.load(tmp_path / "checkpoint.pt")["model"])
+    assert relative_error(some, torch.load("expected/twenty-steps.pt")[name]) < 1e-9
+
+
+@pytest.mark.parametrize("name", [name if name == "knn" else slow(name) for name in EVALUATIONS])
+@pytest.mark.parametrize("route", ["flat", slow("package")])
+def test_each_mode_gives_the_fourth_releases_result(name, route, tmp_path, evaluate):
+    path = copy_of_run(FOURTH, "named", tmp_path / "run") / "checkpoint.pt"
+    if route == "flat":  # as if the flat program had written it
+        saved = torch.load(path)
+        torch.save(saved | {"config": {key: saved["config"][key] for key in vars(Config())}}, path)
+    with in_float64():
+        ours = evaluate(path, *EVALUATIONS[name], "--precision", "fp32")
+    theirs = read_json(old(FOURTH) / "expected" / "evaluations.json")[name]
+    assert ours.keys() == theirs.keys() and ("eval_whole" in ours["settings"]["input"]) == (route == "package")
+    assert ours.get("calibration_error") == pytest.approx(theirs.get("calibration_error"), abs=1e-6)
+    for result in ours, theirs:
+        result |= {"checkpoint": None, "calibration_error": None}
+        result["settings"]["input"] = {key: result["settings"]["input"][key] for key in ("eval_size", "eval_resize")}
+    assert ours == theirs
+
+
 # Opening.
 
 
 @pytest.mark.parametrize(
     ("release", "name"),
-    [*((release, "simclr") for release in STOPPED), slow(SECOND, "transformers"), slow(THIRD, "transformers")],
+    [*((release, "simclr") for release in STOPPED), *(slow(each, "transformers") for each in (SECOND, THIRD, FOURTH))],
 )
 def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(release, name, tmp_path):
     needs_its_extra(name)
@@ -138,7 +177,7 @@ def test_runs_classifiers_and_exports_give_the_same_features_and_predictions(rel
         assert predictions(tmp_path / f"{source}.csv") == (names, pytest.approx(confidences, abs=2e-4))
 
 
-@pytest.mark.parametrize("release", [slow(FIRST), slow(SECOND), THIRD])
+@pytest.mark.parametrize("release", [slow(FIRST), slow(SECOND), slow(THIRD), FOURTH])
 def test_a_run_is_started_from_and_keeps_its_split_in_evaluation(release, images, tmp_path, capsys):
     moco = old(release) / "stopped" / "moco" / "checkpoint.pt"
     words = "--init", moco, "--lr", 1e-20, "--max-steps", 1, *HEADS
@@ -161,13 +200,13 @@ def test_the_first_releases_files_warn_where_their_split_is_not_known(tmp_path, 
 
     saved = torch.load(old(FIRST) / "stopped" / "held-out" / "checkpoint.pt")
     saved["config"]["data"] = str(data.resolve())
-    torch.save(saved, without_pictures(tmp_path) / "checkpoint.pt")
+    torch.save(saved, tmp_path / "checkpoint.pt")
     Image.new("RGB", (16, 16), "red").save(data / "red" / "new.png")
     call(linear_eval, tmp_path / "checkpoint.pt", "--mode", "knn", *HARDWARE)
     assert "has changed since" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("release", [slow(SECOND), THIRD])
+@pytest.mark.parametrize("release", [slow(SECOND), slow(THIRD), FOURTH])
 def test_an_adapted_run_still_has_its_starting_weights(release, tmp_path):
     out, data = copy_of_run(release, "adapted", tmp_path / "run"), old(release) / "data" / "unsplit"
     call(linear_eval, out, "--initial", "--data", data, "--save", tmp_path / "c.pt", *HARDWARE)
@@ -183,8 +222,9 @@ def test_a_distilling_runs_teacher_still_gives_its_targets():
 
 @pytest.mark.parametrize("release", STOPPED)
 def test_every_flag_and_choice_remains(release):
+    parsers = {"train": commands.training_parser(), "linear_eval": commands.evaluation_parser()}
     for script, released in json.loads((old(release) / "flags.json").read_text()).items():
-        now = flags_of(script)
+        now = flags_of(script, parsers.get(script))
         for flag, choices in released.items():
             assert not now[flag] or set(choices) <= set(now[flag]), (script, flag)
 
@@ -201,7 +241,7 @@ def files_of(release, name):
     if release == SECOND or name == "ancestor":  # the run that `inherited` started from
         folder, split = old(SECOND) / "data" / "unsplit", read_json(old(SECOND_TABLES) / "splits.json")["held-out"]
     else:
-        folder, split = old(THIRD) / "data" / UNSPLIT[name], read_json(old(THIRD) / "splits.json")[name]
+        folder, split = old(release) / "data" / UNSPLIT[name], read_json(old(release) / "splits.json")[name]
     if name == "groups":
         with open(folder, newline="") as table:
             return folder.parent, {row["path"]: row["label"] for row in csv.DictReader(table)}, split["test"]
@@ -234,10 +274,11 @@ def assert_is_tested_on_its_old_test_alone(model, release, name, evaluate, tmp_p
 
 
 @pytest.mark.parametrize("name", [name if name == "groups" else slow(name) for name in UNSPLIT if UNSPLIT[name]])
-def test_a_run_is_evaluated_on_as_many_files_as_it_was(name, evaluate, tmp_path):
+@pytest.mark.parametrize("release", [slow(THIRD), FOURTH])
+def test_a_run_is_evaluated_on_as_many_files_as_it_was(release, name, evaluate, tmp_path):
     needs_its_extra(name)
-    out, split = copy_of_run(THIRD, name, tmp_path / "run"), read_json(old(THIRD) / "splits.json")[name]
-    result = evaluate(out, "--mode", "knn", "--data", old(THIRD) / "data" / UNSPLIT[name])
+    out, split = copy_of_run(release, name, tmp_path / "run"), read_json(old(release) / "splits.json")[name]
+    result = evaluate(out, "--mode", "knn", "--data", old(release) / "data" / UNSPLIT[name])
     assert (result["n_train"], result["n_test"]) == (split["n_train"], split["n_test"])
 
 
@@ -259,9 +300,10 @@ def test_a_run_from_python_knows_its_items_in_any_order(name, tmp_path):
 @pytest.mark.parametrize(
     ("release", "name"),
     [
-        *((release, "held-out") for release in (SECOND, THIRD)),
-        *(slow(release, "classifier") for release in (SECOND, THIRD)),
+        *((release, "held-out") for release in (SECOND, THIRD, FOURTH)),
+        *(slow(release, "classifier") for release in (SECOND, THIRD, FOURTH)),
         *(slow(THIRD, name) for name in ("ancestor", *UNSPLIT) if name != "held-out" and UNSPLIT.get(name, True)),
+        *(slow(FOURTH, name) for name in ("ancestor", "groups", "distilled", "eval-data")),
     ],
 )
 def test_a_model_knows_its_files_after_they_are_moved_and_renamed(release, name, evaluate, tmp_path):
@@ -306,7 +348,7 @@ def test_a_model_passes_its_files_on_to_a_run_on_other_data(release, name, flag,
         "--optimizer",
         "sgd",
     )
-    assert_is_tested_on_its_old_test_alone(without_pictures(out), release, name, evaluate, tmp_path)
+    assert_is_tested_on_its_old_test_alone(out, release, name, evaluate, tmp_path)
 
 
 def test_a_run_of_format_3_knows_its_images_in_another_file_format(evaluate, tmp_path):

@@ -3,6 +3,7 @@
 They run as printed, but on tiny data, for a few steps, and with small local networks in place of a hub's.
 """
 
+import copy
 import csv
 import glob
 import json
@@ -42,7 +43,7 @@ from helpers import (
     write_sounds,
     write_table,
 )
-from released.archives import FIRST, SECOND, THIRD, old, without_pictures
+from released.archives import FIRST, FOURTH, SECOND, THIRD, old
 from released.write_files import HARDWARE
 
 SCRIPTS = {"train.py": train, "linear_eval.py": linear_eval, "export.py": export, "compare.py": compare}
@@ -68,9 +69,9 @@ def example(name, containing, release=THIRD):
     return code
 
 
-def commands(name, containing):
+def commands(name, containing, release=THIRD):
     """The words of each line of the page's first shell example with this text, without comments."""
-    block = next(block for block in examples(docs(name), "sh") if containing in block)
+    block = next(block for block in examples(docs(name, release), "sh") if containing in block)
     return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
 
 
@@ -155,7 +156,6 @@ def evaluations(folder):
 def test_the_first_run_is_evaluated_beside_its_baseline(shell, tiny):
     (first,) = commands("README.md", "train.py --method simclr")
     shell(first[first.index("train.py") :], "--data", tiny, "--recipe", "quick", *SHORT)  # the sample's recipe
-    without_pictures(Path("runs/simclr-1"))
     trained, baseline = commands("evaluation.md", "--random-init")
     assert commands("README.md", "linear_eval.py")[0] == trained
 
@@ -175,6 +175,33 @@ def test_the_readmes_other_runs_and_their_table(shell, tiny):
     assert settings("runs/byol-1", "method", "recipe") == ("byol", "cifar")
     rows = [line for line in shell(table).splitlines() if line.startswith("|")][2:]
     assert sorted(("byol" in row, "fast" in row) for row in rows) == [(False, True), (True, False)]
+
+
+@pytest.mark.slow
+def test_the_fourth_readmes_runs_the_speedrun_and_mocos_published_run(shell, tiny):
+    _, trial, _, fast, published, table, _ = commands("README.md", "compare.py", FOURTH)
+    speedrun, evaluating = commands("README.md", "--recipe speedrun", FOURTH)
+    moco, _ = commands("benchmarks.md", "--keep-every", FOURTH)
+    swap, small = dict.fromkeys(["cifar10", "CIFAR"], f"imagefolder:{tiny}"), ["--arch", "quick", "--hidden-dim", 8]
+    for words in trial, fast, speedrun, [*published, *small], [*moco, *small, "--bn-groups", 2]:
+        shell(words, *SHORT, swap=swap)
+    assert settings("runs/mine", "data", "epochs") == ("sample", 2) and Path("runs/mine/code.json").exists()
+    assert (
+        settings("runs/moco", "symmetric", "loss_weight") == (False, 1)
+        and Path("runs/moco/checkpoint-0001.pt").exists()
+    )
+    assert "top-1 100.00%" in shell(evaluating) and settings("runs/speedrun", "arch") == ("speedrun",)
+    assert len([line for line in shell(table).splitlines() if line.startswith("|")]) == 2 + 5
+
+
+def test_the_fourth_releases_fine_tuning_in_a_loop_of_ones_own():
+    model = twoview.load(old(FOURTH) / "simclr" / "classifier.pt", device="cpu")
+    before, batches = copy.deepcopy(model.backbone.state_dict()), [(torch.randn(4, 3, 16, 16), torch.arange(4))]
+    exec(
+        example("python.md", "LazyLinear", FOURTH), names := dict(copy=copy, torch=torch, model=model, batches=batches)
+    )
+    assert_identical(model.backbone.state_dict(), before)
+    assert not torch.equal(names["network"][0].layer1[0].weight, before["layer1.0.weight"])
 
 
 @pytest.mark.slow
@@ -215,7 +242,6 @@ def test_the_readmes_way_from_photos_to_an_onnx_classifier(shell, hub):
     shell(distil, *SHORT, swap=hub)
     assert settings("runs/small", "method", "recipe", "image_size") == ("distill", "adapt", 64)
     assert Path("runs/small/verdict.json").exists()
-    without_pictures(Path("runs/small"))
     result = json.loads(shell(classify, "--json"))
     assert (result["n_train"], result["n_test"]) == (18, 3)  # it has seen the others, as the unlabelled were too few
     shell(to_onnx)
@@ -271,9 +297,8 @@ def test_a_sweep_and_its_table(shell, tiny):
     methods, _, training, evaluating, _, _, comparing = commands("evaluation.md", "for method in")
     methods = [word.rstrip(";") for word in methods[3:-1]]
     for method, seed in [(method, 0) for method in methods] + [(methods[0], 1)]:
-        swap = {"$method": method, "$seed": seed, "runs/sweep/$method-$seed": (out := f"runs/sweep/{method}-{seed}")}
+        swap = {"$method": method, "$seed": seed, "runs/sweep/$method-$seed": f"runs/sweep/{method}-{seed}"}
         shell(training, "--data", tiny, "--recipe", "quick", *SHORT, "--max-steps", 1, "--eval-every", 1, swap=swap)
-        without_pictures(Path(out))
         shell(evaluating, "--mode", "knn", swap=swap)
     assert "±" in next(line for line in shell(comparing).splitlines() if "simclr" in line)
     assert sorted(row["method"] for row in read_table("table.csv")) == ["byol", "dino", "simclr"]
@@ -318,7 +343,6 @@ def short_pretraining(monkeypatch, tiny):
         if isinstance(data, str):
             data, given = {"sample": tiny}[data], given | {"recipe": "quick"}
         model = pretrain(data, *args, **given)
-        without_pictures(model.folder)
         return model
 
     monkeypatch.setattr(twoview, "pretrain", short)
@@ -382,7 +406,7 @@ def test_the_example_of_pairs(short_pretraining, capsys):
     np.testing.assert_allclose(model.embed(names["data"]), model.backbone(first), atol=1e-5)  # the first view, as it is
 
 
-@pytest.mark.parametrize("release", [SECOND, THIRD])
+@pytest.mark.parametrize("release", [SECOND, THIRD, FOURTH])
 def test_the_readmes_loading_of_a_classifier(release):
     shutil.copy(old(release) / "simclr" / "classifier.pt", ".")
     for name, colour in ("a.jpg", "red"), ("b.png", "blue"):
@@ -403,7 +427,7 @@ def test_an_exported_resnet_needs_only_torchvision(tiny):
     call(export, "run", "--weights", "backbone.pt")
     shutil.copy(old(THIRD) / "data" / "photos" / "test" / "red" / "0.png", "photo.jpg")
     expected = twoview.load("run").embed("photo.jpg")
-    pages = docs("README.md", FIRST), docs("files.md", SECOND), docs("files.md")
+    pages = docs("README.md", FIRST), docs("files.md", SECOND), docs("files.md"), docs("files.md", FOURTH)
     for code in dict.fromkeys(examples(page)[0] for page in pages):
         exec(code, names := {})
         np.testing.assert_allclose(names["embedding"].detach(), expected, atol=1e-4)
@@ -466,7 +490,7 @@ def test_the_new_method_augmentation_and_setting_work_when_pasted_into_a_fork(im
     shutil.copytree(ROOT / "twoview", tmp_path / "twoview")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
-    pages = [folder / "docs" / "extending.md" for folder in (old(SECOND), old(THIRD), ROOT)]
+    pages = [folder / "docs" / "extending.md" for folder in (old(SECOND), old(THIRD), old(FOURTH), ROOT)]
     for code in dict.fromkeys(code for page in pages for code in examples(page)):
         with open(tmp_path / re.match(r"# (\w+\.py)", code)[1], "a") as file:
             file.write("\n\n" + code)

@@ -84,7 +84,7 @@ def test_the_minimal_example_trains_two_processes_to_the_weights_of_one(few, tmp
     optimizers = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as for those processes
     with in_float64(), register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.append(optimizer)):
-        minimal.main("moco", 2, few)
+        minimal.main("moco", 2, str(few))
     alone = dict(enumerate(optimizers[-1].param_groups[0]["params"]))
     assert all(relative_error(torch.load(tmp_path / f"{rank}.pt"), alone) < 1e-9 for rank in range(2))
     assert len(said.splitlines()) == len(capsys.readouterr().out.splitlines())  # only the first process prints

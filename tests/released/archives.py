@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-FIRST, SECOND, THIRD = "8a66019", "88d819e", "28f4fc9"  # of formats 1, 2 and 3
+FIRST, SECOND, THIRD, FOURTH = "8a66019", "88d819e", "28f4fc9", "199f035"  # of formats 1 to 4
 SECOND_TABLES = f"{SECOND}-tables"
 _UNPACKED = tempfile.TemporaryDirectory()
 
@@ -18,12 +18,5 @@ def old(name):
     return folder
 
 
-def without_pictures(run):
-    """A run's first evaluation would take most of its time to draw these."""
-    for name in "neighbours.png", "confusion.png":
-        (run / name).touch()
-    return run
-
-
 def copy_of_run(release, name, to):
-    return without_pictures(shutil.copytree(old(release) / "stopped" / name, to))
+    return shutil.copytree(old(release) / "stopped" / name, to)

@@ -361,12 +361,12 @@ def evaluation(name):
     return json.loads(printed.getvalue())
 
 
-def flags_of(script):
-    """{flag: its choices}"""
+def flags_of(script, parser=None):
+    """{flag: its choices}, of this parser, or else of the one that the script's `main` makes."""
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=EOFError) as parse:
         with suppress(EOFError):
-            importlib.import_module(script).main([])
-        actions = parse.call_args.args[0]._actions
+            parser or importlib.import_module(script).main([])
+        actions = (parser or parse.call_args.args[0])._actions
     return {flag: list(action.choices or ()) for action in actions for flag in action.option_strings}
 
 

@@ -21,6 +21,7 @@ import train
 import twoview
 from config import Schedule
 from twoview import full_config
+from twoview.adapt import LAMB
 from twoview.training import full_run, settings
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
@@ -290,3 +291,15 @@ def test_the_backbone_has_its_own_learning_rate():
     rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
     assert {rates[p] for p in model.encoder.backbone.parameters()} == {0.1 * lr}
     assert {rates[p] for p in model.encoder.head.parameters()} == {lr} and lr > 0
+
+
+def test_lamb_moves_in_adams_direction_by_a_fraction_of_the_weights_norm():
+    ours, theirs = (nn.Parameter(torch.tensor([[30.0, -40.0, 1.0]], dtype=torch.double)) for _ in range(2))
+    lamb, adam = LAMB([ours], lr=0.01), torch.optim.Adam([theirs], lr=1.0)
+    for gradient in torch.randn(4, 1, 3, dtype=torch.double):
+        ours.grad, theirs.grad = gradient, gradient
+        our_start, their_start = ours.detach().clone(), theirs.detach().clone()
+        lamb.step()
+        adam.step()
+        direction = nn.functional.normalize(theirs - their_start)
+        torch.testing.assert_close(ours - our_start, 0.01 * our_start.norm() * direction)

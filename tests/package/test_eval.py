@@ -1,56 +1,21 @@
 """linear_eval.py, and the classifiers under it."""
 
-import math
 import re
 import shutil
 
 import pytest
 import torch
-import torch.nn.functional as F
 import torchvision
 from PIL import Image
 
 import export
 import linear_eval
 import twoview
-from linear_eval import accuracy, knn_scores, logistic_regression
-from twoview.evaluation import scoring, summary
+from twoview.evaluation import summary
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 
 FINETUNE = ["finetune", "--epochs", 1, "--image-size", 8, "--lr", 1e-3]
-
-
-def blobs(n):
-    labels = torch.arange(n) % 3
-    return torch.randn(n, 8) + 1.5 * F.one_hot(labels, 8) + 5, labels
-
-
-def test_knn_matches_a_loop():
-    (bank, labels), queries = blobs(100), torch.randn(4, 8)
-    expected = torch.zeros(4, 3)
-    for i, query in enumerate(queries):
-        ranked = sorted(zip(F.cosine_similarity(query[None], bank).tolist(), labels.tolist(), strict=True))
-        for cosine, label in ranked[-7:]:
-            expected[i, label] += math.exp(cosine / 0.1)
-    ours = knn_scores(queries, bank, labels, 3, k=7)
-    torch.testing.assert_close(ours / ours.sum(1, keepdim=True), expected / expected.sum(1, keepdim=True))
-
-
-def test_the_scores_of_a_small_case():
-    scores, labels = torch.arange(7.0).repeat(5, 1), torch.tensor([6, 6, 5, 2, 1])
-    result = scoring.accuracies(scores, labels, list("abcdefg"), None)
-    assert (result["top1"], result["top5"], result["balanced"]) == (40, 80, 25)
-    assert result["n_per_class"] == {"b": 1, "c": 1, "f": 1, "g": 2}
-    assert result["per_class"] == {"b": 0, "c": 0, "f": 0, "g": 100}
-
-
-def test_the_probe_is_near_the_best_possible_rule_at_any_feature_scale():
-    (x, labels), (test, test_labels) = blobs(900), blobs(3000)
-    heads = {scale: logistic_regression(x * scale, labels, 3)[0] for scale in (1, 100, 1e-4)}
-    plain, *scaled = (accuracy(head(test * scale), test_labels) for scale, head in heads.items())
-    assert scaled == pytest.approx([plain, plain], abs=0.1)
-    assert plain == pytest.approx(accuracy(test[:, :3], test_labels), abs=2)
 
 
 @pytest.mark.parametrize("mode", [["linear"], ["knn"], FINETUNE], ids=lambda m: m[0])
@@ -146,16 +111,6 @@ def test_the_report_has_counts_and_the_guess_and_no_top_5_of_three_classes(check
     call(linear_eval, checkpoint, "--mode", "knn")
     said = capsys.readouterr().out
     assert "top-5" not in said and re.search(r"% of 5 +red", said) and "largest class: top-1 33.33%" in said
-
-
-def test_knn_finds_a_small_class_beside_a_large_one():
-    labels = (torch.arange(2000) < 30).long()
-    bank, queries = (
-        torch.randn(2000, 8) + 8 * labels[:, None] * torch.eye(8)[0] + 9,
-        torch.randn(50, 8) + 8 * torch.eye(8)[0] + 9,
-    )
-    assert knn_scores(queries, bank, labels, 2).argmax(dim=1).float().mean() > 0.9
-    assert knn_scores(queries, bank, labels, 2, k=200).argmax(dim=1).sum() == 0
 
 
 @pytest.mark.slow

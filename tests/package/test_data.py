@@ -23,11 +23,6 @@ def batches(split, steps, rows=slice(None), workers=0, c=CONFIG):
     return list(TrainingBatches(split, c, rows)(steps, CPU, workers))
 
 
-def test_an_epoch_shows_each_image_once_and_the_next_has_another_order(images):
-    first, second = np.reshape([items for _, items in batches(load(images).train, range(6))], (2, 48))
-    assert sorted(first) == sorted(second) == list(range(48)) and (first != second).any()
-
-
 def test_views_differ_between_views_ranks_steps_and_seeds():
     image = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
     copies = table_of_pixels(image.repeat(16, 1, 1, 1), torch.zeros(16))
@@ -73,6 +68,6 @@ def test_fine_stripes_become_gray_and_not_moire(suffix, tmp_path):
 def test_large_streamed_views_made_a_few_at_a_time_are_those_of_the_whole_batch(photos):
     c = full_config.resolve("byol", "photos", batch_size=40, turn_prob=1.0)
     batches = TrainingBatches(load(photos).train, c)
-    crops, draw = [(x / 255).contiguous() for x in batches.read(0, finish=False)[0]], batches.draw(0)
+    crops, draw = [(x / 255).contiguous() for x in batches.table.read_views(batches.draw(0))[0]], batches.draw(0)
     expected = list(map(augment.finish_view_, crops, draw.policies, draw.choices))
     torch.testing.assert_close(next(batches(range(1), torch.device("cpu"), 0))[0], expected, rtol=0, atol=0)

@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,11 +12,9 @@ from torch import nn
 
 import linear_eval
 from loader import TrainingBatches
-from run import OnlineProbe
 from twoview import commands, full_config
 from twoview.evaluation import features
 from twoview.evaluation.task import load_task
-from twoview.weights.loading import build_method
 
 from helpers import assert_identical, call, metrics, refusal, run, stop_at
 
@@ -38,17 +35,6 @@ def test_the_online_probe_learns_and_resumes_exactly(method, images, tmp_path):
     assert last["probe_top1"] > 90 and last["probe_train_top1"] > 80
 
 
-def test_the_online_probe_takes_the_first_view_and_skips_unlabelled_items():
-    model, labels = build_method(full_config.resolve()), torch.tensor([0, -1, 1, 1])
-    probe, views = OnlineProbe(model, labels, 2), list(torch.randn(2, 4, 3, 24, 24))
-    model(views)
-    assert dict(probe.step(np.arange(4), 1.0))["probe_train_top1"] == pytest.approx(100 / 3)  # zeros say class 0
-    x = model.encoder.backbone(torch.cat(views))[:4].detach()
-    error = (0.5 - F.one_hot(labels[[0, 2, 3]])).T @ (x - x.mean(dim=0))[[0, 2, 3]]
-    clear = error.abs() > 1e-3
-    assert torch.equal(probe.state_dict()["weight"].sign()[clear], -error.sign()[clear])  # Adam's first step
-
-
 def test_data_without_labels_gets_no_probe(images, tmp_path):
     assert "probe" not in run("simclr", images / "train" / "red", tmp_path, "--max-steps", 1)
 
@@ -64,11 +50,10 @@ class MeanColour(nn.Module):
         return x.mean(dim=(2, 3)) * self.scale
 
 
-def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(checkpoint, monkeypatch):
+def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_it_chose(checkpoint):
     task = load_task(commands.evaluation_parser().parse_args([str(checkpoint), "--workers=0", "--device=cpu"]))
-    split, calibrated_on = task.data.train, []
-    monkeypatch.setattr(linear_eval, "calibrate_", lambda head, _, labels: calibrated_on.append(len(labels)) or head)
-    head, lr = linear_eval.linear_probe(replace(task, backbone=MeanColour()), split, epochs=6, lrs=[1e-7, 0.5])
+    split = task.data.train
+    chosen = linear_eval.best_linear_probe(replace(task, backbone=MeanColour()), split, epochs=6, lrs=[1e-7, 0.5])
 
     views = full_config.resolve(batch_size=48, image_size=32, min_crop=0.08, jitter_prob=0.0, gray_prob=0.0)
     alone = nn.Linear(3, 3)
@@ -83,15 +68,15 @@ def test_the_sgd_probe_equals_one_head_trained_alone_at_the_learning_rate_that_i
         F.cross_entropy(alone(x.mean(dim=(2, 3))), split.labels[items]).backward()
         optimizer.step()
         schedule.step()
-    assert lr == 0.5 and calibrated_on == [9]
-    torch.testing.assert_close(head.state_dict(), alone.state_dict())
+    assert chosen.chosen == {"lr": 0.5} and len(chosen.trial[1]) == 9
+    torch.testing.assert_close(chosen.head.state_dict(), alone.state_dict())
 
 
 def test_the_sgd_probe_keeps_no_training_features_and_makes_a_classifier(checkpoint, tmp_path, monkeypatch, capsys):
     sizes = []
-    for name in "embed", "embed_frozen":
-        counting = partial(lambda embed, *given: sizes.append(len(given[1])) or embed(*given), getattr(features, name))
-        monkeypatch.setattr(features, name, counting)
+    for module, name in (linear_eval, "embed"), (features, "embed_frozen"):
+        counting = partial(lambda embed, *given: sizes.append(len(given[1])) or embed(*given), getattr(module, name))
+        monkeypatch.setattr(module, name, counting)
     call(linear_eval, checkpoint, "--mode", "sgd", "--epochs", 10, "--json", "--save", tmp_path / "classifier.pt")
     result = json.loads(capsys.readouterr().out)
     assert result["top1"] > 90 and result["chosen"]["lr"] in linear_eval.PROBE_LRS and sizes == [9, 15]

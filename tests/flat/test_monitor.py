@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from twoview.training.monitor import Monitor, has_collapsed, spread
 
-from twoview.training import monitor
+import run
+from models import SimCLR
+from run import Monitor, has_collapsed, spread
 
 from helpers import metrics
 
@@ -39,13 +40,13 @@ def test_the_speed_pays_for_the_logs_and_not_for_the_knn_checks(tmp_path, monkey
         now[0] += seconds
         return result
 
-    monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(monitor, "spread", lambda rows: takes(2, (1, 9)))
-    watching = Monitor(tmp_path, encoder := nn.Linear(2, 2), batch_size=60, start=0, total=3)
+    monkeypatch.setattr(run, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(run, "spread", lambda rows: takes(2, (1, 9)))
+    watching = Monitor(tmp_path, SimCLR(encoder := nn.Linear(2, 2), 0.5), batch_size=60, step=0, total_steps=3)
     for step, check in (1, {}), (2, {"knn_top1": 50}), (3, {}):
         watching.count(takes(1, encoder(torch.ones(4, 2)).sum().detach()))
         figures = watching.training_metrics(step)
-        watching.write(step, figures | takes(100 if check else 3, check))  # a check, or a save
+        watching.write({"step": step} | figures | takes(100 if check else 3, check))  # a check, or a save
     watching.close()
     assert [line["images_per_second"] for line in metrics(tmp_path)] == [60 / (1 + 2), 60 / (3 + 1 + 2), 60 / (1 + 2)]
 

@@ -59,7 +59,7 @@ def test_full_shared_memory_slows_a_run_and_changes_nothing(photos, tmp_path, mo
 
 def stuck_on_the_second(job):
     time.sleep(600 * job)
-    return [torch.zeros(1)], [job], []
+    return [torch.zeros(1)], [job]
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_a_signal_to_the_job_spares_a_worker_that_is_just_starting(start_method,
     start_method("fork")
     start = workers._start_worker
     monkeypatch.setattr(workers, "_start_worker", lambda *given: signal.raise_signal(signal.SIGTERM) or start(*given))
-    results = workers.stream(lambda job: ([], [job], []), range(3), CPU, 2)
+    results = workers.stream(lambda job: ([], [job]), range(3), CPU, 2)
     assert [rows.item() for _, rows in results] == [0, 1, 2]
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 

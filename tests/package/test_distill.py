@@ -22,6 +22,7 @@ import train
 import twoview
 from twoview import full_config
 from twoview.data import cache
+from twoview.data.items import Items
 from twoview.data.readers import Reader
 from twoview.evaluation import features, verdict
 from twoview.training import teacher as teaching
@@ -53,13 +54,13 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each image that goes through a frozen network."""
-    sizes, plain_batches = [], features.plain_batches
+    sizes, plain_batches = [], Items.plain_batches
 
-    def counting(items, c, *more):
-        sizes.extend([c.eval_size] * len(items))
-        return items.plain_batches(c, *more)
+    def counting(items, c, device, workers, size=None):
+        sizes.extend([c.eval_size] * len(items) if size else [])  # the monitor gives no size
+        return plain_batches(items, c, device, workers, size)
 
-    monkeypatch.setattr(features, "plain_batches", counting)
+    monkeypatch.setattr(Items, "plain_batches", counting)
     return sizes
 
 
@@ -120,7 +121,7 @@ def test_the_teacher_is_built_once_to_train_and_at_most_once_more_for_the_verdic
     checkpoint, images, tmp_path, monkeypatch
 ):
     sizes, build = [], loading.build_backbone
-    monkeypatch.setattr(loading, "build_backbone", lambda *given: sizes.append(given[4]) or build(*given))
+    monkeypatch.setattr(loading, "build_backbone", lambda c: sizes.append(c.eval_size) or build(c))
     words = ["--teacher", checkpoint, "--teacher-size", 20, "--max-steps", 2]
     with stop_at(1), pytest.raises(SystemExit):
         run("distill", images, tmp_path / "run", *words)

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import linear_eval
 from linear_eval import accuracy, knn_scores
-from twoview.evaluation import logistic
 
 from helpers import COLOURS, call, random_image, run, slow, write_images
 from package_helpers import load, names
@@ -26,7 +25,7 @@ def contents(split):
 @pytest.mark.parametrize("seed", [0, *map(slow, [1, 2, 3])])
 def test_whatever_files_come_go_and_are_copied(seed, loaded, tmp_path, monkeypatch):
     def unfitted(vectors, labels, n_classes, *more, **named):  # the fit has no say in the split, and takes long
-        return torch.nn.Linear(vectors.shape[1], n_classes), 1.0
+        return torch.nn.Linear(vectors.shape[1], n_classes).requires_grad_(False), 1.0, None
 
     monkeypatch.setattr(linear_eval, "logistic_regression", unfitted)
     chance, rng = random.Random(seed), np.random.default_rng(seed)
@@ -115,8 +114,8 @@ def test_balanced_accuracy_and_the_interval_expose_a_skewed_test_set(checkpoint,
 
 @pytest.mark.slow
 def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
-    monkeypatch.setattr(logistic, "_MAX_COPIED", 0)
-    monkeypatch.setattr(logistic, "_DECAYS", (1.0,))
+    monkeypatch.setattr(linear_eval, "MAX_COPIED", 0)
+    monkeypatch.setattr(linear_eval, "DECAYS", (1.0,))
     bank, labels = torch.randn(400_000, 128), torch.arange(400_000) % 2
     with NewTensors() as watch:
         scores = knn_scores(bank[:200], bank, labels, 2, k=1)
@@ -125,7 +124,7 @@ def test_knn_and_the_probe_never_copy_the_features(monkeypatch):
 
     bank, labels = bank[:40_000], (bank[:40_000, 0] > 0).long()
     with NewTensors() as watch:
-        head, _ = logistic.logistic_regression(bank, labels, 2)
+        head, *_ = linear_eval.logistic_regression(bank, labels, 2, np.arange(len(bank)) % 5 == 0)
     assert watch.count_over(bank.nbytes / 4) == 0 and accuracy(head(bank), labels) > 95
 
 

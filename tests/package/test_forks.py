@@ -15,6 +15,7 @@ import config
 import models
 import train
 from recipes import RECIPES
+from run import digest
 from twoview import full_config, tables
 from twoview.training import code, full_run, settings
 
@@ -106,7 +107,7 @@ def rows_of(capsys, *runs):
     return [dict(zip(header, row, strict=True)) for row in rows], notes
 
 
-def test_a_setting_that_no_recipe_names_gets_no_false_warning_and_its_own_row(images, tmp_path, capsys):
+def test_a_setting_that_no_recipe_names_gets_a_warning_and_its_own_row(images, tmp_path, capsys):
     class Mine(models.SimCLR, name="mine"):
         @classmethod
         def from_config(cls, config, backbone):
@@ -114,7 +115,7 @@ def test_a_setting_that_no_recipe_names_gets_no_false_warning_and_its_own_row(im
 
     for seed, more in enumerate([[], ["--momentum", 0.5], ["--momentum", 0.5]]):
         run("mine", images, tmp_path / str(seed), "--seed", seed, "--max-steps", 1, *more)
-    assert "no effect" not in capsys.readouterr().err
+    assert "--momentum is not a setting of mine" in capsys.readouterr().err
     rows, _ = rows_of(capsys, *sorted(tmp_path.iterdir()))
     assert [(row["momentum"], row["seeds"]) for row in rows] == [("", "0"), ("0.5", "1, 2")]
     settings.of_recipe("mine", queue_size=9)
@@ -126,7 +127,7 @@ def test_a_method_with_no_file_is_known_by_its_code():
     for factor in 1, 1, 2:
         source = f"class Mine(models.SimCLR, name='mine'):\n  def forward(self, v): return {factor} * v[0].sum()"
         exec(source, {"models": models, "__name__": "a_notebook"})
-        hashes.append(code.hash_of("mine"))
+        hashes.append(digest(code.in_use(models.METHODS["mine"])))
     assert hashes[0] == hashes[1] != hashes[2]
 
 
@@ -137,7 +138,10 @@ def test_earlier_releases_runs_pool_with_each_other_alone(checkpoint, tmp_path, 
         saved["config"] |= {"seed": seed, "queue_size": seed}
         torch.save(saved, tmp_path / str(seed) / "checkpoint.pt")
     rows, _ = rows_of(capsys, checkpoint.parent, tmp_path / "1", tmp_path / "2")
-    assert [(row["code"], row["seeds"]) for row in rows] == [(code.hash_of("simclr"), "0"), ("unrecorded", "1, 2")]
+    assert [(row["code"], row["seeds"]) for row in rows] == [
+        (digest(code.in_use(models.SimCLR)), "0"),
+        ("unrecorded", "1, 2"),
+    ]
     assert rows[1]["first run"] == tables.escaped((tmp_path / "1").as_posix())
 
 
@@ -157,7 +161,7 @@ def test_a_run_records_its_code_and_nothing_else_of_the_users(images, tmp_path, 
     for file in ROOT.glob("*.py"):
         shutil.copy(file, fork)
     copied = trained("copied")
-    assert copied["commit"] is None and copied["hash"] == code.hash_of("simclr")
+    assert copied["commit"] is None and copied["hash"] == digest(code.in_use(models.SimCLR))
 
     (fork / "private.py").write_text("")
     git("init", "-q"), git("add", "."), git("commit", "-qm", "first")
@@ -171,7 +175,7 @@ def test_a_run_records_its_code_and_nothing_else_of_the_users(images, tmp_path, 
     edited = trained("edited", "--seed", 1)
     trained("sharper", "--seed", 2, "--sharpness", 2)
     difference = (tmp_path / "edited" / "code.diff").read_text("utf-8")
-    assert edited["commit"] == git("rev-parse", "HEAD") and "no effect" not in capsys.readouterr().err
+    assert edited["commit"] == git("rev-parse", "HEAD") and "not a setting" not in capsys.readouterr().err
     assert "+EDITED" in difference and "+ADDED" in difference
     assert not any(word in difference + json.dumps(edited) for word in ("secret", "private", str(tmp_path)))
 

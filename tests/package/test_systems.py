@@ -2,9 +2,10 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import linear_eval
 import train
 import twoview
 import utils
-from twoview import commands, files, flags
+from twoview import cli, commands, flags
 
 from helpers import call, refusal, run, stop_at, write_images
 
@@ -42,16 +43,16 @@ def test_output_in_cp1252_loses_no_result(tmp_path, monkeypatch):
 
 
 def test_a_file_that_is_open_elsewhere_is_replaced_once_it_is_closed(tmp_path, monkeypatch):
-    refusals, replace = [PermissionError(13, "Access is denied")] * 2, Path.replace
+    refusals, replace = [PermissionError(13, "Access is denied")] * 2, os.replace
 
     def as_on_windows(new, old):
         if refusals:
             raise refusals.pop()
         replace(new, old)
 
-    monkeypatch.setattr(Path, "replace", as_on_windows)
+    monkeypatch.setattr(os, "replace", as_on_windows)
     monkeypatch.setattr(sys, "platform", "win32")
-    files.write_atomically(tmp_path / "checkpoint.pt", b"new")
+    utils.write_atomically(tmp_path / "checkpoint.pt", b"new")
     assert (tmp_path / "checkpoint.pt").read_bytes() == b"new" and not refusals
 
 
@@ -80,7 +81,7 @@ def test_a_process_under_torchrun_may_name_its_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setenv("LOCAL_RANK", "3")
-    options = commands.evaluation_parser().parse_keywords(device=torch.device("cuda", 3))
+    options = cli.parse_keywords(commands.evaluation_parser(), device=torch.device("cuda", 3))
     assert utils.pick_device(options.device) == utils.pick_device("cuda") == torch.device("cuda", 3)
     assert "finds 8" in refusal(utils.pick_device, "cuda:8") and "cuda:N" in refusal(utils.pick_device, "gpu")
 
@@ -95,6 +96,6 @@ def test_loading_reseeds_no_gpu_and_keeps_the_programs_safe_globals(checkpoint, 
 
 @pytest.mark.parametrize(("cores", "processes", "workers"), [(16, 1, 16), (96, 8, 12), (2, 8, 1), (256, 1, 32)])
 def test_the_workers_follow_the_cores_of_a_process(cores, processes, workers, monkeypatch):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
+    monkeypatch.setattr(utils, "usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
-    assert utils.usual_workers() == workers
+    assert train.build_parser().get_default("workers") == workers

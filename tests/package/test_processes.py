@@ -160,10 +160,10 @@ def test_one_process_downloads_while_the_others_wait_past_a_steps_timeout(launch
 
 
 def test_what_the_processes_cannot_share_is_refused_with_values_that_work():
-    assert "use 255 or 258" in refusal(checks.check_shards, full_config.resolve("simclr"), 3)
-    assert "--bn-groups 8: use 9 or 12" in refusal(checks.check_shards, full_config.resolve("moco"), 3)
-    assert "128 images" in refusal(checks.check_shards, full_config.resolve(micro_batch_size=48), 2)
-    checks.check_shards(full_config.resolve(micro_batch_size=48), 1)
+    assert "use 255 or 258" in refusal(full_config.resolve("simclr").check_batch, 3, 10**6)
+    assert "--bn-groups 8: use 9 or 12" in refusal(full_config.resolve("moco").check_batch, 3, 10**6)
+    assert "128 images" in refusal(checks.check_micro_batches, full_config.resolve(micro_batch_size=48), 2)
+    checks.check_micro_batches(full_config.resolve(micro_batch_size=48), 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import config
+import models
 import train
 import utils
 from config import Schedule
@@ -107,9 +108,22 @@ def test_deleting_any_recipe_leaves_the_others_settings_and_views_as_they_were(m
         c = full_config.resolve(method, recipe)
         return c, c.in_use(), c.view_policies()
 
+    full_config.relatives_settings()
     meanings = {key: meaning(*key) for key in RECIPES}
     assert len(meanings["imagenet", "dino"][2]) == 10
     for deleted in meanings:
         rest = {key: recipe for key, recipe in RECIPES.items() if key != deleted}
         monkeypatch.setattr(config, "RECIPES", rest)
         assert [key for key in rest if meaning(*key) != meanings[key]] == [], deleted
+
+
+def test_the_published_recipes_follow_their_sources():
+    simclr = models.build_method(full_config.resolve("simclr", "cifar")).encoder
+    assert not simclr.backbone.layer1[0].bn2.weight.any() and simclr.backbone.layer1[0].bn1.weight.all()
+    assert simclr.head[0].weight.std().item() == pytest.approx(0.01, rel=0.01)
+    assert [name for name, _ in simclr.head[-2:].named_parameters()] == ["8.weight"]  # a scale, and no shift
+    byol = models.build_method(full_config.resolve("byol", "imagenet", arch="resnet18"))
+    assert byol.encoder.head[-1].bias is None and byol.predictor[-1].bias is None
+    assert models.build_method(full_config.resolve("byol", "cifar")).final_momentum == 0.99
+    assert full_config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
+    assert full_config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
+import config
 import losses
 import models
 import networks
 from networks import build_backbone
-from twoview import full_config
 
-from helpers import assert_identical, slow
+from helpers import slow
 
 
 def moco(encoder, dim, queue_size=8, symmetric=False):
@@ -122,41 +122,9 @@ def test_a_resnet_is_torchvisions(arch):
 
 
 def test_small_images_get_the_small_stem():
-    backbone = models.build_method(full_config.resolve("simclr", "cifar")).encoder.backbone
+    backbone = models.build_method(config.resolve("simclr", "cifar")).encoder.backbone
     assert nn.Sequential(*list(backbone)[:-1])(torch.randn(2, 3, 32, 32)).shape == (2, 512, 4, 4)
-    assert not full_config.resolve("simclr", "cifar", image_size=96).small_stem
-
-
-def test_cpcs_context_never_sees_the_future_in_training_mode():
-    backbone, waveforms = build_backbone("quick-audio").train(), torch.randn(2, 1600, requires_grad=True)
-    _, contexts = backbone.sequences(waveforms)
-    (gradient,) = torch.autograd.grad(contexts[0, 3].sum(), waveforms)
-    assert gradient[0, : 4 * 160].count_nonzero() > 600
-    assert gradient[0, 4 * 160 :].count_nonzero() == 0 and gradient[1].count_nonzero() == 0
-
-
-def test_padding_reaches_neither_cpcs_loss_nor_its_features():
-    model = models.build_method(full_config.resolve("cpc", steps_ahead=2))
-    clean, lengths = torch.randn(3, 1600), torch.tensor([1600, 900, 170])
-    padding = torch.arange(1600) >= lengths[:, None]
-    noisy = torch.where(padding, torch.randn(3, 1600), clean)
-    clean[padding] = 0
-    assert_identical(model([clean, lengths]), model([noisy, lengths]))
-    backbone = model.encoder.backbone
-    assert_identical(backbone(clean, lengths), backbone(noisy, lengths))
-    torch.testing.assert_close(backbone(clean[1:2, :900], lengths[1:2]), backbone(clean, lengths)[1:2])
-
-
-def test_the_published_recipes_follow_their_sources():
-    simclr = models.build_method(full_config.resolve("simclr", "cifar")).encoder
-    assert not simclr.backbone.layer1[0].bn2.weight.any() and simclr.backbone.layer1[0].bn1.weight.all()
-    assert simclr.head[0].weight.std().item() == pytest.approx(0.01, rel=0.01)
-    assert [name for name, _ in simclr.head[-2:].named_parameters()] == ["8.weight"]  # a scale, and no shift
-    byol = models.build_method(full_config.resolve("byol", "imagenet", arch="resnet18"))
-    assert byol.encoder.head[-1].bias is None and byol.predictor[-1].bias is None
-    assert models.build_method(full_config.resolve("byol", "cifar")).final_momentum == 0.99
-    assert full_config.resolve("simclr", "stl10").view_policies()[0].blur_kernel == 3
-    assert full_config.resolve("byol", "imagenet").view_policies()[1].interpolation == "bicubic"
+    assert not config.resolve("simclr", "cifar", image_size=96).small_stem
 
 
 def test_the_fast_networks_first_layer_whitens_patches_and_loses_no_sign():

@@ -12,6 +12,7 @@ import train
 import twoview
 from train import LossScaler
 from twoview import full_config
+from twoview.training import full_run
 from twoview.weights.loading import build_method
 
 from helpers import assert_identical, metrics, run, stop_at
@@ -89,7 +90,7 @@ def test_each_kind_of_collapse_gets_its_warning(more, said, images, tmp_path, ca
             model.center[0] = -5
             return model
 
-        monkeypatch.setattr(train, "build_method", lopsided)
+        monkeypatch.setattr(full_run, "build_method", lopsided)
     run("dino", images, tmp_path, *more)
     warnings = [line for line in capsys.readouterr().err.splitlines() if "is a collapse" in line]
     assert len(warnings) == bool(said) and all(said in line for line in warnings)

@@ -1,53 +1,27 @@
 """train.py as a user meets it: what a run leaves, what it says, and what it refuses."""
 
 import functools
-import itertools
-import json
 import re
 import shutil
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torchvision
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from twoview.evaluation.knn import KnnCheck
 
 import losses
 import train
 from config import Schedule
+from linear_eval import accuracy, embed, knn_scores
 from loader import TrainingBatches
 from recipes import RECIPES
 from twoview import full_config
-from twoview.training import full_run, monitor
+from twoview.training import full_run
 
 from helpers import IMAGE_METHODS, adapt, call, flags, metrics, refusal, run, slow
 from package_helpers import load, names
 from stepping import stepper
-
-
-def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
-    call(train, "--method", "simclr", "--batch-size", 64, "--image-size", 16, "--max-steps", 80)
-    out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
-    lines, logged = [line for line in metrics(out) if "loss" in line], [1, 20, 40, 60, 80]
-    assert [line["step"] for line in lines] == logged
-    assert all(line["images_per_second"] > 0 and line["effective_rank"] > 5 for line in lines)
-    assert 0 <= lines[0]["positive_wins"] < lines[-1]["positive_wins"] - 0.2 < 0.8
-    assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
-    before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", said).groups())
-    assert after > before + 2
-    assert json.loads((out / "settings.json").read_text())["temperature"] == 0.1 and "temperature" not in said
-    assert re.match(r"data +sample.*\nmethod +simclr.* quick .*\nnetwork +quick.*\nsteps +80 ", said)
-    assert len(re.findall(r"\ntime +about \d+ (seconds|minutes) more", said)) == 1
-    assert "linear_eval.py runs/simclr-1/checkpoint.pt" in said
-    assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == logged
-    assert Image.open(out / "views.png").width > 500
-    saved = torch.load(out / "checkpoint.pt")
-    assert (saved["format_version"], saved["step"], saved["config"]["batch_size"]) == (4, 80, 64)
 
 
 @functools.cache
@@ -61,8 +35,8 @@ def knn_after_training(method, lr):
     sample = sample[torch.randperm(len(sample), generator=torch.Generator().manual_seed(0)).numpy()]
     for views, _ in TrainingBatches(sample[1000:], c)(range(steps), cpu, workers=0):
         step(views)
-    check = KnnCheck(sample[1000:3000], sample[:1000], 10, c)
-    return check.accuracies(model.get_submodule(model.evaluated_backbone), 0, "fp32")["knn_top1"]
+    features, _ = embed(model.get_submodule(model.evaluated_backbone), sample[:3000], c, workers=0)
+    return accuracy(knn_scores(features[:1000], features[1000:], sample.labels[1000:3000], 10), sample.labels[:1000])
 
 
 @pytest.mark.slow
@@ -70,14 +44,6 @@ def knn_after_training(method, lr):
 def test_every_image_method_learns(method):
     """The control has a learning rate of 0, as batch norm's statistics alone move the accuracy."""
     assert knn_after_training(method, 0.01) > knn_after_training("ibot" if method == "ibot" else "simclr", 0.0) + 3
-
-
-def test_the_help_is_grouped_and_says_whose_a_setting_is(capsys):
-    with pytest.raises(SystemExit):
-        train.main(["--help"])
-    said = " ".join(capsys.readouterr().out.split())
-    assert all(f" {topic}: --" in said for topic in ("hardware", "the experiment", "views"))
-    assert re.search(r"--queue-size N [^\[]+\[moco\]", said)
 
 
 def test_eval_data_feeds_the_monitor_of_an_unlabelled_run(images, tmp_path):

@@ -6,12 +6,16 @@ import pytest
 import torch
 
 import augment
+import loader
 import losses
+import train
 from loader import TrainingBatches
-from networks import PatchEncoder, SequenceEncoder, build_backbone
+from methods.cpc import SequenceEncoder
+from methods.dim import PatchEncoder
+from networks import build_backbone
 from run import Run
-from twoview import compiling, full_config
-from twoview.data import loader
+from twoview import full_config
+from twoview.data.items import Items
 from twoview.training import full_run
 
 from helpers import METHODS, assert_identical, in_float64, metrics, relative_error, run
@@ -117,15 +121,15 @@ def test_compiling_keeps_a_loss_that_a_program_has_put_in_place_of_ours(monkeypa
 def test_reading_ahead_keeps_to_its_bytes_and_changes_no_batch(kind, method, request, monkeypatch):
     c = full_config.resolve(method, batch_size=30)
     batches = TrainingBatches(load(request.getfixturevalue(kind), c).train, c, slice(15, 30))
-    expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], loader.stream
+    expected, sizes, stream = list(batches(range(2, 5), CPU, 0)), [], Items.stream
 
     def measuring(*arguments):
         for tensors, items in stream(*arguments):
             sizes.append(tensors[0].nbytes if c.audio else sum(x.nbytes for x in tensors))
             yield tensors, items
 
-    monkeypatch.setattr(loader, "stream", measuring)
-    monkeypatch.setattr(loader, "_PREFETCH_BYTES", budget := 100_000)
+    monkeypatch.setattr(Items, "stream", measuring)
+    monkeypatch.setattr(loader, "PREFETCH_BYTES", budget := 100_000)
     assert_identical(list(batches(range(2, 5), CPU, 2)), expected)
     assert 2 * 2 * max(sizes) <= budget  # two workers, with two jobs each
 
@@ -137,7 +141,7 @@ def test_a_compiled_loss_has_float32_gradients_under_autocast_and_no_setting_out
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     z, gradients = torch.randn(2, 32, 16, requires_grad=True), []
     before = dynamo.recompile_limit, autograd.backward_pass_autocast
-    for loss in losses.nt_xent, compiling._compiled_loss(losses.nt_xent):
+    for loss in losses.nt_xent, train._compiled_loss(losses.nt_xent):
         with torch.autocast("cpu", torch.bfloat16):
             value = loss(*z, 0.1)
         gradients += torch.autograd.grad(value, z)

@@ -11,13 +11,14 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from twoview.evaluation.knn import KnnCheck
 
 import networks
 import train
 import twoview
+from run import Run
 from twoview import full_config
-from twoview.evaluation import paired, scoring, verdict
+from twoview.evaluation import paired, verdict
+from twoview.evaluation.metrics import effective_count
 from utils import save_tensors
 
 from helpers import adapt, call, garments, random_image, refusal, run, save_image, write_shots
@@ -45,10 +46,7 @@ def test_a_group_is_one_unit_however_many_items_it_has():
     outcome = np.random.default_rng(0).choice(4, 50)
     alone, repeated = change(outcome), change(outcome.repeat(6), groups=np.arange(50).repeat(6))
     assert astuple(repeated) == pytest.approx(astuple(alone))
-    scores, labels = torch.eye(2)[outcome % 2], torch.zeros(50, dtype=torch.long)
-    repeated = scores.repeat_interleave(6, dim=0), labels.repeat_interleave(6), ["a", "b"], np.arange(50).repeat(6)
-    interval = scoring.accuracies(*repeated)["top1_interval"]
-    assert interval == pytest.approx(scoring.accuracies(scores, labels, ["a", "b"], None)["top1_interval"])
+    assert effective_count(np.ones(300), np.arange(50).repeat(6)) == pytest.approx(50)
 
 
 def test_the_change_is_in_balanced_accuracy():
@@ -173,8 +171,9 @@ def keep_two_filters(optimizer, *_):
 def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkeypatch, evaluate, request):
     if more == HARMED:
         request.addfinalizer(register_optimizer_step_post_hook(keep_two_filters).remove)
-    sample = KnnCheck.sample  # so short a run would get 40 queries, which cannot tell harm from chance
-    monkeypatch.setattr(KnnCheck, "sample", lambda dataset, config, budget: sample(dataset, config, 10_000))
+    # So short a run would get 40 queries, which cannot tell harm from chance.
+    sample = Run.knn_sample
+    monkeypatch.setattr(Run, "knn_sample", lambda run, data: sample(run, data) and data)
     words = ["--init", clothes / "start.pt", "--image-size", 24, "--max-steps", 10, "--eval-every", 1, *more]
     if more[1] == 1e30:
         assert "not finite" in refusal(adapt, "simclr", clothes / "data", tmp_path, *words)

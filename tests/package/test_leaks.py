@@ -10,16 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from twoview.evaluation.knn import KnnCheck
 
 import linear_eval
-from twoview import full_config
 from twoview.data.cache import Cache
 from twoview.data.history import History
+from twoview.data.items import Items
 from twoview.data.readers import Reader
 from twoview.data.similar import search
 from twoview.data.splitting import split
-from twoview.evaluation import logistic
 
 from helpers import (
     call,
@@ -68,8 +66,8 @@ def test_shots_with_meaningless_labels_score_at_chance(tmp_path):
 @pytest.mark.slow
 def test_the_validation_split_keeps_shots_together_too(checkpoint, tmp_path, monkeypatch, evaluate):
     write_shots(tmp_path, 0)
-    masks, rows = [], logistic.validation_rows
-    monkeypatch.setattr(logistic, "validation_rows", lambda *given: masks.append(rows(*given)) or masks[-1])
+    masks, rows = [], Items.held_out
+    monkeypatch.setattr(Items, "held_out", lambda *given: masks.append(rows(*given)) or masks[-1])
     evaluate(checkpoint, "--data", tmp_path)
     train = load(tmp_path).train
     assert 0.1 < masks[0].mean() < 0.3 and not objects(train[masks[0]]) & objects(train[~masks[0]])
@@ -120,7 +118,7 @@ def test_copies_in_the_users_own_test_split_do_not_count(checkpoint, tmp_path, e
     with open(result["with_copies"]["list"], encoding="utf-8-sig") as file:
         pairs = {Path(row["test"]).stem: Path(row["train"]).stem for row in csv.DictReader(file)}
     assert pairs == {f"copy-{i}": str(i) for i in range(40)}
-    assert len(KnnCheck.limited(load(tmp_path), full_config.resolve(), 500, 500).queries) == 41
+    assert len(load(tmp_path).test) == 41
 
 
 def test_a_test_split_of_nothing_but_copies_is_refused(checkpoint, tmp_path):

@@ -9,7 +9,6 @@ import config
 import train
 import utils
 from models import build_method
-from twoview import optim
 
 from helpers import metrics, run
 
@@ -32,7 +31,7 @@ def test_muon_keeps_the_gradients_directions_and_evens_out_their_sizes(shape):
     parameter = nn.Parameter(torch.zeros(shape, dtype=torch.double))
     u, _, vh = torch.linalg.svd(torch.randn_like(parameter).flatten(1), full_matrices=False)
     parameter.grad = (u * torch.tensor([100, 30, 10, 3]) @ vh).view(shape)
-    optim.Muon([parameter], lr=1.0).step()
+    utils.Muon([parameter], lr=1.0).step()
     sizes = u.T @ -parameter.detach().flatten(1) @ vh.T / (0.2 * max(u.shape[0], vh.shape[1]) ** 0.5)
     torch.testing.assert_close(sizes, sizes.diag().diag())
     assert 0.65 < sizes.diag().min() <= sizes.diag().max() < 1.25
@@ -97,24 +96,12 @@ def test_simclrs_lars_has_the_learning_rate_inside_the_momentum():
     assert parameter.item() == pytest.approx(-1 - (0.9 * 1 + 0.1))
 
 
-def test_lamb_moves_in_adams_direction_by_a_fraction_of_the_weights_norm():
-    ours, theirs = (nn.Parameter(torch.tensor([[30.0, -40.0, 1.0]], dtype=torch.double)) for _ in range(2))
-    lamb, adam = optim.LAMB([ours], lr=0.01), torch.optim.Adam([theirs], lr=1.0)
-    for gradient in torch.randn(4, 1, 3, dtype=torch.double):
-        ours.grad, theirs.grad = gradient, gradient
-        our_start, their_start = ours.detach().clone(), theirs.detach().clone()
-        lamb.step()
-        adam.step()
-        direction = nn.functional.normalize(theirs - their_start)
-        torch.testing.assert_close(ours - our_start, 0.01 * our_start.norm() * direction)
-
-
-def test_a_linear_decay_is_torchs_and_reaches_the_step(images, tmp_path):
+def test_a_linear_decay_is_torchs_and_reaches_the_step(few, tmp_path):
     optimizer = torch.optim.SGD([torch.zeros(1)], 2.0)
     line = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=100)
     for step in range(10, 110):
         assert utils.learning_rate(step, 110, 2.0, 10, "linear") == pytest.approx(line.get_last_lr()[0])
         optimizer.step()
         line.step()
-    run("simclr", images, tmp_path, "--recipe", "fast", "--lr", 0.03)
+    run("simclr", few, tmp_path, "--recipe", "fast", "--lr", 0.03)
     assert metrics(tmp_path)[-1]["lr"] == pytest.approx(0.01)  # of the last of three steps

@@ -15,11 +15,13 @@ import export
 import linear_eval
 import train
 import twoview
-from linear_eval import calibrate_, calibration_error, logistic_regression
+from linear_eval import calibrate_, calibration_error
+from twoview import commands
 from twoview.data.sampling import fold_numbers
-from twoview.evaluation import labelling
+from twoview.evaluation import fitting, labelling
 
 from helpers import call, garments, refusal, save_image, write_shots, write_table
+from package_helpers import table_of_pixels
 from signals_data import SMALL
 
 
@@ -174,6 +176,13 @@ def test_the_calibration_error_of_two_bins():
     assert calibration_error(scores, labels) == pytest.approx(0.6 * abs(0.95 - 0.5) + 0.4 * abs(0.65 - 0.75))
 
 
+def probe_of(x, labels, calibrated):
+    classes = list(map(str, labels.unique().tolist()))
+    items = table_of_pixels(torch.zeros(len(x), 3, 1, 1, dtype=torch.uint8), labels, classes)
+    task = linear_eval.Task(None, None, commands.evaluation_parser().parse_args(["unused"]))
+    return (fitting.fit if calibrated else linear_eval.fit)(task, items, linear_eval.Embedded(items, x)).head
+
+
 @pytest.mark.parametrize(("n", "draws"), [(200, 5), (2500, 1)])
 @pytest.mark.slow
 def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, draws):
@@ -184,7 +193,7 @@ def test_confidence_is_the_chance_of_being_right_and_changes_no_prediction(n, dr
             + 2.5 * F.one_hot(labels, 30)
             + 3 * torch.randn(len(labels), 5) @ torch.randn(5, 30)
         )
-        both = [logistic_regression(x[:n], labels[:n], 4, calibrated=each)[0](x[n:]) for each in (False, True)]
+        both = [probe_of(x[:n], labels[:n], each)(x[n:]) for each in (False, True)]
         assert torch.equal(both[0].argmax(dim=1), both[1].argmax(dim=1))
         errors.append([calibration_error(scores, labels[n:]) for scores in both])
     plain, calibrated = np.mean(errors, axis=0)
@@ -214,6 +223,6 @@ def test_calibrating_many_classes_costs_less_than_the_fit():
     x, flops = 0.3 * torch.randn(100, 1024)[labels] + torch.randn(500, 1024), []
     for calibrated in False, True:
         with FlopCounterMode(display=False) as counter:
-            logistic_regression(x, labels, 100, calibrated=calibrated)
+            probe_of(x, labels, calibrated)
         flops.append(counter.get_total_flops())
     assert flops[0] < flops[1] < 2 * flops[0]

@@ -13,16 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import augment
 import train
 from config import Schedule
-from recipes import RECIPES
 from train import LossScaler
 from twoview import batching, full_config
 from twoview.training import full_run, settings
 from twoview.weights.loading import build_method
 
 from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
+from package_helpers import every_recipe
 from stepping import stepper, whole_stepper
 
 CPU = torch.device("cpu")
+RECIPES = every_recipe()
 
 
 def small(method, **more):
@@ -53,14 +54,14 @@ def test_every_recipe_takes_real_steps(recipe, method):
         smaller |= {"hidden_dim": 64, "embedding_dim": 64}
     if named.get("zero_init_residual"):  # a branch must wake up
         smaller |= {"lr": 0.5}
-    c = settings.of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if "teacher" in named else {})
+    c = settings.of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if method == "distill" else {})
     model, *_ = parts = full_run.build(c, CPU, "fp32")
     if c.teacher:
         model.set_targets(torch.randn(9, c.embedding_dim))
     start, step = copy.deepcopy(model.encoder.backbone.state_dict()), stepper(parts, c, schedule=Schedule(2, 2, 0))
     images = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8)
     for seed in 0, 1:
-        sounds = [torch.randn(4, c.window) / 20, torch.full((4,), c.window)]
+        sounds = c.audio and [torch.randn(4, c.window) / 20, torch.full((4,), c.window)]
         batch = sounds if c.audio else augment.random_views(images, c.view_policies(), np.random.default_rng(seed))
         loss = step(batch, torch.arange(4))
     assert loss.isfinite() and loss != 0
