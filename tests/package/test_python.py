@@ -46,7 +46,9 @@ def test_the_readmes_lines(classifier, photos, tmp_path, monkeypatch):
     (tmp_path / "classifier.pt").write_bytes(classifier.read_bytes())
     for name, colour in ("a.jpg", "red"), ("b.png", "blue"):
         Image.open(photos / "test" / colour / "0.png").save(name)
-    training, loading = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    pages = (ROOT / "README.md").read_text("utf-8") + (ROOT / "docs" / "python.md").read_text("utf-8")
+    training, *others = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    (loading,) = (code for code in others if "twoview.load(" in code)
     exec(training, names := dict(data=Signals(), my_network=Network(), my_transform=mask))
     assert names["vectors"].shape == (60, 32) and names["accuracy"] > 100 / 3 and training.count("\n") <= 5
     assert twoview.evaluate(names["model"], Signals(300, seed=1), workers=0)["top1"] > 80  # 12 test items are too few
