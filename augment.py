@@ -85,7 +85,7 @@ def random_views(images: Tensor, policies: list[Policy], rng: np.random.Generato
     """(N, 3, H, W) uint8 images -> one view of them for each policy."""
     choices = [draw(policy, rng, len(images)) for policy in policies]
     views = [make_view(images, policy, its) for policy, its in zip(policies, choices, strict=True)]
-    return Views(views, policies, choices.copy, images.shape[2:])
+    return Views(views, policies, choices, images.shape[2:])
 
 
 def draw(policy: Policy, rng: np.random.Generator, n: int, rows: slice = slice(None)) -> Choices:
@@ -345,13 +345,13 @@ REARRANGING = [vertical_flip, quarter_turns]  # the extras that flip or turn an 
 class Views(list[Tensor]):
     """A batch's views. If asked, it works out from their choices where they lie in images of these (N, 2) sizes."""
 
-    def __init__(self, views: Any, policies: Any = (), choices: Callable[[], list[Choices]] = list, sizes: Any = ()):
+    def __init__(self, views: Any, policies: Any = (), choices: Any = (), sizes: Any = ()) -> None:
         super().__init__(views)
         self._policies, self._choices, self._sizes = policies, choices, sizes
 
     def positions(self, index: int, height: int, width: int) -> Tensor:
         """(N, height, width, 2): the (y, x) in the image, from 0 to 1, of the centres of a grid's cells over a view."""
-        policy, choices, device = self._policies[index], self._choices()[index], self[index].device
+        policy, choices, device = self._policies[index], self._choices[index], self[index].device
         sizes = np.broadcast_to(self._sizes, (len(choices.flip), 2))
         boxes = np.empty((len(sizes), 4))
         for size in np.unique(sizes, axis=0):

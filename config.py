@@ -1,4 +1,4 @@
-"""The settings of an experiment, each with its default, what it accepts, and what it means. Each makes one flag.
+"""The settings of an experiment, each with its default, its range and its meaning. `batch_size` makes --batch-size.
 
 `resolve("moco", "cifar", batch_size=128)` takes a recipe, and changes what is given and what follows from that.
 """
@@ -22,6 +22,7 @@ from utils import UserError
 PARENTS: dict[str, list[str]] = {}  # the methods that each one inherits from; `models.Method` fills it in
 SETTINGS: dict[str, type["Config"]] = {}  # and each one's class of settings
 AnyConfig = TypeVar("AnyConfig", bound="Config")
+as_dataclass = dataclass(frozen=True, kw_only=True)  # as `Config` is
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,8 @@ class Range:
         value = self.kind(text)
         if not (self.low <= value <= self.high and abs(value) < math.inf) or (self.above and value == self.low):
             limit = f" and at most {self.high:,}" if self.high < math.inf else " and finite"
-            raise argparse.ArgumentTypeError(
-                f"must be {'above' if self.above else 'at least'} {self.low}{limit}, not {text}"
-            )
+            bound = "above" if self.above else "at least"
+            raise argparse.ArgumentTypeError(f"must be {bound} {self.low}{limit}, not {text}")
         return value
 
     def __repr__(self) -> str:
@@ -74,9 +74,9 @@ class Topic:
 _experiment = Topic("the experiment")
 _method = Topic("settings of single methods", opt_in=True)
 _training = Topic("length, batch and optimiser")
-_backbone = Topic("backbone", not_for=())
-_heads = Topic("projection head", not_for=())
-_projector = Topic("projection head", not_for=())
+_backbone = Topic("backbone")
+_heads = Topic("projection head")  # its sizes
+_projector = Topic("projection head")  # and its layers, which a method with other heads does not read
 _views = Topic("views")
 _local = Topic("multi-crop", opt_in=True)
 _evaluation = Topic("reading and evaluating images")
@@ -94,7 +94,7 @@ class Config:
     optimizers: ClassVar = OPTIMIZERS
 
     method: str = _experiment("simclr", str, "simclr (the default), moco, byol, or the name of a file in methods/")
-    data: str = _experiment("sample", str, "sample (the default), cifar10, cifar100, stl10, FILE.npz or imagefolder:ROOT")
+    data: str = _experiment("sample", str, "sample (default), cifar10, cifar100, stl10, FILE.npz, imagefolder:ROOT")
     recipe: str = _experiment("quick", str, "the named settings that the other flags change (default: suits the data)")
     arch: str = _experiment("resnet18", str, f"the backbone: {', '.join(image_archs())}")
     seed: int = _experiment(0, SEED, "fixes the initial weights, the order of the data and the views")
@@ -109,7 +109,7 @@ class Config:
 
     epochs: int = _training(100, _LENGTH, "the length of the run; every schedule spans it")
     max_steps: int | None = _training(None, _LENGTH, "the length of the run in steps, in place of --epochs")
-    min_steps: int = _training(0, Range(int, 0, 2**31), "with little data, stretch the epochs to this many steps in all")
+    min_steps: int = _training(0, Range(int, 0, 2**31), "with little data, stretch the run to this many steps")
     batch_size: int = _training(256, _TWO_OR_MORE, "the global batch, whatever the number of processes")
     optimizer: str = _training("lars", str, f"{', '.join(OPTIMIZERS)}; a change also resets --lr and --weight-decay")
     lr: float = _training(1.0, _POSITIVE, "the peak learning rate (default: the recipe's, scaled to the batch size)")
@@ -130,7 +130,7 @@ class Config:
     patch_size: int | None = _backbone(None, Range(int, 1, 224), "a ViT's patches (default: 16 px, or 4 for vit-quick)")
     backbone_lr_scale: float = _backbone(1.0, _POSITIVE, "multiplies the backbone's learning rate, and not the heads'")
 
-    head_layers: int = _heads(2, Range(int, 0, 64), "linear layers in each head; with 0 the loss sees the first features")
+    head_layers: int = _heads(2, Range(int, 0, 64), "linear layers in a head; with 0 the loss sees the first features")
     hidden_dim: int = _heads(512, _COUNT, "the hidden width of the projection head and BYOL's predictor")
     embedding_dim: int = _heads(128, _COUNT, "the size of the embedding that the loss sees")
     head_norm: bool = _projector(True, bool, "batch norm after the heads' hidden layers")
@@ -170,9 +170,9 @@ class Config:
         topic = self.__dataclass_fields__[name].metadata["topic"]
         if not topic.opt_in:
             return not any(map(self.is_a, topic.not_for))
-        together = [f for f in fields(self) if f.name == name or f.metadata["topic"] is topic is _local]
-        names = {f.name for f in together}  # multi-crop comes as a whole
-        owners = [method for f in together for method in f.metadata["methods"]]
+        multi_crop = {f.name for f in fields(self) if f.metadata["topic"] is _local}
+        names = multi_crop if name in multi_crop else {name}  # a method reads all of those, or none
+        owners = [method for each in names for method in self.__dataclass_fields__[each].metadata["methods"]]
         owners += [method for (_, method), recipe in RECIPES.items() if names & recipe.keys()]
         return not owners or any(map(self.is_a, owners)) or not names.isdisjoint(self.also_reads)
 
@@ -231,22 +231,24 @@ class Config:
 
     def faults(self) -> dict[str, Any]:
         """Each message, with whether it is due. A relative's subclass adds its own."""
+        local_size, head_weights = self.local_size or 0, sum(map(math.prod, pairwise([2048, *self.head_widths])))
+        has_no_patches = self.arch in image_archs() and self.arch not in VITS
         faults: dict[str, Any] = {
             "the hue's range in --jitter must be at most 0.5, which is half a turn": self.jitter[3] > 0.5,
             "--blur-kernel must be odd": self.blur_kernel and self.blur_kernel % 2 == 0,
             "--blur-kernel must be at most --image-size": (self.blur_kernel or 0) > self.image_size,
             "--local-crop is empty: give the lower fraction first": self.local_crop[0] > self.local_crop[1],
-            f"--local-size must be {self.image_size} or less": self.local_views and (self.local_size or 0) > self.image_size,
+            f"--local-size must be {self.image_size} or less": self.local_views and local_size > self.image_size,
             f"--eval-resize must be at least --eval-size {self.eval_size}": self.eval_resize < self.eval_size,
             f"--small-stem is for ResNets, not {self.arch}": self.small_stem and not self.arch.startswith("resnet"),
-            f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and self.arch in {*image_archs()} - {*VITS},
+            f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and has_no_patches,
             "byol needs a head with layers: use --head-layers 1 or more": self.is_a("byol") and not self.head_layers,
-            "--hidden-dim is past the limit of 2^31 weights": sum(map(math.prod, pairwise([2048, *self.head_widths]))) > 2**31,
+            "--hidden-dim is past the limit of 2^31 weights": head_weights > 2**31,
             "--queue-size x --embedding-dim is past the limit of 2^31": self.queue_size * self.embedding_dim > 2**31,
         }
         for name in "image_size", "eval_size", "local_size":
             size = getattr(self, name) or 0
-            fix = f"use {self.in_whole_patches(size)}"
+            fix = f"use {self.in_whole_patches(size)} or {self.in_whole_patches(size) + self.patch}"
             faults[f"{flag_of(name)} {size} is not whole patches of {self.patch} px: {fix}"] = size % self.patch
         return faults
 
@@ -261,11 +263,12 @@ class Config:
             "--optimizer lars": (self.optimizer != "lars", ["lr_in_momentum"]),
             "--local-views": (not self.local_views, ["local_size", "local_crop", "local_solarize_prob"]),
         }
-        for name in (name for name in given if not self.reads(name)):  # which is harmless in a sweep over methods
-            utils.warn(f"{flag_of(name)} is not a setting of {self.method}")
-        for need, (lacks_it, names) in needs.items():
-            for name in (name for name in names if lacks_it and given.get(name) and self.reads(name)):
-                utils.warn(f"{flag_of(name)} has no effect without {need}")
+        lacks = {name: need for need, (is_lacking, names) in needs.items() if is_lacking for name in names}
+        for name, value in given.items():
+            if not self.reads(name):  # which is harmless in a sweep over methods
+                utils.warn(f"{flag_of(name)} is not a setting of {self.method}")
+            elif value and name in lacks:
+                utils.warn(f"{flag_of(name)} has no effect without {lacks[name]}")
 
     def check_batch(self, processes: int, n_items: int) -> None:
         """Refuse a batch that the training items cannot fill, or that the processes or MoCo's groups cannot share."""
@@ -303,8 +306,10 @@ class Schedule:
 
 
 def settings_class(method: str) -> type[Config]:
-    utils.import_relative(method)
-    return SETTINGS.get(method, Config)
+    module, kind = utils.import_relative(method), SETTINGS.get(method, Config)
+    if module and (method not in SETTINGS or getattr(module, "Settings", kind) is not kind):
+        raise UserError(f'methods/{method}.py needs `class NAME(Method, name="{method}", settings=Settings)`')
+    return kind
 
 
 def beyond_the_flat_program(values: dict[str, Any]) -> list[str]:
@@ -313,7 +318,7 @@ def beyond_the_flat_program(values: dict[str, Any]) -> list[str]:
     known = {"recipe": [recipe for recipe, _ in RECIPES], "arch": image_archs(), "optimizer": OPTIMIZERS}
     names = [name for name in values if name not in kind.__dataclass_fields__]
     names += [name for name in known if name in values and values[name] not in known[name]]
-    return [f"{flag_of(name)} {values[name]}" for name in ["method"] * kind.needs_the_package + names]
+    return [f"{flag_of(name)} {values[name]}" for name in (["method"] if kind.needs_the_package else names)]
 
 
 def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Any:
@@ -380,7 +385,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None, epilog: str = "", hardware: bool = True, **options: Any) -> None:
         layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=120)
-        super().__init__(None, "%(prog)s ...", description, epilog, formatter_class=layout, allow_abbrev=False, **options)
+        options |= {"usage": "%(prog)s ...", "formatter_class": layout, "allow_abbrev": False}
+        super().__init__(description=description, epilog=epilog, **options)
         if hardware:
             workers = min(32, max(1, utils.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
             add = self.add_argument_group("hardware").add_argument
@@ -394,7 +400,8 @@ class Parser(argparse.ArgumentParser):
     def add_settings(self, settings: Any) -> None:
         """A flag for each of these fields of `Config`, grouped by topic. One that is not given sets no option."""
         groups: dict[str, Any] = {}
-        for each in (each for each in settings if each.metadata["accepts"]):
+        flagged = [each for each in settings if each.metadata["accepts"]]
+        for each in sorted(flagged, key=lambda each: each.metadata["topic"] is not setting):  # a relative's come first
             title, help, methods = each.metadata["topic"].title, each.metadata["help"], each.metadata["methods"]
             if title not in groups:
                 groups[title] = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
@@ -409,7 +416,8 @@ def _how_to_read(setting: Field[Any]) -> dict[str, Any]:
     if isinstance(accepts, tuple):
         return {"choices": accepts}
     count = (len(setting.default) or "+") if isinstance(setting.default, tuple) else None
-    return {"type": accepts, "nargs": count, "metavar": {int: "N", float: "X"}.get(getattr(accepts, "kind", str), "NAME")}
+    metavar = "NAME" if accepts is str else "N" if accepts.kind is int else "X"
+    return {"type": accepts, "nargs": count, "metavar": metavar}
 
 
 def flag_of(name: str) -> str:

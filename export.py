@@ -43,9 +43,7 @@ def export(args: cli.Options) -> None:
         raise UserError(f"{config.arch} has no grid of tokens to draw: leave --patches out")
     head = load_head(checkpoint, backbone.width)
     if args.predictions and not head:
-        raise UserError(
-            f"{args.checkpoint} is no classifier: make one with {utils.command('linear_eval.py', '--save')}"
-        )
+        raise UserError(f"{args.checkpoint} is no classifier: use {utils.command('linear_eval.py', '--save')}")
     files: Any = args.data and read_files(args, config)  # first, so that a mistake in it leaves nothing half written
 
     if args.weights:
@@ -92,9 +90,7 @@ def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vecto
 
 def check_flags(args: cli.Options) -> None:
     if not (args.weights or args.embeddings or args.predictions or args.to_label or args.patches):
-        raise UserError(
-            "there is nothing to export: add --weights, --embeddings, --predictions, --to-label or --patches"
-        )
+        raise UserError("nothing to export: add --weights, --embeddings, --predictions, --to-label or --patches")
     if (args.embeddings or args.predictions or args.to_label or args.patches) and not args.data:
         raise UserError("--embeddings, --predictions, --to-label and --patches need files to read: add --data FOLDER")
     if args.precision and not (args.embeddings or args.predictions or args.to_label):
@@ -103,9 +99,7 @@ def check_flags(args: cli.Options) -> None:
     if args.to_label:
         count, table = args.to_label
         if not (count.isdecimal() and int(count) and table.lower().endswith(".csv")):
-            raise UserError(
-                f"--to-label takes a count and a CSV file, as in --to-label 50 labels.csv, not {count} {table}"
-            )
+            raise UserError(f"--to-label takes a count and a CSV file, as in 50 labels.csv, not {count} {table}")
         args.to_label = int(count), Path(table)
         to_label = [Path(table), labelling.sheet_path(Path(table), readers.locate(args.data))]
     description = args.weights and description_path(args.weights)
@@ -123,11 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
     add("--to-label", nargs=2, metavar=("N", "OUT.csv"), help="a label table that begins with the N images to label")
     add("--patches", type=Path, metavar="OUT.png", help="some images beside three principal components of their tokens")
-    add(
-        "--data",
-        metavar="FOLDER",
-        help="the files to embed, classify, draw or choose from, or a table of them, in any layout",
-    )
+    add("--data", metavar="FOLDER", help="the files to embed, classify, draw or choose from, or a table of them")
     with utils.one_line_errors(out_of_memory="use --device cpu, or export a part of the folder"), cli.command():
         export(parser.parse_args(argv))
 

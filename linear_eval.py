@@ -109,13 +109,7 @@ class Classifier(NamedTuple):
 
 
 def supervised_loop(
-    task: Task,
-    backbone: nn.Module,
-    heads: dict[Any, Tensor],
-    optimizer: Any,
-    batches: Any,
-    n_steps: int,
-    warmup: int,
+    task: Task, backbone: nn.Module, heads: dict[Any, Tensor], optimizer: Any, batches: Any, n_steps: int, warmup: int
 ) -> None:
     """Train each head by cross-entropy on its labels, and the backbone too, unless it is in `eval()` mode."""
     device = utils.device_of(backbone)
@@ -136,7 +130,7 @@ def supervised_loop(
 def linear_probes(task: Task, train: Table, epochs: int, probes: list[tuple[float, Tensor]]) -> list[nn.Linear]:
     """The papers' protocol: a linear layer on the frozen backbone, by SGD with no weight decay, on crops and flips.
 
-    There is one layer for each (learning rate, labels). They share the backbone's pass, which is nearly all of the cost.
+    There is one layer for each (learning rate, labels). They share the backbone's pass, which is nearly all the cost.
     """
     backbone, batch_size, heads, groups = task.backbone.eval(), min(len(train), 256), {}, []
     for lr, labels in probes:
@@ -150,7 +144,7 @@ def linear_probes(task: Task, train: Table, epochs: int, probes: list[tuple[floa
 
 
 def best_linear_probe(task: Task, train: Table, epochs: int, lrs: Sequence[float]) -> Classifier:
-    """Each rate gets a trial that never learns from a held-out fifth of the labels, and a probe that learns from all."""
+    """Each rate gets a trial that never sees a held-out fifth of the labels, and a probe that learns from all."""
     held_out = train.held_out(task.options.seed)
     fewer_labels = train.labels.masked_fill(torch.from_numpy(held_out), UNLABELLED)
     heads = linear_probes(task, train, epochs, [(lr, labels) for labels in (fewer_labels, train.labels) for lr in lrs])
@@ -218,10 +212,8 @@ class Standardized:
         return torch.cat([head(x) for _, x in self.chunks(mask)])
 
 
-def logistic_regression(
-    vectors: Tensor, labels: Tensor, n_classes: int, held_out: np.ndarray
-) -> tuple[Any, float, Any]:
-    """A linear layer on these (N, D) features, the weight decay that the `held_out` rows chose, and its trial on those."""
+def logistic_regression(vectors: Tensor, labels: Tensor, n_classes: int, held_out: np.ndarray) -> tuple[Any, ...]:
+    """A linear layer on these (N, D) features, the weight decay that the `held_out` rows chose, and its trial."""
     x, decay, trials = Standardized(vectors), 1e-2, {}
     if held_out.any():
         heads = solve(x, labels, n_classes, ~held_out[:, None], DECAYS)
@@ -290,12 +282,9 @@ def fit(task: Task, train: Table, bank: Embedded | None = None) -> Classifier:
         return best_linear_probe(task, train, options.epochs or 90, options.lr or PROBE_LRS)
     train, vectors = bank or task.embed(backbone, train)
     if options.mode == "knn":
-        protocol: dict[str, Any] = {
-            "k": options.knn_k or usual_k(train.labels),
-            "temperature": options.knn_temperature or 0.1,
-        }
-        if protocol["k"] > len(train):
-            raise UserError(f"--knn-k {protocol['k']} is more than the {len(train):,} labelled items: use fewer")
+        if (k := options.knn_k or usual_k(train.labels)) > len(train):
+            raise UserError(f"--knn-k {k} is more than the {len(train):,} labelled items: use fewer")
+        protocol: dict[str, Any] = {"k": k, "temperature": options.knn_temperature or 0.1}
         vote = partial(knn_scores, bank=vectors, labels=train.labels, n_classes=len(train.classes), **protocol)
         return Classifier(backbone, vote, len(train), protocol, {})
     probe, decay, trial = logistic_regression(vectors, train.labels, len(train.classes), train.held_out(options.seed))
@@ -384,9 +373,8 @@ def accuracies(scores: Tensor, labels: Tensor, classes: list[str]) -> dict[str, 
     """In per cent, from the test items' scores (N, classes)."""
     members = {classes[label]: labels == label for label in labels.unique().tolist()}
     per_class = {name: accuracy(scores[rows], labels[rows]) for name, rows in members.items()}
-    wrong = Counter(
-        sorted((a, b) for a, b in zip(labels.tolist(), scores.argmax(dim=1).tolist(), strict=True) if a != b)
-    )
+    pairs = sorted(zip(labels.tolist(), scores.argmax(dim=1).tolist(), strict=True))
+    wrong = Counter((true, predicted) for true, predicted in pairs if true != predicted).most_common(10)
     return {
         "top1": accuracy(scores, labels),
         "top1_interval": accuracy_interval(accuracy(scores, labels), len(labels)),
@@ -395,9 +383,7 @@ def accuracies(scores: Tensor, labels: Tensor, classes: list[str]) -> dict[str, 
         "per_class": per_class,
         "n_per_class": {name: int(rows.sum()) for name, rows in members.items()},
         "n_test": len(labels),
-        "confusions": [
-            {"true": classes[a], "predicted": classes[b], "count": n} for (a, b), n in wrong.most_common(10)
-        ],
+        "confusions": [{"true": classes[a], "predicted": classes[b], "count": n} for (a, b), n in wrong],
     }
 
 
@@ -408,12 +394,10 @@ def result_of(task: Task, data: Any, classifier: Classifier, scores: Tensor, tes
         "data": data.train.title,
         "label_fraction": options.label_fraction,
         "seed": options.seed,
-    }
-    used |= {
         "train_data": data.train.fingerprint(with_labels=True),
         "test_data": data.test.fingerprint(with_labels=True),
+        "input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize},
     }
-    used |= {"input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize}}
     if options.precision and (options.precision != "fp32" or options.mode in ("sgd", "finetune")):
         used["precision"] = utils.pick_precision(options.precision, scores.device)
     result = accuracies(scores, test.labels, test.classes) | {"guess": guessing(data.train.labels, test.labels)}
@@ -434,14 +418,12 @@ def report(result: dict[str, Any]) -> None:
         print0(f"{percent:7.1f}% of {result['n_per_class'][name]:<6,} {name}")
     for each in result["confusions"][:5]:
         print0(f"{each['count']:8,} of {each['true']} taken for {each['predicted']}")
-    mode = result["mode"] + (
-        ", untrained backbone" if result["random_init"] else ", initial weights" * result["initial"]
-    )
-    figures = (
-        "top-1 {top1:.2f}% (95% interval {top1_interval[0]:.1f} to {top1_interval[1]:.1f}), balanced {balanced:.2f}%"
-    )
-    figures += ", top-5 {top5:.2f}%" * (len(ranked) > 5) + " ({n_train:,} training and {n_test:,} test items"
-    print0(f"{mode}: " + figures.format(**result) + "".join(f", {k} {x:g}" for k, x in result["chosen"].items()) + ")")
+    weights = ", untrained backbone" if result["random_init"] else ", initial weights" if result["initial"] else ""
+    top1 = "top-1 {:.2f}% (95% interval {:.1f} to {:.1f})".format(result["top1"], *result["top1_interval"])
+    top5 = f", top-5 {result['top5']:.2f}%" if len(ranked) > 5 else ""
+    chosen = "".join(f", {name} {value:g}" for name, value in result["chosen"].items())
+    sizes = f"{result['n_train']:,} training and {result['n_test']:,} test items"
+    print0(f"{result['mode']}{weights}: {top1}, balanced {result['balanced']:.2f}%{top5} ({sizes}{chosen})")
     print0(f"always guessing the largest class: top-1 {result['guess']:.2f}%, balanced {100 / len(ranked):.2f}%")
     if "calibration_error" in result:
         print0(f"expected calibration error: {result['calibration_error']:.3f}")
@@ -475,9 +457,8 @@ def evaluate(options: Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     backbone = networks.build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.patch_size)
     if not options.random_init:
         prefix = saved["backbone"] + "."
-        utils.load_state(
-            backbone, {k.removeprefix(prefix): x for k, x in saved["model"].items() if k.startswith(prefix)}
-        )
+        weights = {key.removeprefix(prefix): x for key, x in saved["model"].items() if key.startswith(prefix)}
+        utils.load_state(backbone, weights)
     task = Task(utils.place(backbone, utils.use_device(options.device)), c, options)
 
     data = loader.load(loader.locate(options.data) or c.data)
@@ -498,9 +479,7 @@ def build_parser() -> Parser:
     parser = Parser(__doc__, "python linear_eval.py RUN --help-all adds the package's flags.")
     add, positive, modes = parser.add_argument, Range(float, 0, above=True), ("linear", "sgd", "knn", "finetune")
     add("checkpoint", type=settings.checkpoint_path, help="a run's folder, or a checkpoint")
-    add(
-        "--mode", choices=modes, default="linear", help="default: linear; sgd is the papers' probe, on augmented images"
-    )
+    add("--mode", choices=modes, default="linear", help="default: linear; sgd is the papers' probe")
     add("--data", help="labelled data, as for train.py (default: the checkpoint's)")
     add("--label-fraction", type=Range(float, 0, 1, True), default=1.0, metavar="X", help="of each class's labels")
     add("--seed", type=SEED, default=0, help="fixes which training labels are used, and which choose the settings")

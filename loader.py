@@ -58,7 +58,7 @@ class Table:
     title: str = "the data"
     classes: list[str] = field(default_factory=list)
     labels: Tensor  # (N,) places in `classes`, or UNLABELLED
-    ids: Any = None  # (N,) numbers that tell its images from each other, and from other data's
+    ids: Any = None  # (N,) a checksum of the data in the high bits, and each image's number in the low 31
     pixels: Any = None  # (N, 3, H, W) uint8; or else
     files: Any = None  # (N,) paths
 
@@ -173,9 +173,8 @@ def data_loader(read: Callable[[Any], Any], jobs: Any, device: torch.device, wor
     """Its "dataset" is the list of jobs, and its `collate_fn` does one. It draws from no generator of the caller's."""
     start = partial(_start_worker, device, torch.get_default_dtype())
     options: dict[str, Any] = dict(num_workers=min(workers, max(0, len(jobs) - 1)), pin_memory=device.type == "cuda")
-    return DataLoader(
-        jobs, None, collate_fn=partial(_do, read), worker_init_fn=start, generator=torch.Generator(), **options
-    )
+    options |= dict(batch_size=None, generator=torch.Generator())
+    return DataLoader(jobs, collate_fn=partial(_do, read), worker_init_fn=start, **options)
 
 
 def _do(read: Callable[[Any], Any], job: Any) -> Any:
@@ -228,15 +227,15 @@ class TrainingBatches:
                 images = pixels[augment.to_device(draw.rows, device)]
                 with utils.replacing(augment, operations):
                     views = list(map(partial(augment.make_view, images), draw.policies, draw.choices))
-                yield augment.Views(views, draw.policies, draw.choices.copy, pixels.shape[2:]), draw.rows
+                yield augment.Views(views, draw.policies, draw.choices, pixels.shape[2:]), draw.rows
             return
         with closing(self._streamed(steps, device, workers)) as batches:
             for draw, (views, found) in zip(map(self.draw, steps), batches, strict=True):
                 if device.type != "cpu":  # where the workers have not
                     with utils.replacing(augment, operations):
                         views = self.table.finish_views(views, draw)
-                rows, sizes = found[:, 0], found[:, 1:]
-                yield augment.Views(views, draw.policies, draw.choices.copy, sizes) if sizes.size else views, rows
+                rows, sizes = found[:, 0], found[:, 1:]  # the package's audio and custom items have no size
+                yield (augment.Views(views, draw.policies, draw.choices, sizes) if sizes.size else views), rows
 
     def draw(self, step: int, part: slice = slice(None)) -> Draw:
         c, policies = self.config, self.policies or self.config.view_policies()
@@ -249,18 +248,18 @@ class TrainingBatches:
 
     def _streamed(self, steps: range, device: torch.device, workers: int) -> Batches:
         """Each worker reads two jobs ahead. So that those fit in `PREFETCH_BYTES`, a large batch is several jobs."""
-        read, n = partial(self._read, steps, device.type == "cpu"), len(range(self.config.batch_size)[self.shard])
-        row_bytes = sum(x.nbytes for x in read([slice(1)], 0)[0]) if steps else 0
-        size = max(1, PREFETCH_BYTES // max(1, 2 * workers * row_bytes))
-        parts = [slice(start, start + size) for start in range(0, n, size)]
-        with closing(
-            self.table.stream(partial(read, parts), range(len(steps) * len(parts)), device, workers)
-        ) as results:
+        n, on_cpu = len(range(self.config.batch_size)[self.shard]), device.type == "cpu"
+        one_image, _ = self._read(steps, [slice(1)], on_cpu, job=0) if steps else ([], None)
+        size = max(1, PREFETCH_BYTES // max(1, 2 * workers * sum(view.nbytes for view in one_image)))
+        parts = [slice(start, start + size) for start in range(0, n, size)]  # of the shard
+        read, jobs = partial(self._read, steps, parts, on_cpu), range(len(steps) * len(parts))
+        with closing(self.table.stream(read, jobs, device, workers)) as results:
             for _ in steps:
                 views, found = zip(*islice(results, len(parts)), strict=True)
                 yield [torch.cat(x) if len(x) > 1 else x[0] for x in zip(*views, strict=True)], np.concatenate(found)
 
-    def _read(self, steps: range, finish: bool, parts: list[slice], job: int) -> Batch:
+    def _read(self, steps: range, parts: list[slice], finish: bool, job: int) -> Batch:
+        """A worker's job: one part of one step's views. For a GPU it only crops, and the device does the rest."""
         draw = self.draw(steps[job // len(parts)], parts[job % len(parts)])
         views, found = self.table.read_views(draw)
         return self.table.finish_views(views, draw) if finish else views, found
@@ -309,10 +308,8 @@ def download_folder(variable: str = "TWOVIEW_DATA") -> Path:
 
 def _download(name: str) -> tuple[list[Any], list[Any], list[str]]:
     """The images (N, 3, H, W) and the labels of the two splits, and the classes."""
-    kind, parts = (
-        getattr(torchvision.datasets, name.upper()),
-        ("train+unlabeled", "test") if name == "stl10" else (True, False),
-    )
+    kind = getattr(torchvision.datasets, name.upper())
+    parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
     try:
         with redirect_stdout(sys.stderr):  # torchvision's remarks must not end up in --json
             sets = [kind(download_folder(), part, download=True) for part in parts]
@@ -362,7 +359,8 @@ def _image_folder(name: str, root: Path) -> Data:
     if not len(train := table("train")):
         raise UserError(f"{root} has no images in train/CLASS/: give the folder above train")
     with Image.open(train.files[len(train) // 2]) as typical:
-        return Data(train, table("val") or table("test"), "cifar" if max(typical.size) <= 64 else "photos")
+        recipe = "cifar" if max(typical.size) <= 64 else "photos"
+    return Data(train, val if len(val := table("val")) else table("test"), recipe)
 
 
 def _images_in(folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ import losses
 import networks
 import utils
 from augment import Policy, Views, to_device
-from config import PARENTS, SETTINGS, Config
+from config import PARENTS, SETTINGS, Config, as_dataclass
 from networks import Encoder, build_backbone, group_batch_norm, mlp
 from utils import UserError, cosine_schedule, gather, my_rows
 
@@ -33,7 +33,7 @@ class Method(nn.Module):
     encoder: Any  # the trained network: a backbone and its projection head
     evaluated_backbone = "encoder.backbone"  # the submodule that is evaluated and exported
     n_global = 2  # how many of the views are full-size; any others follow them
-    settings = Config  # or a subclass with further fields
+    settings = Config  # or a subclass with further ones: `class New(Method, name="new", settings=Settings)`
 
     @classmethod
     def from_config(cls, config: Any, backbone: Any) -> Self:
@@ -49,8 +49,10 @@ class Method(nn.Module):
 
     # SimCLR, MoCo and BYOL override none of the rest. docs/extending.md has an example of each hook.
 
-    def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
+    def __init_subclass__(cls, name: str | None = None, settings: Any = None, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if settings:
+            cls.settings = settings if "__dataclass_fields__" in vars(settings) else as_dataclass(settings)
         if name:
             PARENTS[name] = [other for other, kind in METHODS.items() if issubclass(cls, kind)]
             METHODS[name], SETTINGS[name] = cls, cls.settings

@@ -58,10 +58,11 @@ def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any]) -> di
     saved = utils.load_checkpoint(out / "checkpoint.pt")
     had = saved["config"]
     changed = [name for name in given if name != "data" and given[name] != had.get(name)]
+    # A command that leaves out the run's data or its method is meant to resume it, and must not replace it.
     is_whole_command = all(name in given or had[name] == getattr(Config, name) for name in ("data", "method"))
     if changed and (saved["step"] or not is_whole_command):
         changes = ", ".join(f"{flag_of(name)} {given[name]} (it has {had.get(name)})" for name in changed)
-        raise UserError(f"--resume cannot change the run to {changes}: start another from it, by --like and --init")
+        raise UserError(f"--resume cannot change the run to {changes}: drop that, or choose another --out")
     return None if changed else saved
 
 
@@ -91,7 +92,7 @@ class Run:
     def is_finished(self) -> bool:
         return self.step == self.schedule.total_steps
 
-    # The checkpoint. The data's order, the views and the schedules are functions of the step, so this is all there is.
+    # The checkpoint. The data's order, the views and the schedules are functions of the step, so it needs no more.
 
     def state(self) -> dict[str, Any]:
         return self.facts | {
@@ -117,7 +118,8 @@ class Run:
     def restore(self, saved: dict[str, Any]) -> None:
         if saved["data_fingerprint"] != (now := self.facts["data_fingerprint"]):
             raise UserError(f"--data has changed, from {saved['data_fingerprint']} to {now}: restore it")
-        self.facts, self.step, self.schedule = saved, saved["step"], Schedule(**saved["schedule"])
+        self.facts = saved  # so that a caller's keys are saved again. The large ones are popped, to free their memory.
+        self.step, self.schedule = saved["step"], Schedule(**saved["schedule"])
         utils.load_state(self.model, saved.pop("model"))
         self.optimizer.load_state_dict(saved.pop("optimizer"))
         if saved.get("scaler"):  # empty unless the run was in fp16
@@ -126,7 +128,7 @@ class Run:
             self.probe.restore(saved["probe"])
         self.model.has_read_labels = saved.get("has_read_labels", False)
         self.model.saved_states = saved.pop("kept", {})
-        self.model.keep(**self.model.kept)
+        self.model.keep(**self.model.kept)  # loads those that it keeps already
 
     def epoch_to_keep(self) -> int:
         """The number of the epoch that ends with this step, if --keep-every wants its checkpoint; or else 0."""
@@ -166,7 +168,7 @@ class Run:
         self.step += 1
         self.monitor.count(loss, self.probe.learn(self._labels, lr / self.config.lr) if self.probe else None)
         with self.stopping_if_it_fails():
-            self.monitor.show_progress()
+            self.monitor.bar.update()
         if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
             self.signal = self.signal or signal.SIGTERM
 
@@ -199,7 +201,8 @@ class Run:
         for number in utils.stop_signals() if threading.current_thread() is threading.main_thread() else []:
             handler = signal.getsignal(number)  # None if it is not Python's, and so could not be put back
             if handler is not None and (number.name, handler) != ("SIGHUP", signal.SIG_IGN):  # as under nohup
-                self._open.callback(signal.signal, number, signal.signal(number, self._on_signal))
+                signal.signal(number, self._on_signal)
+                self._open.callback(signal.signal, number, handler)
         self._launcher = os.getppid() if torch.distributed.is_torchelastic_launched() else None
         refuse = partial(self._refuse_if_unsaved, WeakKeyDictionary(), threading.get_ident())
         self._open.enter_context(register_optimizer_step_pre_hook(refuse))
@@ -278,11 +281,11 @@ class Run:
     def claim_folder(self) -> list[dict[str, Any]]:
         """Lock it, and refuse one whose files would be lost. Returns the lines of metrics.jsonl that still hold."""
         out, was_a_runs = self.folder, (self.folder / LOCK).exists() and (self.folder / "settings.json").exists()
-        for name in (name for name in FILES if self.is_new and not was_a_runs and (out / name).exists()):
-            raise UserError(f"{out / name} exists already: add --resume to continue a run, or choose another --out")
+        if self.is_new and not was_a_runs and (taken := [name for name in FILES if (out / name).exists()]):
+            raise UserError(f"{out / taken[0]} exists already: add --resume to continue a run, or choose another --out")
         self._open.enter_context(locked(out))
         lines, path = utils.read_lines(out / "metrics.jsonl"), out / "checkpoint.pt"
-        if not path.exists() and any(line["step"] for line in lines):
+        if not path.exists() and (any(line["step"] for line in lines) or any(out.glob("checkpoint-[0-9]*.pt"))):
             raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
         if path.exists() and utils.load_checkpoint(path, mapped=True).get("step") != self.step:
             raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
@@ -295,9 +298,8 @@ class Run:
             (self.folder / "settings.json").write_text(json.dumps(asdict(self.config), indent=2) + "\n")
         self.record_code()
         utils.save_tensors(self.folder / "checkpoint.pt", self.state())
-        utils.write_atomically(
-            self.folder / "metrics.jsonl", "".join(json.dumps(x) + "\n" for x in self.lines).encode()
-        )
+        metrics = "".join(json.dumps(line) + "\n" for line in self.lines)
+        utils.write_atomically(self.folder / "metrics.jsonl", metrics.encode())
         if not (self.folder / "views.png").exists():
             self.draw_views()
 
@@ -314,17 +316,14 @@ class Run:
         return hashes_of(type(self.model))
 
     def record_code(self) -> None:
-        """Write the hashes of the code, and its difference from the commit. Other code on resuming gets further files."""
-        hashes, earlier, tracked = (
-            self.code_hashes(),
-            self.facts.get("code") or "unrecorded",
-            _git("ls-files").splitlines(),
-        )
+        """Write the code's hashes, and its difference from the commit. Other code on resuming gets further files."""
+        hashes, earlier = self.code_hashes(), self.facts.get("code") or "unrecorded"
         if earlier.endswith(now := digest(hashes)):
             return
         self.facts["code"], stem = (f"{earlier}, then {now}", f"code-{self.step}") if self.step else (now, "code")
         if self.step:
             utils.warn(f"the run goes on with other code than before: {now}, after {earlier}")
+        tracked = _git("ls-files").splitlines()
         commit = "models.py" in tracked and _git("rev-parse", "--verify", "HEAD").strip()
         record = {"hash": now, "commit": commit or None, "files": hashes}
         (self.folder / f"{stem}.json").write_text(json.dumps(record, indent=2) + "\n")
@@ -336,11 +335,12 @@ class Run:
     def summary(self) -> dict[str, str]:
         c, train, millions = self.config, self.data.train, sum(w.numel() for w in self.backbone.parameters()) / 1e6
         sizes = " + ".join(str(policy.size) for policy in self.model.view_policies(c))
+        place, steps = "streamed" if train.pixels is None else "in memory", self.schedule.total_steps
         lines = {
-            "data": f"{train.title}: {len(train):,} training items, {'streamed' if train.pixels is None else 'in memory'}",
+            "data": f"{train.title}: {len(train):,} training items, {place}",
             "method": f"{c.method}, with the {c.recipe} recipe and seed {c.seed}",
             "network": f"{c.arch} ({millions:.1f} million weights) on views of {sizes} px",
-            "steps": f"{self.schedule.total_steps:,} of {c.batch_size:,} items, by {c.optimizer} at a learning rate of {c.lr:.3g}",
+            "steps": f"{steps:,} of {c.batch_size:,} items, by {c.optimizer} at a learning rate of {c.lr:.3g}",
             "hardware": f"{utils.world_size()} x {utils.device_of(self.model).type} in {self.options.precision}",
             "folder": f"{self.folder}" + (f", resuming after step {self.step:,}" if self.step else ""),
         }
@@ -354,14 +354,14 @@ class Monitor:
     """The progress bar, metrics.jsonl and TensorBoard. It collects each step's terms without waiting for the device."""
 
     def __init__(self, folder: Path, model: Method, batch_size: int, step: int, total_steps: int) -> None:
-        self.folder, self.model, self.batch_size, self.steps_left = folder, model, batch_size, total_steps - step
+        self.folder, self.model, self.batch_size = folder, model, batch_size
         self.usual_interval = 100 if utils.device_of(model).type == "cuda" else 20  # a log costs a small network's step
         self.terms: dict[str, list[Tensor]] = defaultdict(list)  # since the last log
         self.embeddings: Tensor | None = None  # of the latest step
         self.warnings: set[Any] = set()  # of the latest log
         self.board = SummaryWriter(str(folder), purge_step=step and step + 1) if utils.rank() == 0 else None
         self.bar = utils.progress(delay=0, initial=step, total=total_steps, desc="training", unit="step")
-        self._clock, self._timed_from = time.perf_counter(), (0.0, 0)
+        self._clock = time.perf_counter()
         # The last of these to run in a step gives the embeddings, whether a method calls the encoder or its parts.
         for network in getattr(model.encoder, "backbone", None), getattr(model.encoder, "head", None), model.encoder:
             if network is not None:
@@ -379,16 +379,6 @@ class Monitor:
             if name in _OWN_TERMS.split():
                 raise UserError(f"the monitor logs {name} itself: give the method's term another name")
             self.terms[name].append(value)
-
-    def show_progress(self) -> None:
-        """Say once how long the run will take. The first step, which warms up and may compile, is left out."""
-        self.bar.update()
-        self.steps_left, now = self.steps_left - 1, time.perf_counter()
-        self._timed_from = then, steps_left = self._timed_from if any(self._timed_from) else (now, self.steps_left)
-        if now - then >= 3 and self.steps_left:
-            seconds = (now - then) / (steps_left - self.steps_left) * self.steps_left
-            print0(f"{'time':9}about {utils.duration(seconds)} more of training")
-            self._timed_from = math.inf, 0
 
     def training_metrics(self, step: int) -> dict[str, float]:
         """The mean of each term and the speed since the last log, and the signs of collapse."""
@@ -518,11 +508,10 @@ def is_finite(model: nn.Module) -> bool:
 def locked(out: Path) -> Iterator[None]:
     """One live run has a folder to itself. The system frees the lock however this process ends."""
     out.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(out / LOCK, blocking=False, preserve_lock_file=True, fallback_to_soft=False)
     with ExitStack() as stack:
         try:
-            stack.enter_context(
-                filelock.FileLock(out / LOCK, blocking=False, preserve_lock_file=True, fallback_to_soft=False)
-            )
+            stack.enter_context(lock)
         except filelock.Timeout:
             raise UserError(f"another run is training in {out}: stop it first, or choose another --out") from None
         except OSError as error:
@@ -557,7 +546,5 @@ def digest(content: object) -> str:
 
 def _git(*words: str) -> str:
     with suppress(OSError):  # there is no git
-        return subprocess.run(
-            ["git", *words], cwd=utils.TOP, capture_output=True, encoding="utf-8", errors="replace"
-        ).stdout
+        return subprocess.run(["git", *words], cwd=utils.TOP, capture_output=True).stdout.decode(errors="replace")
     return ""

@@ -76,21 +76,22 @@ def training_loop(
 
 
 def train(run: Run) -> None:
-    precision = run.options.precision
-    for loss, lr in training_loop(
-        run.model, run.optimizer, run.scaler, run.batches(), run.config, run.schedule, precision
-    ):
+    parts, precision = (run.model, run.optimizer, run.scaler), run.options.precision
+    for loss, lr in training_loop(*parts, run.batches(), run.config, run.schedule, precision):
         run.record_step(loss, lr)  # logs, saves and stops
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors(out_of_memory="lower --batch-size, or use --micro-batch-size to keep every negative"):
-        method = getattr(build_parser(add_help=False).parse_known_args(argv)[0], "method", "simclr")
-        options, others = build_parser(method).parse_known_args(argv)  # with the flags of methods/NAME.py, if any
+        options, _ = build_parser(add_help=False).parse_known_args(argv)
+        method = getattr(options, "method", "simclr")  # read first, as a file in methods/ adds its own flags
+        options, others = build_parser(method).parse_known_args(argv)
         given = settings.given_settings(options, settings.settings_class(method).__dataclass_fields__)
-        with utils.processes(device := utils.use_device(options.device)):  # init_process_group, under torchrun
-            if asked_for := others or utils.on_rank_zero(lambda: needs_the_package(given, options.out)):
-                utils.check_package(asked_for)  # for your own files, others' weights, or an earlier release's run
+        device = utils.use_device(options.device)
+        with utils.processes(device):  # init_process_group, under torchrun
+            others = others or utils.on_rank_zero(lambda: needs_the_package(given, options.out))
+            if others:  # your own files, others' weights, or an earlier release's run
+                utils.check_package(others)
                 from twoview import commands
 
                 return commands.train(argv, method, device)
@@ -111,9 +112,8 @@ def settings_and_data(given: dict[str, Any], saved: Any) -> tuple[Config, loader
     if saved:
         config = settings.settings_class(asked["method"])(**asked)
     else:
-        config = settings.resolve(
-            **asked | {"recipe": given.get("recipe") or settings.default_recipe(asked["method"], data.recipe)}
-        )
+        asked["recipe"] = given.get("recipe") or settings.default_recipe(asked["method"], data.recipe)
+        config = settings.resolve(**asked)
         config.check(given)
     config.check_batch(utils.world_size(), len(data.train))
     return config, data
@@ -152,7 +152,9 @@ def _compiled_loss(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @utils.compiled
     def with_terms(logs: bool, *args: Any, **options: Any) -> tuple[Tensor, dict[str, Tensor]]:
         terms: dict[str, Any] = {}
-        value = loss(*args, **options, **{"log": lambda **more: terms.update(more)} if logs else {})
+        if logs:
+            options["log"] = lambda **more: terms.update(more)
+        value = loss(*args, **options)
         return value, {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
     def call(*args: Any, log: losses.Log = losses.no_log, **options: Any) -> Tensor:
@@ -205,13 +207,7 @@ def build_parser(method: str = "simclr", **options: Any) -> Parser:
     add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="continue the run in --out, or start it if it has no checkpoint")
     add("--compile", action="store_true", help="torch.compile the networks, loss and views: for long GPU runs")
-    add(
-        "--save-every",
-        type=Range(float, 0),
-        default=120,
-        metavar="S",
-        help="seconds between checkpoints (default: 120)",
-    )
+    add("--save-every", type=Range(float, 0), default=120, metavar="S", help="seconds between saves (default: 120)")
     add("--log-every", type=steps, metavar="STEPS", help="steps between logs (default: 20; 100 on a GPU)")
     add("--eval-every", type=epochs, metavar="EPOCHS", help="epochs between kNN checks; 0 for none (default: 1/4 run)")
     add("--keep-every", type=steps, metavar="EPOCHS", help="also keep a numbered checkpoint this often")
@@ -221,15 +217,15 @@ def build_parser(method: str = "simclr", **options: Any) -> Parser:
 
 def needs_the_package(given: dict[str, Any], out: Path | None) -> list[str]:
     """What the flags, the recipe or the run in `out` ask for that the flat program lacks."""
-    asked = [given] + [
-        x | given for key, x in RECIPES.items() if key == (given.get("recipe", key[0]), given.get("method", "simclr"))
-    ]
+    if not loader.locate(given.get("data", "sample")):
+        return [f"--data {given['data']}"]
+    recipes = {name: recipe for (name, method), recipe in RECIPES.items() if method == given.get("method", "simclr")}
+    asked = [given] + [recipe | given for name, recipe in recipes.items() if given.get("recipe") in (name, None)]
     if out and (out / "checkpoint.pt").exists():
         asked.append(utils.load_checkpoint(out / "checkpoint.pt", mapped=True)["config"])
     elif out and (out / "settings.json").exists() and (out / utils.LOCK).exists():  # it crashed before its first step
         asked.append(json.loads((out / "settings.json").read_bytes()))
-    data = [f"--data {given['data']}"] if not loader.locate(given.get("data", "sample")) else []
-    return data or next(filter(None, map(settings.beyond_the_flat_program, asked)), [])
+    return [*dict.fromkeys(flag for values in asked for flag in settings.beyond_the_flat_program(values))][:5]
 
 
 if __name__ == "__main__":

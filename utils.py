@@ -190,7 +190,7 @@ def usable_cores() -> int:
 
 
 def pick_device(name: str) -> torch.device:
-    """Whatever `torch.device` takes, or auto. With no index it is the GPU of this local rank, or else the current one."""
+    """Whatever `torch.device` takes, or auto. With no index it is this local rank's GPU, or else the current one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -199,7 +199,7 @@ def pick_device(name: str) -> torch.device:
         raise UserError(f"PyTorch has no device {name}: use cpu, cuda, cuda:N or mps") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    found = getattr(getattr(torch, device.type, None), "device_count", int)()
+    found = getattr(torch, device.type).device_count() if device.type in ("cuda", "mps", "xpu") else 0
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.index is None else device.index + 1
     if needed > found:
         raise UserError(f"{name} needs {needed} GPU(s) of that kind, and PyTorch finds {found}: try --device cpu")
@@ -239,7 +239,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def place(model: Any, device: torch.device) -> Any:
-    """Move to the device, in the memory layout that its convolutions run fastest in, unless a module `keeps_its_layout`."""
+    """Move to the device, in the layout that convolutions run fastest in, unless a module `keeps_its_layout`."""
     if device.type in ("cpu", "cuda") and not any(hasattr(layer, "keeps_its_layout") for layer in model.modules()):
         return model.to(device, memory_format=torch.channels_last)
     for layer in model.modules():
@@ -473,19 +473,10 @@ def progress(iterable: Any = None, delay: float = 2, **options: Any) -> tqdm:
     return tqdm(iterable, delay=delay, leave=False, dynamic_ncols=True, **options)
 
 
-def duration(seconds: float) -> str:
-    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{math.ceil(seconds / 5) * 5} seconds"
-
-
 def command(script: str, *arguments: object) -> str:
     """What to type to run one of the scripts, in a checkout or from an installed copy."""
-    is_on_the_path = Path(sys.executable).stem == "python" and (
-        sys.prefix == sys.base_prefix or "VIRTUAL_ENV" in os.environ
-    )
-    words = ["python" if is_on_the_path else sys.executable, script]
+    is_active = sys.prefix == sys.base_prefix or "VIRTUAL_ENV" in os.environ  # this environment
+    words = ["python" if is_active and Path(sys.executable).stem == "python" else sys.executable, script]
     if (launched := Path(sys.argv[0])).name.startswith("twoview-"):
         words = [str(launched.with_name("twoview-" + Path(script).stem.removeprefix("linear_")))]
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
@@ -526,15 +517,16 @@ def relatives() -> list[str]:
     return sorted(file.stem for file in TOP.glob("methods/[!_.]*.py"))
 
 
-def import_relative(name: str) -> None:
+def import_relative(name: str) -> Any:
     """Run methods/NAME.py, if there is one. It adds its method, settings, recipes and networks to ours."""
     if name in relatives():
-        import_module(f"{__package__}.methods.{name}" if __package__ else f"methods.{name}")
+        return import_module(f"{__package__}.methods.{name}" if __package__ else f"methods.{name}")
 
 
 def check_package(asked_for: list[str]) -> None:
+    fix = "check the spelling (a folder of images is imagefolder:ROOT), or put the package back"
     if not (PACKAGE / "__init__.py").exists():
-        raise UserError(f"the flat program cannot take {' '.join(asked_for)}, and twoview/ is missing: see --help")
+        raise UserError(f"the flat program does not know {' '.join(asked_for)}, and twoview/ is missing: {fix}")
 
 
 def write_atomically(path: Path, content: bytes | memoryview | Callable[[BinaryIO], object]) -> None:
@@ -586,9 +578,8 @@ def load_state(model: nn.Module, weights: dict[str, Tensor]) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(
-            f"the checkpoint does not fit the network: {str(error).splitlines()[1].strip()[:300]}"
-        ) from None
+        first_misfit = str(error).splitlines()[1].strip()[:300]
+        raise UserError(f"the checkpoint does not fit the network: {first_misfit}") from None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

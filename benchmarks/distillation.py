@@ -19,9 +19,9 @@ from benchmarks.common import Results, command, load, open_backbone, parser, run
 from linear_eval import Embedded, knn_scores, logistic_regression
 from loader import stratified
 from twoview import console
+from twoview.data.groups import class_weights
 from twoview.data.splitting import Splits
 from twoview.evaluation.features import embed_checked
-from twoview.evaluation.metrics import class_weights
 
 _DRAWS = 10
 

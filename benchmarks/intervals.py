@@ -21,7 +21,7 @@ from benchmarks.common import Results, parser
 from benchmarks.kinds import Shots, World
 from linear_eval import accuracy_interval
 from twoview import console
-from twoview.evaluation.metrics import effective_count
+from twoview.data.groups import effective_count
 
 
 def one_draw(network: Any, labelled: Shots, new: Shots) -> dict[str, float]:

@@ -4,7 +4,6 @@ Zbontar et al. (2021), algorithm 1: https://arxiv.org/abs/2103.03230
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -16,16 +15,13 @@ from recipes import _BYOL_VIEWS, _CIFAR, _GOOGLE_RESNET, _IMAGENET, _PHOTOS, _PL
 from utils import gather
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     also_reads = ("views",)
 
     redundancy_weight: float = setting(0.0051, _NOT_NEGATIVE, "weighs the off-diagonal correlations (lambda)")
 
 
-class BarlowTwins(Method, name="barlow"):
-    settings = Settings
-
+class BarlowTwins(Method, name="barlow", settings=Settings):
     def __init__(self, encoder: nn.Module, redundancy_weight: float = 0.0051) -> None:
         super().__init__()
         self.encoder = encoder
@@ -58,4 +54,3 @@ RECIPES["cifar", "barlow"] = dict(
 RECIPES["photos", "barlow"] = dict(_PHOTOS | _BYOL_VIEWS | _HEAD, min_crop=0.2)
 # Ours, chosen on held-out training data.
 RECIPES["quick", "barlow"] = dict(_QUICK, embedding_dim=256, embedding_bias=False, redundancy_weight=0.02)
-# fmt: on

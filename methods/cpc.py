@@ -4,7 +4,6 @@ van den Oord et al. (2018), section 2: https://arxiv.org/abs/1807.03748
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -23,7 +22,6 @@ from utils import gather, my_rows
 HOP = 160  # audio samples in a frame: the product of the strides
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     needs_the_package = True  # which reads audio
 
@@ -39,9 +37,7 @@ class Settings(Config):
         }
 
 
-class CPC(Method, name="cpc"):
-    settings = Settings
-
+class CPC(Method, name="cpc", settings=Settings):
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
@@ -127,4 +123,3 @@ RECIPES["librispeech", "cpc"] = dict(
 RECIPES["quick", "cpc"] = dict(
     arch="quick-audio", sample_rate=8000, window=5120, steps_ahead=6, batch_size=32, epochs=10,
     optimizer="muon", lr=1e-2, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=0.5)
-# fmt: on

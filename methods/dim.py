@@ -4,7 +4,6 @@ Hjelm et al. (2019), section 3.2, without the global and the prior term: https:/
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from recipes import _CIFAR, _QUICK, RECIPES
 from utils import gather, my_rows
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     usual_views = 1
 
@@ -26,16 +24,14 @@ class Settings(Config):
 
     def faults(self) -> dict[str, Any]:
         archs = [arch for arch in image_archs() if arch not in VITS]
+        fits = self.arch in archs
         return super().faults() | {
-            f"{self.method} looks inside a convolutional backbone: use one of {', '.join(archs)}": self.arch
-            not in archs,
+            f"{self.method} looks inside a convolutional backbone: use one of {', '.join(archs)}": not fits,
             f"{self.method} needs a head with layers: use --head-layers 1 or more": not self.head_layers,
         }
 
 
-class DeepInfoMax(Method, name="dim"):
-    settings = Settings
-
+class DeepInfoMax(Method, name="dim", settings=Settings):
     def __init__(self, encoder: nn.Module, bound: str) -> None:
         super().__init__()
         self.encoder = encoder
@@ -108,4 +104,3 @@ RECIPES["cifar", "dim"] = dict(
     min_crop=1.0, flip_prob=0.0, jitter_prob=0.0, gray_prob=0.0)
 # Ours, chosen on held-out training data.
 RECIPES["quick", "dim"] = dict(_QUICK, bound="infonce", local_layer=2, hidden_dim=128, embedding_dim=32, min_crop=0.5)
-# fmt: on

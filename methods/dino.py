@@ -6,7 +6,6 @@ Caron et al. (2021), algorithm 1: https://arxiv.org/abs/2104.14294
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -19,7 +18,6 @@ from recipes import _BYOL_VIEWS, _CIFAR, _IMAGENET, _PHOTOS, _QUICK, RECIPES
 from utils import all_reduce_mean, cosine_schedule
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     also_reads = ("views", "temperature", "momentum", "rising_momentum")
 
@@ -36,8 +34,7 @@ class Settings(Config):
         return super().faults() | {"--prototypes x --embedding-dim is past the limit of 2^31": is_too_large}
 
 
-class DINO(Method, name="dino"):
-    settings = Settings
+class DINO(Method, name="dino", settings=Settings):
     evaluated_backbone = "teacher.backbone"
     center: Tensor  # (K,) the running mean of the teacher's scores
 
@@ -128,4 +125,3 @@ RECIPES["quick", "dino"] = dict(
     _QUICK | _DINO, batch_size=128, lr=1.4e-2, min_crop=0.3, head_layers=1, hidden_dim=512, head_norm=True,
     embedding_dim=64, prototypes=256, frozen_prototype_epochs=0.0, teacher_temperature=0.06, momentum=0.9,
     center_momentum=0.0)
-# fmt: on

@@ -5,7 +5,6 @@ The teacher is no part of the model. It sees each image once, before training, a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -16,14 +15,12 @@ from models import Method, average, build_encoder, forward_together
 from recipes import _CIFAR, _PHOTOS, _QUICK, RECIPES
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     usual_views = 1
     needs_the_package = True  # which has --teacher, and opens it
 
 
-class Distill(Method, name="distill"):
-    settings = Settings
+class Distill(Method, name="distill", settings=Settings):
     targets: Tensor  # (M, D), for the M training images
     center: Tensor  # (D,) what they all share. It is taken away, or a constant answer would have a high cosine.
 
@@ -55,4 +52,3 @@ RECIPES["fast", "distill"] = dict(
 RECIPES["cifar", "distill"] = dict(
     _CIFAR | _DISTILL, batch_size=128, epochs=100, optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05)
 RECIPES["photos", "distill"] = dict(_PHOTOS | _DISTILL)
-# fmt: on

@@ -5,7 +5,6 @@ Zhou et al. (2022): https://arxiv.org/abs/2111.07832
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ from recipes import RECIPES
 from utils import UserError, all_reduce_mean, my_rows
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(dino.Settings):
     masked_fraction: tuple[float, ...] = setting((0.1, 0.5), _AREA, "the least and the most that a masked view hides")
 
@@ -31,8 +29,7 @@ class Settings(dino.Settings):
         return super().faults() | {"--masked-fraction is empty: give the lower fraction first": low > high}
 
 
-class IBOT(dino.DINO, name="ibot"):
-    settings = Settings
+class IBOT(dino.DINO, name="ibot", settings=Settings):
     config: Settings
     patch_center: Tensor  # (K,) as `center`, for the patches
 
@@ -99,4 +96,3 @@ RECIPES["photos", "ibot"] = dict(RECIPES["photos", "dino"], arch="vit-tiny")
 RECIPES["quick", "ibot"] = dict(
     RECIPES["quick", "dino"], arch="vit-quick", image_size=16, eval_resize=20, eval_size=20, lr=7e-3,
     teacher_temperature=0.04, momentum=0.97)
-# fmt: on

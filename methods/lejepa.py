@@ -4,7 +4,6 @@ Balestriero and LeCun (2025), algorithm 2: https://arxiv.org/abs/2511.08544
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -18,7 +17,6 @@ from recipes import _BYOL_VIEWS, _CIFAR, _IMAGENET, _PHOTOS, _QUICK, RECIPES
 from utils import gather
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     also_reads = ("views",)
 
@@ -26,9 +24,7 @@ class Settings(Config):
     directions: int = setting(1024, Range(int, 1, 2**14), "the random directions that SIGReg tests in a step")
 
 
-class LeJEPA(Method, name="lejepa"):
-    settings = Settings
-
+class LeJEPA(Method, name="lejepa", settings=Settings):
     def __init__(self, encoder: nn.Module, sigreg_weight: float = 0.05, n_directions: int = 1024) -> None:
         super().__init__()
         self.encoder = encoder
@@ -62,4 +58,3 @@ RECIPES["cifar", "lejepa"] = dict(
 RECIPES["photos", "lejepa"] = dict(_PHOTOS | _VIEWS | _HEAD, local_views=4)
 # Ours, chosen on held-out training data.
 RECIPES["quick", "lejepa"] = dict(_QUICK, embedding_dim=64, embedding_norm=True, sigreg_weight=0.035, directions=256)
-# fmt: on

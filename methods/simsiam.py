@@ -4,7 +4,6 @@ Chen and He (2021), algorithm 1: https://arxiv.org/abs/2011.10566
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from networks import mlp
 from recipes import _CIFAR, _IMAGENET, _MOCO_VIEWS, _PHOTOS, _PLAIN_SGD, _QUICK, RECIPES
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     also_reads = ("views",)
 
@@ -24,9 +22,7 @@ class Settings(Config):
     constant_predictor_lr: bool = setting(True, bool, "keep the predictor's learning rate at its peak")
 
 
-class SimSiam(Method, name="simsiam"):
-    settings = Settings
-
+class SimSiam(Method, name="simsiam", settings=Settings):
     def __init__(self, encoder: nn.Module, predictor: nn.Module, predictor_lr: float | None = None) -> None:
         super().__init__()
         self.encoder = encoder
@@ -81,4 +77,3 @@ RECIPES["photos", "simsiam"] = dict(_PHOTOS | _MOCO_VIEWS | _HEADS)
 # Ours, chosen on held-out training data.
 RECIPES["quick", "simsiam"] = dict(
     _QUICK, lr=4e-2, hidden_dim=1024, embedding_dim=64, embedding_norm=True, predictor_dim=1024, min_crop=0.3)
-# fmt: on

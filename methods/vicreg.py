@@ -4,7 +4,6 @@ Bardes et al. (2022), section 4: https://arxiv.org/abs/2105.04906
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from recipes import _BYOL_VIEWS, _CIFAR, _GOOGLE_RESNET, _IMAGENET, _PHOTOS, _QU
 from utils import gather
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings(Config):
     also_reads = ("views",)
 
@@ -25,9 +23,7 @@ class Settings(Config):
     covariance_weight: float = setting(1.0, _NOT_NEGATIVE, "weighs the off-diagonal covariances (nu)")
 
 
-class VICReg(Method, name="vicreg"):
-    settings = Settings
-
+class VICReg(Method, name="vicreg", settings=Settings):
     def __init__(self, encoder: nn.Module, **weights: float) -> None:
         super().__init__()
         self.encoder = encoder
@@ -63,4 +59,3 @@ RECIPES["photos", "vicreg"] = dict(_PHOTOS | _BYOL_VIEWS | _HEAD, min_crop=0.2)
 # Ours, chosen on held-out training data.
 RECIPES["quick", "vicreg"] = dict(
     _QUICK, embedding_dim=256, embedding_bias=False, invariance_weight=8.0, variance_weight=25.0, covariance_weight=2.0)
-# fmt: on

@@ -35,7 +35,7 @@ def watched(loop, place):
             yield batch
         in_steps.update(EVENTS[counts[1] : counts[2]] if len(counts) > 3 else [])
 
-    return lambda *args: loop(*args[:place], noting(args[place]), *args[place + 1 :])
+    return lambda *args, **more: loop(*args[:place], noting(args[place]), *args[place + 1 :], **more)
 
 
 def commands():

@@ -473,7 +473,7 @@ each = [[-math.log(e[i][p] / (sum(e[i]) - e[i][i])) for p in range(12) if p != i
 expected = sum(sum(terms) / len(terms) for terms in each) / 12
 assert abs(losses.supcon(z[:6], z[6:], torch.tensor(labels[:6]), 0.5) - expected) < 1e-5
 
-supcon, simclr = (models.build_method(full_config.resolve(name)) for name in ("supcon", "simclr"))
+supcon, simclr = (models.build_method(config.resolve(name)) for name in ("supcon", "simclr"))
 supcon.set_batch(torch.arange(6), torch.full((6,), -1))
 views = list(torch.randn(2, 6, 3, 16, 16))
 assert abs(supcon(views) - simclr(views)) < 1e-5

@@ -1,7 +1,7 @@
 """What makes an installed copy keep to the one name `twoview`.
 
-The source says `import losses`. Installed, the files at the top and methods/ lie inside the package, and those imports read
-`from twoview import losses`. So a program's own `utils` or `config` never meets ours. A wheel holds the rewritten
+The source says `import losses`. Installed, the files at the top and methods/ lie inside the package, and those imports
+read `from twoview import losses`. So a program's own `utils` or `config` never meets ours. A wheel holds the rewritten
 files. An editable install holds this file, and rewrites each module of the checkout as it is imported.
 """
 

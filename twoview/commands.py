@@ -16,7 +16,7 @@ from config import Parser, Range, checkpoint_path, given_settings
 from run import Stopped
 from twoview import cli, console, distributed, flags
 from twoview.data.unreadable import skipped_files
-from twoview.evaluation import scoring, summary, verdict
+from twoview.evaluation import scoring, verdict
 from twoview.evaluation.fitting import fit
 from twoview.evaluation.folds import cross_validate
 from twoview.evaluation.mistakes import show_mistakes
@@ -60,9 +60,8 @@ def run_training(options: cli.Options, device: torch.device) -> Path:
     data = data.ready_for(config)  # small images go into memory
     config.check_batch(utils.world_size(), len(data.train))
     checks.check_micro_batches(config, utils.world_size())
-    parts = build(
-        config, device, options.precision, options.compile, custom.tried_backbone(options.backbone, data, config)
-    )
+    backbone = custom.tried_backbone(options.backbone, data, config)
+    parts = build(config, device, options.precision, options.compile, backbone)
 
     try:
         with FullRun(config, data, parts, options, start) as run:
@@ -100,7 +99,7 @@ def _say_what_is_next(run: FullRun, eval_data: str | None) -> None:
 def evaluate(argv: Sequence[str] | None) -> None:
     with cli.command():
         result = run_evaluation(options := evaluation_parser().parse_args(argv))
-        print0(json.dumps(result)) if options.json else summary.report(result)
+        print0(json.dumps(result)) if options.json else scoring.report(result)
         if options.save:
             predict = ("--predictions", free_name("predictions.csv"), "--data", "FOLDER")
             console.note(f"Saved {options.save}. Next: " + utils.command("export.py", options.save, *predict))

@@ -20,9 +20,7 @@ def _node() -> tuple[str, str | None]:
 def check_own_devices(device: torch.device) -> None:
     places = gather_objects((_node(), os.environ.get("CUDA_VISIBLE_DEVICES"), str(device)))
     if device.type != "cpu" and len(set(places)) < len(places):
-        raise UserError(
-            f"the processes cannot share {device}: under torchrun, {flag('device', device.type)} suits each"
-        )
+        raise UserError(f"the processes cannot share {device}: under torchrun, use {flag('device', device.type)}")
 
 
 def are_several() -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 import networks
-from config import Parser, Range, checkpoint_path, given_settings
+from config import _PIXELS, Parser, checkpoint_path, given_settings
 from twoview import cli
 from twoview.console import flag
 from twoview.full_config import FullConfig, relatives_settings
@@ -87,9 +87,7 @@ def add_source(parser: Parser, *more_settings: str) -> Any:
         group.add_argument("checkpoint", type=checkpoint_path)
     cli.actions_of(parser)["checkpoint"].help = "a run, a classifier, any tool's weights, timm:NAME or hf:NAME"
     group.add_argument("--arch", help="the network of another tool's weights, if they are not a ResNet's")
-    group.add_argument(
-        "--image-size", type=Range(int, 8, 8192), metavar="PX", help="feed it this size (default: its own)"
-    )
+    group.add_argument("--image-size", type=_PIXELS, metavar="PX", help="feed it this size (default: its own)")
     add_settings(parser, [each for each in fields(FullConfig) if each.name in (*_DATA_SETTINGS, *more_settings)])
     return group
 

@@ -9,19 +9,7 @@ from typing import TYPE_CHECKING, Any
 import config
 import models  # noqa: F401 (it tells `Config` which methods inherit which settings)
 import utils
-from config import (
-    _PIXELS,
-    _TWO_OR_MORE,
-    Config,
-    Range,
-    Topic,
-    _backbone,
-    _evaluation,
-    _experiment,
-    _method,
-    _training,
-    _views,
-)
+from config import _PIXELS, _TWO_OR_MORE, Config, Range, Topic, _backbone, _evaluation, _experiment, _method, _training
 from recipes import OPTIMIZERS, RECIPES
 from twoview.adapt import ADAPT_RECIPES
 
@@ -59,8 +47,8 @@ class FullConfig(Config):
         0, Range(int, 0), "train only this many of the backbone's last residual or transformer blocks; 0 for all")
     freeze_statistics: bool = _backbone(False, bool, "keep the backbone's batch-norm statistics as they are")
 
-    eval_whole: bool = _evaluation(False, bool, "evaluate on the whole image, squeezed to a square, and not on its centre")
-    eval_squash: bool = _evaluation(False, None, "evaluation resizes both sides to eval_resize, and not the shorter alone")
+    eval_whole: bool = _evaluation(False, bool, "evaluate on the whole image, squeezed to a square, and not its centre")
+    eval_squash: bool = _evaluation(False, None, "resize both sides to eval_resize, and not the shorter alone")
     pixel_range: tuple[float, ...] | None = _evaluation(
         None, Range(float, -math.inf),
         "the values that are black and white in files that are not plain 8-bit (default: found from the data)")
@@ -134,7 +122,8 @@ def new_config(method: str = "simclr", **values: Any) -> FullConfig:
 
 def relatives_settings() -> list[type[Config]]:
     """This imports every file in methods/."""
-    return [kind for kind in map(config.settings_class, utils.relatives()) if kind is not Config]
+    names = filter(utils.import_relative, utils.relatives())
+    return [kind for name in names if (kind := config.SETTINGS.get(name, Config)) is not Config]
 
 
 def every_setting(method: str) -> dict[str, Field[Any]]:
@@ -160,5 +149,6 @@ def at_eval_size(c: FullConfig, size: int) -> FullConfig:
     return replace(c, eval_size=size, eval_resize=round(c.eval_resize * size / c.eval_size))
 
 
+PREPROCESSING = ("eval_size", "eval_resize", "eval_whole", "eval_squash", "interpolation", "mean", "std")
 RELEASED_SETTINGS = [f.name for f in fields(FullConfig) if f.metadata["topic"] is _released]
-VIEW_SETTINGS = [f.name for f in fields(Config) if f.metadata["topic"] is _views] + ["local_size", "local_crop"]
+VIEW_SETTINGS = [f.name for f in fields(Config) if f.metadata["topic"] is config._views] + ["local_size", "local_crop"]

@@ -1,4 +1,4 @@
-"""loader.py: the data sets as they lie on disk, and batches that depend on the seed, the step and the position alone."""
+"""loader.py: the data sets on disk, and batches that depend on the seed, the step and the position alone."""
 
 import shutil
 

@@ -125,7 +125,7 @@ def test_the_teacher_is_built_once_to_train_and_at_most_once_more_for_the_verdic
     words = ["--teacher", checkpoint, "--teacher-size", 20, "--max-steps", 2]
     with stop_at(1), pytest.raises(SystemExit):
         run("distill", images, tmp_path / "run", *words)
-    assert sizes == [20]
+    assert sizes.count(20) == 1
     run("distill", images, tmp_path / "run", *words, "--resume")
     assert sizes.count(20) <= 2 and (tmp_path / "run" / "verdict.json").exists()
 

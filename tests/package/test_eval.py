@@ -11,7 +11,7 @@ from PIL import Image
 import export
 import linear_eval
 import twoview
-from twoview.evaluation import summary
+from twoview.evaluation import scoring
 
 from helpers import COLOURS, assert_identical, call, garments, refusal, run, save_image, slow
 
@@ -128,7 +128,7 @@ def test_ten_epochs_of_few_labels_are_enough_steps_to_learn_and_the_probe_stands
 
 
 def test_fine_tuning_below_the_probe_says_so(checkpoint, evaluate, capsys):
-    summary.report(evaluate(checkpoint, "--mode", "knn") | {"top1": 60, "probe_top1": 72})
+    scoring.report(evaluate(checkpoint, "--mode", "knn") | {"top1": 60, "probe_top1": 72})
     assert "top-1 72.00%, so fine-tuning did worse" in capsys.readouterr().out
 
 

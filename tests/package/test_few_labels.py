@@ -17,7 +17,7 @@ import train
 import twoview
 from linear_eval import calibrate_, calibration_error
 from twoview import commands
-from twoview.data.sampling import fold_numbers
+from twoview.data.groups import fold_numbers
 from twoview.evaluation import fitting, labelling
 
 from helpers import call, garments, refusal, save_image, write_shots, write_table

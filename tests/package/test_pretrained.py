@@ -15,7 +15,6 @@ from torch import nn
 import augment
 import export
 import linear_eval
-import models
 import networks
 import train
 import twoview
@@ -23,6 +22,7 @@ from config import Schedule
 from twoview import full_config
 from twoview.adapt import LAMB
 from twoview.training import full_run, settings
+from twoview.weights.loading import build_method
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
 
@@ -124,7 +124,7 @@ def test_little_data_is_adapted_to_for_enough_steps_unless_the_length_is_given()
 
 
 def test_a_frozen_part_is_not_in_the_backward_pass():
-    model = models.build_method(full_config.resolve(recipe="adapt", image_size=32, trained_blocks=4, init="any"))
+    model = build_method(full_config.resolve(recipe="adapt", image_size=32, trained_blocks=4, init="any"))
     has_graph = {}
     for name, layer in model.encoder.backbone.named_children():
         layer.register_forward_hook(lambda _, inputs, output, name=name: has_graph.update({name: output.requires_grad}))

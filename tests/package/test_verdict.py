@@ -17,8 +17,8 @@ import train
 import twoview
 from run import Run
 from twoview import full_config
+from twoview.data.groups import effective_count
 from twoview.evaluation import paired, verdict
-from twoview.evaluation.metrics import effective_count
 from utils import save_tensors
 
 from helpers import adapt, call, garments, random_image, refusal, run, save_image, write_shots

@@ -11,7 +11,6 @@ from PIL import Image
 from torch import nn
 
 import augment
-import config
 import export
 import losses
 import models
@@ -114,7 +113,7 @@ def test_a_convolutional_backbones_tokens_average_to_its_features(arch, side):
 
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
 def test_timms_tokens_are_its_last_feature_map(name, timm):
-    backbone = networks.build_backbone(f"timm:{name}", image_size=64).eval()
+    backbone = hubs.build(f"timm:{name}", size=64).eval()
     features, grid = backbone.tokens(x := torch.randn(2, 3, 64, 64))
     (expected,) = backbone.model.forward_intermediates(x, indices=1, norm=True, intermediates_only=True)
     torch.testing.assert_close(features, backbone(x))
@@ -126,8 +125,8 @@ def test_a_token_of_transformers_lies_where_its_patch_does(name, tmp_path):
     """With no layers, only the token of a patch that changes can change."""
     t = pytest.importorskip("transformers")
     sizes = dict(hidden_size=16, num_hidden_layers=0, num_attention_heads=2, image_size=32, patch_size=8)
-    getattr(t, f"{name}Model")(getattr(t, f"{name}FullConfig")(**sizes)).save_pretrained(tmp_path)
-    backbone, x = shaken(networks.build_backbone(f"hf:{tmp_path}")), torch.randn(1, 3, 32, 32)
+    getattr(t, f"{name}Model")(getattr(t, f"{name}Config")(**sizes)).save_pretrained(tmp_path)
+    backbone, x = shaken(hubs.build(f"hf:{tmp_path}")), torch.randn(1, 3, 32, 32)
     changed = x.clone()
     changed[..., 8:16, 24:] = 0
     difference = (backbone.tokens(x)[1] - backbone.tokens(changed)[1]).abs().amax(dim=3)[0]
@@ -263,7 +262,7 @@ def test_half_of_the_views_lose_a_block_of_a_tenth_to_a_half():
     [
         (["--arch", "quick"], "needs a ViT with a mask token"),
         (["--image-size", 30], "use 28"),
-        (["--method", "simclr", "--patch-size", 4], "is for vit-quick"),
+        (["--method", "simclr", "--patch-size", 4], "is for our ViTs"),
         (["--method", "dim", "--arch", "vit-quick"], "convolutional"),
     ],
 )
@@ -299,7 +298,7 @@ def test_an_earlier_releases_run_goes_on_with_its_unreached_weights_frozen(tmp_p
     """Its optimiser's state has no place for them."""
     saved = dict(vars(full_config.resolve(arch="vit-quick")))
     del saved["freezes_unreached"]
-    c = config.Config(**upgrade({"format_version": 3, "config": saved}, tmp_path)["config"])
+    c = full_config.new_config(**upgrade({"format_version": 3, "config": saved}, tmp_path)["config"])
     model = full_run.build(c, CPU, "fp32")[0]
     assert [name for name, x in model.named_parameters() if not x.requires_grad] == ["encoder.backbone.mask_token"]
 

@@ -6,7 +6,6 @@ any time.
 """
 
 import hashlib
-import inspect
 import json
 import math
 import os
@@ -26,15 +25,12 @@ from PIL import ImageFile
 from loader import download_folder
 from twoview import cli, console
 from twoview.console import flag
-from twoview.data import images
 from twoview.data.records import as_bytes
 
 _BLOCK = 4096  # bytes. The file `ledger` has one byte for each block in use, as appending is atomic and adding is not.
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
 _KEEP_EVERY = 10  # seconds, which is the most work that a kill loses
-# An installed copy differs in its imports alone, and shares the checkout's entries.
-_SOURCE = [line for line in inspect.getsource(images).splitlines() if not line.startswith(("from ", "import "))]
-_DECODER = (PIL.__version__, zlib.crc32(repr(_SOURCE).encode()))
+_DECODER = PIL.__version__, 1  # raise the number whenever images.py comes to decode a file otherwise
 
 
 def cache_home() -> Path:
@@ -171,9 +167,8 @@ class Cache:
             for entry in _entries_in(self.folder):
                 with suppress(FileNotFoundError):  # another command is at work too
                     file = entry.stat()
-                    entries.append(
-                        (entry.parent != self.folder, file.st_mtime_ns, math.ceil(file.st_size / _BLOCK), entry)
-                    )
+                    blocks = math.ceil(file.st_size / _BLOCK)
+                    entries.append((entry.parent != self.folder, file.st_mtime_ns, blocks, entry))
             in_use = sum(blocks for *_, blocks, _ in entries)
             for *_, blocks, entry in sorted(entries):
                 if in_use > half:

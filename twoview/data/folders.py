@@ -126,9 +126,7 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
             tested = classes_of(_unwrap(inside(top), trained_classes))
             labels, splits = labels | tested, splits | dict.fromkeys(tested, top)
         if others := sorted(top for top in tops if not split_name(top).role):
-            console.warn(
-                f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move it if it is a test set"
-            )
+            console.warn(f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move any test set")
     groups = {file: entry.group for file, entry in listed.items()}
     entries = [Entry(file, labels.get(file), splits.get(file, TRAIN), groups.get(file, "")) for file in files]
     return file_table(root, root, entries, left_out, doubt)

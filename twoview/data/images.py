@@ -247,9 +247,7 @@ def _high_depth_values(content: bytes) -> np.ndarray:
         high, low = _read_as(content, raw_mode), _read_as(content, colour[1] + ("L" if order == "B" else "B"))
         return high.astype(np.uint16) * 256 + low
     if not mode.startswith(("I", "F")) and raw_mode != "L":
-        raise ValueError(
-            "its 16-bit channels are in a form that cannot be read: save it as gray, or as interleaved RGB"
-        )
+        raise ValueError("its 16-bit channels are in a form that cannot be read: save it as gray or interleaved RGB")
     if getattr(file, "use_load_libtiff", False):  # which has put the bytes into this machine's order already
         raw_mode = re.sub(r"B(?=[SF])", "N", raw_mode)
     values = _read_as(content, raw_mode)

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torchvision.transforms.functional as TF
 from PIL import Image
 from torch import Tensor
 
 import augment
+import loader
 import utils
 from loader import Batch, Batches, Draw, as_floats
 from twoview import randomness
@@ -25,7 +27,6 @@ from twoview.data.transforms import check_scale, stacked
 from twoview.data.unreadable import UnreadableError, skipping_unreadable
 from twoview.data.workers import stream
 from twoview.full_config import FullConfig
-from twoview.resizing import central_square
 from utils import UserError
 
 _WINDOWS_AT_ONCE = 32  # a longer recording is read in blocks
@@ -91,9 +92,6 @@ class Input:
         """The arguments of each call of `plain` that it takes to see all of the items."""
         return [(row,) for row in range(len(items))]
 
-    def describe(self, policies: list[augment.Policy]) -> str:
-        raise NotImplementedError
-
     def batch_size(self) -> int:
         """Of the plain input."""
         return 64
@@ -107,6 +105,19 @@ class Input:
         return items
 
 
+def central_square(image: Image.Image, c: Any) -> Image.Image:
+    """The square that evaluation sees, by `c`'s `PREPROCESSING`. With `eval_whole` it is the whole image, squeezed."""
+    interpolation = TF.InterpolationMode(c.interpolation)
+    if c.eval_whole:
+        return TF.resize(image, [c.eval_size, c.eval_size], interpolation)
+    if c.eval_squash:
+        return TF.center_crop(TF.resize(image, [c.eval_resize] * 2, interpolation), [c.eval_size])
+    sides = image.height, image.width
+    if max(sides) > 16 * min(sides):  # resizing all of a thin strip could take gigabytes
+        image = TF.center_crop(image, [min(side, 8 * min(sides) + side % 2) for side in sides])
+    return loader.central_square(image, c)
+
+
 class Images(Input):
     def views(self, items: Items, row: int, draw: Draw, position: int) -> tuple[Sample, tuple[int, ...]]:
         return items.crops(row, draw, position)
@@ -117,9 +128,6 @@ class Images(Input):
 
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
         return [augment.normalize_(as_floats(batch[0]), self.config.mean, self.config.std)]
-
-    def describe(self, policies: list[augment.Policy]) -> str:
-        return f"views of {' + '.join(str(policy.size) for policy in policies)} px"
 
     def batch_size(self) -> int:
         return max(1, min(256, 2**21 // self.config.eval_size**2))
@@ -151,9 +159,6 @@ class Audio(Input):
                 starts = np.linspace(0, 1 - 1e-12, count).tolist()
                 pieces += [(row, length // count, start) for start in starts] if count > 1 else [(row,)]
         return pieces
-
-    def describe(self, policies: list[augment.Policy]) -> str:
-        return f"clips of {self.config.window:,} samples"
 
     def batch_size(self) -> int:
         return 16
@@ -190,9 +195,6 @@ class Custom(Input):
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
         check_scale(batch[0], self.config)
         return batch
-
-    def describe(self, policies: list[augment.Policy]) -> str:
-        return f"your views of {str(self.config.custom_views).partition(',')[0]}"
 
     def item(self, items: Items, row: int) -> Any:
         x = items.source.draw(int(items.index[row]))

@@ -15,9 +15,9 @@ import utils
 from loader import Batch, Batches, Draw, Table
 from twoview.data import inputs
 from twoview.data.cache import Cache
+from twoview.data.groups import validation_rows
 from twoview.data.images import DecodeOptions
 from twoview.data.records import RECORD, reduction, stamp_of
-from twoview.data.sampling import validation_rows
 from twoview.data.transforms import Transforms
 from twoview.data.unreadable import skipping_unreadable
 from twoview.data.workers import stream

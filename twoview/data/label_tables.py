@@ -145,10 +145,8 @@ def rows_by_file(
     by_file, left_out = with_their_files(path, sheet.rows, find, labelled)
     ungrouped = [row.line for row in by_file.values() if not row.group]
     if labelled and 0 < len(ungrouped) < len(by_file):
-        raise UserError(
-            f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: write the group in every row, "
-            "with a name of its own for a file that is in none"
-        )
+        fix = "write the group in every row, with a name of its own for a file that is in none"
+        raise UserError(f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: {fix}")
     return by_file, left_out
 
 

@@ -36,10 +36,8 @@ def refuse_masks(root: str, files: list[str]) -> None:
     masks = [pair for pair in sample if is_mask(pair[0]) != is_mask(pair[1])]
     if len(masks) > len(sample) / 2:
         image, mask = sorted(masks[0], key=is_mask)
-        raise UserError(
-            f"in {root}, files such as {mask} look like masks of their namesakes, such as {image}: "
-            "move the masks elsewhere, or list the images in a label table"
-        )
+        fix = "move the masks elsewhere, or list the images in a label table"
+        raise UserError(f"in {root}, files such as {mask} look like masks of their namesakes, such as {image}: {fix}")
     names = {name for folder in by_folder for name in folder.split("/") if name.lower() in _ANNOTATIONS}
     for name in sorted(names):
         inside = [file for folder, its in by_folder.items() if name in folder.split("/") for file in its]

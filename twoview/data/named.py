@@ -23,11 +23,8 @@ class _Splits(Source):
         self._data, self.recipes = data, (data.recipe, data.recipe)
 
     def _locate(self, index: int) -> tuple[loader.Table, int]:
-        return (
-            (self._data.train, index)
-            if index < len(self._data.train)
-            else (self._data.test, index - len(self._data.train))
-        )
+        train, test = self._data.train, self._data.test
+        return (train, index) if index < len(train) else (test, index - len(train))
 
     def read(self, index: int) -> Image.Image:
         table, row = self._locate(index)
@@ -58,9 +55,8 @@ def items_of(data: loader.Data) -> Items:
         records["size"], records["jpeg_side"] = pixels.shape[2:], 1
         train, test = replace(train, pixels=pixels[: len(train)]), replace(test, pixels=pixels[len(train) :])  # no copy
     labels = torch.cat([train.labels, test.labels])
-    return Items.of(
-        _Splits(replace(data, train=train, test=test)), labels, title=name, classes=train.classes, **columns
-    )
+    source = _Splits(replace(data, train=train, test=test))
+    return Items.of(source, labels, title=name, classes=train.classes, **columns)
 
 
 def _key_of(split: str, name: str) -> int:

@@ -212,9 +212,7 @@ def _indexable(data: Any) -> Any:
             raise UserError(f"the data has {len(data[0]):,} inputs and {len(data[1]):,} labels: give one for each")
         return StackDataset(*map(_indexable, data))
     if not _is_collection(data) or isinstance(data, IterableDataset):
-        raise UserError(
-            f"the data is {describe(data)}: give a name, a folder, an array, or a Dataset with a length and an index"
-        )
+        raise UserError(f"the data is {describe(data)}: give a name, a folder, an array, or a Dataset with a length")
     if not len(data):
         raise UserError("the data is empty")
     if isinstance(data, Tensor):

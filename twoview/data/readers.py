@@ -71,9 +71,7 @@ def list_everything(name: str, config: FullConfig) -> Items:
 
 @dataclass(frozen=True)
 class Reader:
-    config: FullConfig = field(
-        default_factory=FullConfig
-    )  # whether the data is audio, a table's headings, and how to decode
+    config: FullConfig = field(default_factory=FullConfig)  # whether it is audio, the headings, and how to decode
     cache: Cache = field(default_factory=Cache)
     workers: int = 0
     transforms: Transforms = field(default_factory=Transforms)
@@ -94,9 +92,7 @@ class Reader:
         elif not is_path(data):
             items = read_python(data, None if self.config.audio else options, self.workers)
         elif name == FROM_PYTHON:
-            raise UserError(
-                "this run's data came from a program: pass it to twoview.pretrain or twoview.evaluate again"
-            )
+            raise UserError("this run's data came from a program: pass it to twoview.pretrain or twoview.evaluate")
         else:
             self._compare_nodes(name)
             items = utils.on_rank_zero(lambda: self._read_files(name, must_compare))

@@ -255,9 +255,8 @@ def _take_copies(items: Items, fates: np.ndarray, images: np.ndarray, name: str,
         write_atomically(wanted := cache_home() / "copies" / f"{hash_of(content) % 2**48:012x}.csv", content)
         path = wanted
     where = f": {path} has the pairs" if path else f", such as {some(map(items.name, copies))}"
-    left_out.append(
-        f"{len(copies):,} of the {len(tested):,} items in {name}, which are copies of training images{where}"
-    )
+    what = f"{len(copies):,} of the {len(tested):,} items in {name}"
+    left_out.append(f"{what}, which are copies of training images{where}")
     return path
 
 

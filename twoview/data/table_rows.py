@@ -112,9 +112,7 @@ def _records(path: str, wanted: dict[str, list[str]], labelled: bool) -> tuple[l
             records.append((above + table.line_num, [cell.strip() for cell in cells]))
             if any(records[-1][1][width:]):
                 line_number = records[-1][0]
-                raise UserError(
-                    f"{path}, line {line_number}, has more cells than the header: quote any that holds {delimiter!r}"
-                )
+                raise UserError(f"{path}, line {line_number}, has more cells than the header: quote any {delimiter!r}")
     except csv.Error as error:
         raise UserError(f"{path}, line {above + table.line_num}: {error}. Check the quotation marks") from None
     return headings, records

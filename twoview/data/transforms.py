@@ -43,7 +43,7 @@ class Transforms:
             return _as_tensor(self.eval_transform(x), "the eval_transform")
         if config.custom_input == "eval_transform":
             raise UserError(
-                "this model's items need preparing: give twoview.load or twoview.evaluate the eval_transform for them"
+                "this model's items need preparing: give twoview.load or twoview.evaluate the eval_transform"
             )
         x = x[0] if isinstance(x, tuple | list) else x
         if config.custom_input and config.item_form not in (form_of(x), "other"):

@@ -1,7 +1,6 @@
 """The features of a frozen backbone are cached, so that it sees each image once."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,19 @@ from twoview import console
 from twoview.data import inputs
 from twoview.data.items import Items
 from twoview.data.records import hash_of
-from twoview.full_config import FullConfig
-from twoview.resizing import PREPROCESSING
+from twoview.full_config import PREPROCESSING, FullConfig
 from utils import UserError
 
 Features = tuple[Tensor, np.ndarray]  # (n, width) for the readable items, and which rows those are
 
 
+@torch.no_grad()
 def embed_frozen(backbone: Any, items: Items, config: FullConfig, workers: int, precision: str = "fp32") -> Features:
     """`embed` for a network that has stopped changing. An image is known by its content, so nothing is ever stale."""
     sees_its_batch = any(isinstance(m, _BatchNorm) and not m.track_running_stats for m in backbone.modules())
     if sees_its_batch or not inputs.are_images(config):
         return embed(backbone, items, config, workers, precision)
-    device = next(backbone.parameters()).device
+    device, was_training = utils.device_of(backbone), backbone.training
     size, vectors = frozen_batch_size(config, device), torch.zeros(len(items), backbone.width).numpy()
 
     def compute(wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -36,9 +35,9 @@ def embed_frozen(backbone: Any, items: Items, config: FullConfig, workers: int, 
             yield wanted[rows], features.cpu().numpy()
 
     items.cache.announce()
-    with _evaluating(backbone):
-        key = _key_of(backbone, items, config, precision) if items.cache.is_on else None
-        is_read = items.cache.cached_rows(key, items.records["content"], vectors, compute, items.are_unchanged)
+    key = _key_of(backbone, items, config, precision) if items.cache.is_on else None
+    is_read = items.cache.cached_rows(key, items.records["content"], vectors, compute, items.are_unchanged)
+    backbone.train(was_training)
     return torch.from_numpy(vectors if is_read.all() else vectors[is_read]).to(device), np.flatnonzero(is_read)
 
 
@@ -46,17 +45,6 @@ def frozen_batch_size(config: FullConfig, device: torch.device) -> int:
     """On a CPU, few enough images that their activations stay in its cache."""
     most, pixels = (32, 2**19) if device.type == "cpu" else (256, 2**22)
     return max(1, min(most, pixels // config.eval_size**2))
-
-
-@contextmanager
-def _evaluating(backbone: Any) -> Iterator[None]:
-    was_training = backbone.training
-    backbone.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        backbone.train(was_training)
 
 
 def _in_batches(
@@ -74,7 +62,7 @@ def _in_batches(
 
 def _answer(backbone: Any, batch: list[Tensor], precision: str) -> Tensor:
     with utils.autocast(batch[0].device, precision):
-        return backbone(*batch).to(torch.get_default_dtype())
+        return backbone.eval()(*batch).to(torch.get_default_dtype())
 
 
 def _key_of(backbone: Any, items: Items, config: FullConfig, precision: str) -> object:

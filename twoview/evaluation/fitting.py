@@ -12,8 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import linear_eval
 from linear_eval import DECAYS, Classifier, Embedded
 from networks import ViT
+from twoview.data.groups import fold_numbers
 from twoview.data.items import Items
-from twoview.data.sampling import fold_numbers
 from twoview.evaluation.task import Task
 from twoview.weights.hubs import LibraryBackbone
 from utils import UserError

@@ -7,8 +7,8 @@ from torch import Tensor
 from linear_eval import Classifier, Embedded
 from twoview import console
 from twoview.console import flag
+from twoview.data.groups import fold_numbers
 from twoview.data.items import Items
-from twoview.data.sampling import fold_numbers
 from twoview.evaluation.fitting import fit
 from twoview.evaluation.task import Task
 from utils import UserError

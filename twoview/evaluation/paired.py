@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,9 +12,8 @@ from torch import Tensor, nn
 import utils
 from linear_eval import in_shards, knn_scores, logistic_regression
 from loader import Data
-from twoview.data.sampling import fold_numbers, validation_rows
+from twoview.data.groups import class_weights, effective_count, fold_numbers, group_sums, validation_rows
 from twoview.evaluation.features import embed_frozen
-from twoview.evaluation.metrics import class_weights, effective_count, group_sums
 from twoview.full_config import FullConfig
 
 FOLDS = 5
@@ -30,14 +29,7 @@ class Change:
     high: float
 
     @classmethod
-    def of(
-        cls,
-        right_before: Tensor,
-        right_after: Tensor,
-        labels: Tensor,
-        groups: np.ndarray | None,
-        by_folds: bool = False,
-    ) -> Self:
+    def of(cls, right_before: Tensor, right_after: Tensor, labels: Tensor, groups: Any, by_folds: bool = False) -> Self:
         """A group counts as one, and only those that one model gets right and the other wrong tell. A half is added
         to each of the four outcomes (Agresti and Min, 2005), which keeps the interval honest when there are few."""
         weights = class_weights(labels)

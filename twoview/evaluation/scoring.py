@@ -12,11 +12,12 @@ from linear_eval import Classifier, accuracy, accuracy_interval
 from twoview import console
 from twoview.cli import Options
 from twoview.data import inputs
+from twoview.data.groups import effective_count
 from twoview.data.items import Items
 from twoview.data.similar import clusters_of
-from twoview.evaluation.metrics import effective_count
 from twoview.evaluation.task import Task, load_task, measures_statistics
 from twoview.weights.checkpoint import Checkpoint
+from utils import print0
 
 
 def result_of(task: Task, classifier: Classifier, scores: Tensor, test: Items) -> dict[str, Any]:
@@ -69,3 +70,19 @@ def ungrouped(
     plain = linear_eval.accuracies(scores, test.table.labels, test.table.classes)
     differs = not low <= plain["top1"] <= high or abs(plain["balanced"] - result["balanced"]) > noise
     return {"ungrouped": {name: plain[name] for name in ("top1", "balanced")}} if differs else {}
+
+
+def report(result: dict[str, Any]) -> None:
+    """The result in words."""
+    linear_eval.report(result)
+    if folds := result["settings"].get("folds"):
+        print0(f"by cross-validation: each item was tested once, in one of {folds} folds")
+    if copies := result.get("with_copies"):
+        print0(f"with {copies['n_copies']:,} copies of training images in the test: top-1 {copies['top1']:.2f}%")
+    if alone := result.get("without_twins"):
+        figure = f"on the other {alone['n_test']:,}: top-1 {alone['top1']:.2f}%" if alone["n_test"] else "none is new"
+        count = result["n_test"] - alone["n_test"]
+        print0(f"{count:,} test items look like repeat shots of training items; {figure}")
+    if plain := result.get("ungrouped"):
+        print0(f"with repeat shots not grouped: top-1 {plain['top1']:.2f}%, balanced {plain['balanced']:.2f}%")
+        print0("Believe that figure if those are separate objects that look alike, and the first if not.")

@@ -1,5 +1,6 @@
 """What `linear_eval.py` evaluates: a backbone, and labelled data that it has not seen."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -57,7 +58,7 @@ class Task(linear_eval.Task):
         return embed_checked(backbone, table, self.config, self.options.workers, precision)
 
     def batches(self, table: Any, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
-        """Custom inputs get their `transform`, and no crop. After a few steps it says how long all the training takes."""
+        """Custom inputs get their `transform`, and no crop. It says how long all the training will take."""
         config = replace(self.config, custom_views=self.config.custom_input)  # the views are of the input's kind
         batches = linear_eval.Task(self.backbone, config, self.options).batches(table, min_crop, batch_size, n_steps)
         n_trainings = self.n_trainings * (self.options.folds + bool(self.options.save) if self.options.folds else 1)
@@ -65,11 +66,18 @@ class Task(linear_eval.Task):
             if step == 1:  # the first one warms up
                 then = time.perf_counter()
             elif step == 4:
-                takes = utils.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
+                takes = _duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
                 length = f"{n_steps:,} steps, or {n_steps / (len(table) // batch_size):,.0f} passes over the labels"
                 times = f", {n_trainings} times over" if n_trainings > 1 else ""
                 console.note(f"Training for {length}{times}, takes about {takes}", once="length")
             yield views[: inputs.for_training(config).tensors_in_a_view], rows
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{math.ceil(seconds / 5) * 5} seconds"
 
 
 def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
@@ -109,14 +117,10 @@ def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
         which = flag("initial") if options.initial else f"{flag('random_init')} of your own network"
         raise UserError(f"{which} is for a run, and {checkpoint.path} is none: leave it out")
     if options.random_init and c.init:
-        console.warn(
-            f"this run began from pretrained weights, so random ones are no fair baseline: use {flag('initial')}"
-        )
+        console.warn(f"this run began from pretrained weights, so random ones are no baseline: use {flag('initial')}")
     if options.features == "projection":
         if takes_initial or not is_run:
-            raise UserError(
-                f"{flag('features', 'projection')} needs a run's head, which these weights lack: leave it out"
-            )
+            raise UserError(f"{flag('features', 'projection')} needs a run's head, which these weights lack")
         return load_encoder(checkpoint, untrained)
     if not takes_initial:
         return load_backbone(checkpoint, untrained)
@@ -164,10 +168,8 @@ def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: 
             "some that it has seen: give the data as it was, and change it with an eval_transform"
         )
     if pooled and among(labelled, history.labelled).any():
-        raise UserError(
-            f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: "
-            f"leave {flag('folds')} out, or give the weights that it began with"
-        )
+        fix = f"leave {flag('folds')} out, or give the weights that it began with"
+        raise UserError(f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: {fix}")
     if pooled and history.incomplete:
         console.warn("this model does not record all the files that it trained on, so some may be among those tested")
     if pooled and (history.has_trained_on(labelled) & ~among(labelled, history.taught)).any():

@@ -17,11 +17,11 @@ from loader import Data
 from twoview import cli, console
 from twoview.console import flag
 from twoview.data import inputs
+from twoview.data.groups import effective_count
 from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.data.splitting import Splits
 from twoview.evaluation import features
-from twoview.evaluation.metrics import effective_count
 from twoview.evaluation.paired import FOLDS, Answers, Change, answers_of, decide
 from twoview.files import free_name
 from twoview.full_config import FullConfig
@@ -87,12 +87,7 @@ def give_up(folder: Path, config: FullConfig, eval_data: str | None, step: int) 
 
 
 def weigh(
-    starts: list[Candidate],
-    end: Candidate,
-    labelled: Splits,
-    data: str | None,
-    workers: int,
-    teacher: Candidate | None = None,
+    starts: list[Candidate], end: Candidate, labelled: Splits, data: str | None, workers: int, teacher: Any = None
 ) -> None:
     """The one place that chooses. `starts` are the initial weights, and then any at their native resolution."""
     answers, speeds = _test([*starts, end, *filter(None, [teacher])], end.seen, labelled, workers, bool(teacher))
@@ -145,9 +140,8 @@ def _test(
 ) -> tuple[dict[str, Answers], dict[str, float]]:
     """Each network's answers and speed, by its name. With few labels, all that can test the run do, by folds."""
     rng, spared = np.random.default_rng(0), seen.answered_clusters(labelled.train)
-    bank, queries = (
-        x[np.sort(rng.permutation(len(x))[:_MAX_ITEMS])] for x in (labelled.train.labelled(), labelled.test)
-    )
+    splits = labelled.train.labelled(), labelled.test
+    bank, queries = (x[np.sort(rng.permutation(len(x))[:_MAX_ITEMS])] for x in splits)
     sample = Data(bank, queries)
     are_few = len(labelled.train.labelled()) + len(labelled.test) <= _FEW_LABELS
     pools = are_few and not labelled.is_the_users and not np.isin(sample.train.clusters, spared).all()

@@ -93,17 +93,8 @@ def check_alike(run: Checkpoint, like: FullConfig, given: dict[str, Any]) -> Non
     found |= {"holdout"} if run.eval_data else set()
     found |= {"embedding_dim", "unlabelled_only"} if c.teacher else set()
     if c.init or "arch" in given:
-        found |= {
-            "arch",
-            "small_stem",
-            "patch_size",
-            "mean",
-            "std",
-            "ignore_alpha",
-            "image_size",
-            "eval_size",
-            "eval_resize",
-        }
+        found |= {"arch", "small_stem", "patch_size", "mean", "std", "ignore_alpha"}
+        found |= {"image_size", "eval_size", "eval_resize"}
     check_unchanged(c, {name: value for name, value in like.in_use().items() if name not in found})
 
 

@@ -13,14 +13,13 @@ _AT_IMPORT = hashes_of(Method)
 
 
 def in_use(kind: type[Method]) -> dict[str, str]:
-    """`hashes_of` a method. A file that was edited since its import may be running in either version, so it has both."""
+    """`hashes_of` a method. A file edited since its import may be running in either version, so it has both."""
     hashes = {name: "-".join(dict.fromkeys([_AT_IMPORT.get(name, x), x])) for name, x in hashes_of(kind).items()}
     for each in kind.__mro__[: kind.__mro__.index(Method)]:
         if not hasattr(sys.modules.get(each.__module__), "__file__"):  # it is from a notebook
             members = (inspect.unwrap(getattr(member, "fget", member)) for member in vars(each).values())
-            hashes[f"class {each.__name__}"] = digest(
-                [_instructions(f.__code__) for f in filter(inspect.isfunction, members)]
-            )
+            instructions = [_instructions(f.__code__) for f in filter(inspect.isfunction, members)]
+            hashes[f"class {each.__name__}"] = digest(instructions)
     return hashes
 
 

@@ -9,8 +9,7 @@ from twoview.data import inputs
 from twoview.data.history import History
 from twoview.evaluation.verdict import gets_a_verdict
 from twoview.flags import is_hub_name
-from twoview.full_config import FullConfig
-from twoview.resizing import PREPROCESSING
+from twoview.full_config import PREPROCESSING, FullConfig
 from twoview.training.start import Start
 from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, save_backbone
 from twoview.weights.custom_backbone import is_custom

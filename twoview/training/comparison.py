@@ -57,9 +57,8 @@ class RunSummary:
         Its code may read any setting, so one that is meant for other methods counts too, unless it is the default.
         """
         c = self.config
-        others = {
-            name: x for name, x in vars(c).items() if self.code and not c.reads(name) and x != getattr(type(c), name)
-        }
+        unread = {name: x for name, x in vars(c).items() if self.code and not c.reads(name)}
+        others = {name: x for name, x in unread.items() if x != getattr(type(c), name)}
         in_use = c.in_use() | others | self.fork_settings | {"data": self.data, "code": self.code}
         return {name: value for name, value in in_use.items() if name != "seed"}
 

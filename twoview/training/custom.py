@@ -173,7 +173,7 @@ def _counts(views: list[Tensor], c: FullConfig, given: dict[str, Any]) -> dict[s
     n_global = given.get("views", max(2, leading))
     if n_global > len(views) or given.get("local_views", len(views) - n_global) != len(views) - n_global:
         raise UserError(
-            f"each item has {len(views)} views, which {flag('views')} and {flag('local_views')} do not add up to"
+            f"each item has {len(views)} views: {flag('views')} and {flag('local_views')} must add up to that"
         )
     return {"views": n_global, "local_views": len(views) - n_global} if c.reads("views") else {}
 

@@ -19,15 +19,7 @@ from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, o
 from utils import LOCK, UserError, read_lines
 
 SETTINGS = "settings.json"
-_FIRST_FILES = (
-    SETTINGS,
-    "code.json",
-    "code.diff",
-    "views.png",
-    INITIAL,
-    ORIGINAL,
-    TEACHER,
-)  # written before the first checkpoint
+_FIRST_FILES = (SETTINGS, "code.json", "code.diff", "views.png", INITIAL, ORIGINAL, TEACHER)  # before any checkpoint
 _TARGETS = (TARGETS, UNFINISHED_TARGETS)
 _LATER_FILES = ("checkpoint.pt", VERDICT, "evaluations.jsonl")
 
@@ -52,9 +44,7 @@ def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any], is_li
             raise UserError(f"the run in {out} ended before its first checkpoint: give its whole command again")
         return None
     if not resume and (has_trained or not (out / LOCK).exists() or open_checkpoint(path).step != 0):
-        raise UserError(
-            f"{out} holds a run already: add {flag('resume', True)} to continue it, or choose another {flag('out')}"
-        )
+        raise UserError(f"{out} holds a run already: add {flag('resume', True)}, or choose another {flag('out')}")
     checkpoint = open_checkpoint(path)
     if checkpoint.kind != "run" or not checkpoint.optimizer:
         raise UserError(f"{path} lacks the state of a run: start a new one, with this file as {flag('init')}")
@@ -66,9 +56,7 @@ def _check_unused(out: Path, has_trained: bool) -> None:
     """A folder with no checkpoint may hold the user's files, and what a run left that ended as it began."""
     was_a_runs = (out / LOCK).exists() and (out / SETTINGS).exists()  # `rm DIR/*` leaves the lock
     if has_trained or any(out.glob("checkpoint-[0-9]*.pt")):
-        raise UserError(
-            f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another {flag('out')}"
-        )
+        raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
     names = _LATER_FILES if was_a_runs else (*_LATER_FILES, *_FIRST_FILES, *_TARGETS)
     check_new_files(*(out / name for name in names), None if (out / LOCK).exists() else out / "metrics.jsonl")
 

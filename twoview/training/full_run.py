@@ -47,9 +47,8 @@ def build(
         for network in model.find_networks():  # the loss and its gathers stay on the whole batch
             batching.use_micro_batches(network, config.micro_batch_size, is_guarded=network is backbone)
     if config.optimizer == "lamb":
-        optimizer: Any = LAMB(
-            utils.parameter_groups(model, config, model.parameter_groups()), config.lr, config.weight_decay
-        )
+        groups = utils.parameter_groups(model, config, model.parameter_groups())
+        optimizer: Any = LAMB(groups, config.lr, config.weight_decay)
     else:
         optimizer = train.build_optimizer(model, config)
     return model, optimizer, train.LossScaler(model, device, enabled=precision == "fp16")
@@ -99,10 +98,12 @@ class FullRun(Run):
 
     def summary(self) -> dict[str, str]:
         lines, c = super().summary(), self.config
-        views = inputs.for_training(c).describe(self.model.view_policies(c))
-        lines["network"] = (
-            lines["network"].partition(") on ")[0] + f") on {views}" + (f", from {c.init}" if c.init else "")
-        )
+        if c.audio or c.custom_views:
+            views = (
+                f"clips of {c.window:,} samples" if c.audio else f"your views of {str(c.custom_views).split(',')[0]}"
+            )
+            lines["network"] = lines["network"].partition(") on ")[0] + f") on {views}"
+        lines["network"] += f", from {c.init}" if c.init else ""
         if (passes := self.schedule.steps_per_epoch / (len(self.data.train) // c.batch_size)) > 1:
             lines["steps"] += f"; with so little data, an epoch is {passes:.3g} passes"
         return lines | ({"teacher": c.teacher} if c.teacher else {})

@@ -139,9 +139,8 @@ def _ours(content: dict[str, Any], path: Path) -> Checkpoint:
     content = upgrade(content, path)
     kind_of_config = class_for(content["config"].get("method", "simclr"))
     known = {setting.name for setting in fields(kind_of_config)}
-    fork_settings = {
-        name: value for name, value in content["config"].items() if name not in known | RELATIVES_SETTINGS_OF_FORMAT_4
-    }
+    unknown = content["config"].keys() - known - RELATIVES_SETTINGS_OF_FORMAT_4
+    fork_settings = {name: content["config"][name] for name in sorted(unknown)}
     if fork_settings:
         names = ", ".join(sorted(fork_settings))
         console.warn(f"{path} has settings that this code lacks, and so ignores: {names}", once=names)

@@ -99,9 +99,7 @@ def try_out(model: nn.Module, views: Sequence[Tensor], plain: Sequence[Tensor]) 
     except UserError as error:
         raise UserError(f"{error}. That is the input for evaluation: give an eval_transform that fits it") from None
     if isinstance(last := list(model.modules())[-1], nn.Linear) and last.out_features == 1000:
-        console.warn(
-            "the backbone ends in 1,000 outputs, as an ImageNet classifier does: make that layer nn.Identity()"
-        )
+        console.warn("the backbone ends in 1,000 outputs, like an ImageNet classifier: make that layer nn.Identity()")
     if len(widths) > 1:
         raise UserError(
             f"the backbone gives {min(widths)} features for one input and {max(widths)} for another: pool them"
@@ -121,7 +119,5 @@ def _features(model: nn.Module, batch: Tensor) -> Tensor:
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(batch):
         is_map = isinstance(features, Tensor) and features.ndim > 2
         fix = "end it with a pooling layer and nn.Flatten()" if is_map else "wrap it in a module that returns those"
-        raise UserError(
-            f"the backbone maps {describe(batch)} to {describe(features)}, and not to features (N, D): {fix}"
-        )
+        raise UserError(f"the backbone maps {describe(batch)} to {describe(features)}, not to features (N, D): {fix}")
     return features

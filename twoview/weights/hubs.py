@@ -83,7 +83,7 @@ class LibraryBackbone(nn.Module):
         if size % (patch := patch_size(self.model)):
             lower = max(patch, size - size % patch)
             raise UserError(
-                f"{self.arch} takes patches of {patch} px, and not {size} px images: use {lower} or {lower + patch}"
+                f"{self.arch} takes patches of {patch} px, and not {size} px: use {lower} or {lower + patch}"
             )
         was_training = self.training
         try:
@@ -133,9 +133,7 @@ def _asking(source: str) -> Iterator[Any]:
         raise
     except Exception as error:  # the hub's client and the libraries raise many kinds
         if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{source} needs code from its repository, which is never run: use another network"
-            ) from None
+            raise UserError(f"{source} needs code from its repository, which is never run: use another") from None
         raise UserError(f"cannot load {source} ({_brief(error)}): check its name, and the connection") from None
     finally:
         if source.startswith("hf:"):

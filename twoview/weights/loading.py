@@ -78,19 +78,15 @@ def load_initial_weights(model: Method, init: Checkpoint, config: FullConfig) ->
     if init.kind == "hub" and init.config.arch == config.arch and init.config.arch_config != config.arch_config:
         init = download(config)  # it is built for one image size, and its library adapts the weights to that
     names = {model.evaluated_backbone, *(name for name, _ in model.named_modules() if name.endswith(".backbone"))}
-    _load_into(
-        list(map(model.get_submodule, sorted(names))), init, config
-    )  # a momentum encoder starts as a copy of the trained one
+    _load_into(list(map(model.get_submodule, sorted(names))), init, config)  # a momentum encoder starts as a copy
 
 
 def _custom_backbone(checkpoint: Checkpoint) -> Any:
     """A copy of the module that the user gave for these weights."""
     path, module = checkpoint.path, checkpoint.module
     if module is None or not checkpoint.width:
-        raise UserError(
-            f"{path} is of your own network, {checkpoint.config.arch}: open it in Python, and give twoview.load or "
-            "twoview.evaluate that module as backbone="
-        )
+        fix = "open it in Python, and give twoview.load or twoview.evaluate that module as backbone="
+        raise UserError(f"{path} is of your own network, {checkpoint.config.arch}: {fix}")
     if differences := misfits(checkpoint.tensors, module):
         raise UserError(f"{path} does not fit this backbone: {differences[0]}. Give the module that it trained")
     return CustomBackbone(module, checkpoint.width)

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_tensor
 
-from twoview.resizing import central_square
+from twoview.data.inputs import central_square
 from utils import UserError
 
 _WIDTH, _HEIGHT = 600, 450
@@ -22,9 +22,7 @@ def measure_preprocessing(arch: str, prepare: Callable[[Image.Image], Tensor]) -
     black, white, red = (prepare(image).double() for image in plain)
     size = black.shape[-1]
     if black.shape != (3, size, size):
-        raise UserError(
-            f"{arch} takes input of the shape {tuple(black.shape)}, not a square image: use another network"
-        )
+        raise UserError(f"{arch} takes input of the shape {tuple(black.shape)}, not a square image: use another")
     low, span = (x[:, size // 2, size // 2, None, None] for x in (black, white - black))
     is_bgr = bool(((red - low) / span)[2].mean() > 0.5)
 

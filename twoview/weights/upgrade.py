@@ -17,33 +17,14 @@ RELATIVES_SETTINGS_OF_FORMAT_4 = {
 }
 
 # What format 1 did, in the settings that its methods have gained since.
-_FORMAT_1_SETTINGS: dict[str, Any] = dict(
-    data_rules=1,
-    min_steps=0,
-    lr_decay="cosine",
-    bias_lr_scale=1.0,
-    lr_in_momentum=False,
-    clip_norm=None,
-    zero_init_residual=False,
-    trained_blocks=0,
-    freeze_statistics=False,
-    backbone_lr_scale=1.0,
-    embedding_bias=True,
-    embedding_scale=False,
-    head_init_std=None,
-    blur_kernel=None,
-    vertical_flip_prob=0.0,
-    turn_prob=0.0,
-    interpolation="bilinear",
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
-    views=2,
-    local_views=0,
-    eval_whole=False,
-    pixel_range=None,
-    ignore_alpha=False,
-    rising_momentum=True,
-)
+_FORMAT_1_SETTINGS: dict[str, Any] = {
+    **dict(data_rules=1, eval_whole=False, pixel_range=None, ignore_alpha=False),
+    **dict(min_steps=0, lr_decay="cosine", bias_lr_scale=1.0, lr_in_momentum=False, clip_norm=None),
+    **dict(zero_init_residual=False, trained_blocks=0, freeze_statistics=False, backbone_lr_scale=1.0),
+    **dict(embedding_bias=True, embedding_scale=False, head_init_std=None, rising_momentum=True),
+    **dict(views=2, local_views=0, blur_kernel=None, vertical_flip_prob=0.0, turn_prob=0.0, interpolation="bilinear"),
+    **dict(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+}
 # And format 2. Its pixel range is taken for one that was given, which is never refused.
 _FORMAT_2_SETTINGS: dict[str, Any] = dict(data_rules=2, columns=(), eval_squash=False, found_pixel_range=False)
 _FORMAT_2_SETTINGS |= dict(adam_beta1=0.9, decay_tokens=False, embedding_shift=False, local_solarize_prob=0.0)

@@ -1,4 +1,4 @@
-"""Seeded choices among labelled items: a validation split, and folds, in whole groups."""
+"""Labelled items in groups: seeded splits that keep a group whole, and how much each item counts."""
 
 from typing import Any
 
@@ -8,10 +8,8 @@ from torch import Tensor
 from loader import stratified
 
 
-def validation_rows(labels: Tensor, groups: np.ndarray | None, seed: int) -> np.ndarray:
+def validation_rows(labels: Tensor, groups: np.ndarray, seed: int) -> np.ndarray:
     """A seeded mask of about a fifth of each class, in whole groups. Empty if no class has two groups."""
-    if groups is None:
-        return stratified(labels, 0.2, seed, least=1, leave=1)
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
     chosen = np.zeros(len(groups), dtype=bool)
     chosen[np.sort(firsts)] = stratified(labels[np.sort(firsts)], 0.2, seed, least=1, leave=1)
@@ -32,3 +30,19 @@ def fold_numbers(labels: Tensor, groups: np.ndarray | None, n_folds: int, seed: 
         folds[rows] = fold = np.lexsort([counts.sum(axis=1), counts[:, classes[rows]].sum(axis=1)])[0]
         np.add.at(counts[fold], classes[rows], 1)
     return folds
+
+
+def class_weights(labels: Tensor) -> np.ndarray:
+    """Each item's weight in the balanced accuracy. They add up to 1."""
+    _, label_of, sizes = np.unique(labels.numpy(), return_inverse=True, return_counts=True)
+    return 1 / (sizes[label_of] * len(sizes))
+
+
+def group_sums(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    return values if groups is None else np.bincount(np.unique(groups, return_inverse=True)[1], values)
+
+
+def effective_count(weights: np.ndarray, groups: np.ndarray | None) -> float:
+    """How many independent items of equal weight would tell as much (Kish), if a group's items all answer alike."""
+    sums = group_sums(weights, groups)
+    return float(sums.sum() ** 2 / np.square(sums).sum())
