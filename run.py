@@ -168,7 +168,7 @@ class Run:
         self.step += 1
         self.monitor.count(loss, self.probe.learn(self._labels, lr / self.config.lr) if self.probe else None)
         with self.stopping_if_it_fails():
-            self.monitor.bar.update()
+            self.monitor.show_progress(self.step)
         if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
             self.signal = self.signal or signal.SIGTERM
 
@@ -354,14 +354,14 @@ class Monitor:
     """The progress bar, metrics.jsonl and TensorBoard. It collects each step's terms without waiting for the device."""
 
     def __init__(self, folder: Path, model: Method, batch_size: int, step: int, total_steps: int) -> None:
-        self.folder, self.model, self.batch_size = folder, model, batch_size
+        self.folder, self.model, self.batch_size, self.steps = folder, model, batch_size, range(step, total_steps)
         self.usual_interval = 100 if utils.device_of(model).type == "cuda" else 20  # a log costs a small network's step
         self.terms: dict[str, list[Tensor]] = defaultdict(list)  # since the last log
         self.embeddings: Tensor | None = None  # of the latest step
         self.warnings: set[Any] = set()  # of the latest log
         self.board = SummaryWriter(str(folder), purge_step=step and step + 1) if utils.rank() == 0 else None
         self.bar = utils.progress(delay=0, initial=step, total=total_steps, desc="training", unit="step")
-        self._clock = time.perf_counter()
+        self._clock, self._first_step_ended = time.perf_counter(), 0.0
         # The last of these to run in a step gives the embeddings, whether a method calls the encoder or its parts.
         for network in getattr(model.encoder, "backbone", None), getattr(model.encoder, "head", None), model.encoder:
             if network is not None:
@@ -379,6 +379,15 @@ class Monitor:
             if name in _OWN_TERMS.split():
                 raise UserError(f"the monitor logs {name} itself: give the method's term another name")
             self.terms[name].append(value)
+
+    def show_progress(self, step: int) -> None:
+        """Say once how long the run will take. The first step, which warms up and may compile, is left out."""
+        self.bar.update()
+        self._first_step_ended = self._first_step_ended or time.perf_counter()
+        timed, left = step - self.steps.start - 1, self.steps.stop - step
+        if left and (seconds := time.perf_counter() - self._first_step_ended) >= 3:
+            print0(f"{'time':9}about {utils.duration(seconds / timed * left)} more of training")
+            self._first_step_ended = math.inf
 
     def training_metrics(self, step: int) -> dict[str, float]:
         """The mean of each term and the speed since the last log, and the signs of collapse."""

@@ -473,6 +473,13 @@ def progress(iterable: Any = None, delay: float = 2, **options: Any) -> tqdm:
     return tqdm(iterable, delay=delay, leave=False, dynamic_ncols=True, **options)
 
 
+def duration(seconds: float) -> str:
+    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{math.ceil(seconds / 5) * 5} seconds"
+
+
 def command(script: str, *arguments: object) -> str:
     """What to type to run one of the scripts, in a checkout or from an installed copy."""
     is_active = sys.prefix == sys.base_prefix or "VIRTUAL_ENV" in os.environ  # this environment

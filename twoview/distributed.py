@@ -32,10 +32,9 @@ def check_same_data(count: int | None, signature: int | None) -> None:
     first, *others = gather_objects((count, signature))
     for number, theirs in enumerate(others, start=1):
         if theirs not in (first, (None, None)):
-            raise UserError(
-                f"process {number} has other data than process 0 ({theirs[0]:,} items and {first[0]:,}): give all the "
-                "same items in the same order, and seed any random split"
-            )
+            counts = f"{theirs[0]:,} items and {first[0]:,}"
+            fix = "give all the same items in the same order, and seed any random split"
+            raise UserError(f"process {number} has other data than process 0 ({counts}): {fix}")
 
 
 @contextmanager

@@ -101,12 +101,7 @@ def test_a_small_test_says_so_and_names_the_weights_that_are_ahead(tmp_path, cap
     verdict.weigh([start], end, dataset, None, 0)
     facts, said = json.loads((tmp_path / "verdict.json").read_text()), capsys.readouterr().out
     ahead = max(facts["accuracies"], key=lambda name: sum(facts["accuracies"][name].values()))
-    assert (
-        "too small to tell" in said
-        and facts["labels_needed"] > 150
-        and facts["n_test"] == 30
-        and "guessing one class: 50.0%" in said
-    )
+    assert "too small to tell" in said and facts["n_test"] == 30 and "guessing one class: 50.0%" in said
     assert facts["use"] == ahead and f"{tmp_path / ahead} --folds 5 --save" in said.splitlines()[-1]
 
 
@@ -124,7 +119,7 @@ def test_the_verdict_tells_what_the_image_size_lost_from_what_training_changed(t
     facts = json.loads((tmp_path / "run" / "verdict.json").read_text())
     assert (facts["verdict"], facts["use"]) == ("no clear difference", "original.pt")
     said, size = capsys.readouterr().out, facts["image_size"]["linear probe"]
-    assert "--lr" not in said and "try --image-size 16" in said and size["high"] < 0
+    assert "--lr" not in said and "What the image size changed" in said and size["high"] < 0
     assert "original.pt --folds 5 --save" in said.splitlines()[-1] and size["after"] == facts["linear probe"]["before"]
     assert evaluate(tmp_path / "run" / "original.pt", "--folds", 5)["balanced"] == pytest.approx(size["before"], abs=2)
     assert size["before"] > 90

@@ -63,10 +63,8 @@ def check_range(span: Range | None, config: FullConfig) -> None:
     (low, high), theirs = config.pixel_range, flag("pixel_range", span)
     overlap = min(high, span[1]) - max(low, span[0])
     if config.found_pixel_range and overlap < (span[1] - span[0]) / 4:
-        raise UserError(
-            f"these images lie mostly outside the model's pixel range of {low:g} to {high:g}: if they are in other "
-            f"units, add {theirs}"
-        )
+        fix = f"if they are in other units, add {theirs}"
+        raise UserError(f"these images lie mostly outside the model's pixel range of {low:g} to {high:g}: {fix}")
     console.note(f"  pixel range {low:g} to {high:g}; a sample spans {span[0]:g} to {span[1]:g}, which {theirs} takes")
     if overlap < (high - low) / 4:
         console.warn(f"these images fill less than a quarter of the pixel range, and lose contrast: give {theirs}")

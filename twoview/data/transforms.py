@@ -42,16 +42,12 @@ class Transforms:
         if self.eval_transform:
             return _as_tensor(self.eval_transform(x), "the eval_transform")
         if config.custom_input == "eval_transform":
-            raise UserError(
-                "this model's items need preparing: give twoview.load or twoview.evaluate the eval_transform"
-            )
+            raise UserError("this model's items need preparing: give twoview.load or evaluate the eval_transform")
         x = x[0] if isinstance(x, tuple | list) else x
         if config.custom_input and config.item_form not in (form_of(x), "other"):
             kind, _, ndim = str(config.item_form).partition(":")
-            raise UserError(
-                f"this model trained on {kind} of {ndim} dimensions, and an item is {describe(x)}: pass items like "
-                "those, or give it an eval_transform that makes them"
-            )
+            fix = "pass items like those, or give it an eval_transform that makes them"
+            raise UserError(f"this model trained on {kind} of {ndim} dimensions, and an item is {describe(x)}: {fix}")
         tensor = TF.to_tensor(x) if isinstance(x, Image.Image) else _as_tensor(x, "an item")
         if config.item_size and tensor.shape[-2:] != config.item_size:
             tensor = TF.resize(tensor, list(config.item_size), antialias=True)
@@ -114,10 +110,9 @@ def stacked(samples: Sequence[Sequence[Any]]) -> list[Tensor]:
     """Each item's tensors or arrays -> batches."""
     shapes = list(dict.fromkeys(tuple(tuple(np.shape(x)) for x in sample) for sample in samples))
     if len(shapes) > 1:
-        raise UserError(
-            f"one item gives {' and '.join(map(str, shapes[0]))} and another {' and '.join(map(str, shapes[1]))}: "
-            "crop, pad or resize them to one shape, in the transform and in the eval_transform"
-        )
+        first, second = (" and ".join(map(str, each)) for each in shapes[:2])
+        fix = "crop, pad or resize them to one shape, in the transform and in the eval_transform"
+        raise UserError(f"one item gives {first} and another {second}: {fix}")
     columns = zip(*samples, strict=True)
     return [torch.stack(x) if isinstance(x[0], Tensor) else torch.from_numpy(np.stack(x)) for x in columns]
 

@@ -131,10 +131,8 @@ def _check_values(batch: list[Any], items: Items, config: FullConfig) -> None:
     for image in (x for x in batch if isinstance(x, Image.Image) and x.mode in ("RGB", "RGBA")):
         path = os.fsdecode(getattr(image, "filename", ""))
         if not os.path.isfile(path) or not isinstance(DecodeOptions().decode(path).values, Image.Image):
-            raise UserError(
-                "this model is for files of a high bit depth, and Pillow may have cut this image to 8 bits: "
-                "pass its path, or a uint8 array if it is 8-bit already"
-            )
+            fix = "pass its path, or a uint8 array if it is 8-bit already"
+            raise UserError(f"this model is for a high bit depth, and Pillow may have cut this image to 8 bits: {fix}")
 
 
 def _batches(items: Any, config: FullConfig) -> Iterator[list[Any]]:

@@ -1,6 +1,5 @@
 """What `linear_eval.py` evaluates: a backbone, and labelled data that it has not seen."""
 
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -66,18 +65,11 @@ class Task(linear_eval.Task):
             if step == 1:  # the first one warms up
                 then = time.perf_counter()
             elif step == 4:
-                takes = _duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
+                takes = utils.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
                 length = f"{n_steps:,} steps, or {n_steps / (len(table) // batch_size):,.0f} passes over the labels"
                 times = f", {n_trainings} times over" if n_trainings > 1 else ""
                 console.note(f"Training for {length}{times}, takes about {takes}", once="length")
             yield views[: inputs.for_training(config).tensors_in_a_view], rows
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{math.ceil(seconds / 5) * 5} seconds"
 
 
 def load_task(options: Options, opened: Checkpoint | None = None) -> Task:

@@ -109,9 +109,8 @@ def weigh(
     facts |= {name: asdict(change) for name, change in training.items()}
     if word == "worse":
         advice.append(f"Training did harm: try again with a lower {flag('lr')}")
-    elif word != "better" and (reach := min(change.reach for change in training.values())) > _WORTH_KNOWING:
-        facts["labels_needed"] = needed = _labels_for(reach / _WORTH_KNOWING, labelled)
-        advice.append(f"The test is too small to tell: about {needed:,} labels would show {_WORTH_KNOWING} points")
+    elif word != "better" and min(change.reach for change in training.values()) > _WORTH_KNOWING:
+        advice.append("The test is too small to tell: label more items")
 
     for original in starts[1:]:
         size = compare(original, starts[0], "What the image size changed")
@@ -119,16 +118,14 @@ def weigh(
         is_ahead = ahead(best, original) is original
         if is_ahead and (not teacher or decide(compare(best, original).values()) == "better"):  # a student is for speed
             best = original
-        if is_ahead and decide(size.values()) == "worse" and end.config.eval_size < original.config.eval_size:
-            facts["try_image_size"] = side = min(2 * end.config.eval_size, original.config.eval_size)
-            advice.append(f"These images lose much at {end.config.eval_size} px: try {flag('image_size', side)}")
 
     if teacher:
         lead = compare(best, teacher, f"The teacher's lead over {best.name}")["linear probe"]
         times = speeds[best.name] / speeds[teacher.name]
-        remark, needed_too = _on_the_lead(lead, labelled)
-        advice.append(f"{best.path} is {times:,.1f} times as fast as the teacher. {remark}")
-        facts |= {"images_per_second": speeds, "lead_of_teacher": asdict(lead)} | needed_too
+        behind = "is more" if lead.low > _WORTH_KNOWING else "may be more" if lead.high > _WORTH_KNOWING else "is less"
+        advice.append(f"{best.path} is {times:,.1f} times as fast as the teacher")
+        advice.append(f"It {behind} than {_WORTH_KNOWING} points behind")
+        facts |= {"images_per_second": speeds, "lead_of_teacher": asdict(lead)}
         best = teacher if lead.high > _WORTH_KNOWING or (times <= 1 and lead.after >= lead.before) else best
 
     can_fold = not (labelled.is_the_users or len(end.seen.labelled)) and len(np.unique(tested.clusters)) >= FOLDS
@@ -156,21 +153,6 @@ def _test(
     utils.print0(f"Balanced accuracy on {len(tested.labels):,} items, {how}:")
     utils.print0("\n".join([*lines, f"  always guessing one class: {tested.guess:.1f}%"]))
     return answers, speeds
-
-
-def _on_the_lead(lead: Change, labelled: Splits) -> tuple[str, dict[str, int]]:
-    """An interval that is narrower than the lead's distance from the limit would settle which side it is on."""
-    if lead.high <= _WORTH_KNOWING or lead.low > _WORTH_KNOWING:
-        return f"It is {'more' if lead.low > _WORTH_KNOWING else 'less'} than {_WORTH_KNOWING} points behind", {}
-    distance = max(abs(lead.after - lead.before - _WORTH_KNOWING), _WORTH_KNOWING / 2)
-    needed = _labels_for(max(1.2, lead.reach / distance), labelled)
-    remark = f"The labels cannot tell whether it is within {_WORTH_KNOWING} points: about {needed:,} in all would"
-    return remark, {"labels_needed": needed}
-
-
-def _labels_for(narrowing: float, labelled: Splits) -> int:
-    """About how many labels make an interval this many times narrower."""
-    return int(float(f"{(len(labelled.train.labelled()) + len(labelled.test)) * narrowing**2:.2g}"))
 
 
 @torch.no_grad()

@@ -58,10 +58,8 @@ def check_micro_batches(c: FullConfig, processes: int) -> None:
         raise UserError(f"{micro} leaves one image alone, and batch norm needs two: use 3 or more")
     if processes > 1 and c.micro_batch_size and shard % c.micro_batch_size and not c.uneven_micro_batches:
         works = max(size for size in range(1, min(shard, c.micro_batch_size) + 1) if shard % size == 0)
-        raise UserError(
-            f"{micro} does not divide each process's {shard} images, so the result would depend on the number of "
-            f"processes: use {works if works > 1 else shard}"
-        )
+        fix = f"use {works if works > 1 else shard}, or the result would depend on the number of processes"
+        raise UserError(f"{micro} does not divide each process's {shard} images: {fix}")
 
 
 def check_unchanged(saved: FullConfig, given: dict[str, Any]) -> None:

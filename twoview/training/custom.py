@@ -172,9 +172,7 @@ def _counts(views: list[Tensor], c: FullConfig, given: dict[str, Any]) -> dict[s
     leading = next((i for i, view in enumerate(views) if view.shape != views[0].shape), len(views))
     n_global = given.get("views", max(2, leading))
     if n_global > len(views) or given.get("local_views", len(views) - n_global) != len(views) - n_global:
-        raise UserError(
-            f"each item has {len(views)} views: {flag('views')} and {flag('local_views')} must add up to that"
-        )
+        raise UserError(f"each item has {len(views)} views: {flag('views')} and {flag('local_views')} must add up")
     return {"views": n_global, "local_views": len(views) - n_global} if c.reads("views") else {}
 
 
@@ -224,10 +222,8 @@ def tried_backbone(module: nn.Module | None, data: Data, config: FullConfig) -> 
     plain = [x for (x,), _ in test[:2].plain_batches(config, cpu, workers=0) if len(x) > 1]
     if module is None:
         for batch in (x for x in views + plain if x.ndim != 4 or x.shape[1] != 3 or not x.is_floating_point()):
-            raise UserError(
-                f"{config.arch} takes floats (N, 3, H, W), and a batch of yours is {describe(batch)}: give a backbone "
-                "of your own, or a transform that makes those"
-            )
+            fix = "give a backbone of your own, or a transform that makes those"
+            raise UserError(f"{config.arch} takes floats (N, 3, H, W), and your batch is {describe(batch)}: {fix}")
         return None
     try:
         backbone = try_out(module, list({batch.shape: batch for batch in views}.values()), plain)

@@ -99,9 +99,8 @@ class FullRun(Run):
     def summary(self) -> dict[str, str]:
         lines, c = super().summary(), self.config
         if c.audio or c.custom_views:
-            views = (
-                f"clips of {c.window:,} samples" if c.audio else f"your views of {str(c.custom_views).split(',')[0]}"
-            )
+            shapes = str(c.custom_views).partition(",")[0]
+            views = f"clips of {c.window:,} samples" if c.audio else f"your views of {shapes}"
             lines["network"] = lines["network"].partition(") on ")[0] + f") on {views}"
         lines["network"] += f", from {c.init}" if c.init else ""
         if (passes := self.schedule.steps_per_epoch / (len(self.data.train) // c.batch_size)) > 1:

@@ -101,9 +101,7 @@ def try_out(model: nn.Module, views: Sequence[Tensor], plain: Sequence[Tensor]) 
     if isinstance(last := list(model.modules())[-1], nn.Linear) and last.out_features == 1000:
         console.warn("the backbone ends in 1,000 outputs, like an ImageNet classifier: make that layer nn.Identity()")
     if len(widths) > 1:
-        raise UserError(
-            f"the backbone gives {min(widths)} features for one input and {max(widths)} for another: pool them"
-        )
+        raise UserError(f"the backbone gives from {min(widths)} to {max(widths)} features, by its input: pool them")
     backbone = CustomBackbone(model, widths.pop())
     backbone.unreached = [name for name, p in trial.named_parameters("model") if p.requires_grad and p.grad is None]
     if all(parameter.grad is None for parameter in trial.parameters()):

@@ -157,22 +157,14 @@ def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, ar
 
     if not _fitting(_candidates(tensors, network), network) and (found := network_of(tensors)):
         stem = flag("small_stem", found["small_stem"])
-        raise UserError(
-            f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave out {flag('arch')} and the stem"
-        )
+        raise UserError(f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave those flags out")
     if differences := min(near_misses, key=len, default=[]):
         if all(each.endswith("the network has none") for each in differences):
-            raise UserError(
-                f"{path} has {differences[0].split()[1]}, for which {arch} has no place: give {flag('arch')} the "
-                "network that has it, or if it is part of a head, save the file without it"
-            )
+            fix = f"give {flag('arch')} the network that has it, or if it is part of a head, save the file without it"
+            raise UserError(f"{path} has {differences[0].split()[1]}, for which {arch} has no place: {fix}")
         if all(re.search("pos_embed|position_embed", each) and "none" not in each for each in differences):
-            raise UserError(
-                f"{path} has position embeddings for another image size than {arch} ({differences[0]}): "
-                f"give {flag('arch')} the variant of that network for the file's size"
-            )
-        raise UserError(
-            f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check {flag('arch')}"
-        )
+            fix = f"give {flag('arch')} the variant of {arch} for the file's size"
+            raise UserError(f"{path} has position embeddings for another image size ({differences[0]}): {fix}")
+        raise UserError(f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check --arch")
     first = next(iter(network.state_dict()))
     raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check {flag('arch')}")

@@ -82,17 +82,13 @@ class LibraryBackbone(nn.Module):
         """Refuse a size of image that the network cannot take whole. Returns the number of features."""
         if size % (patch := patch_size(self.model)):
             lower = max(patch, size - size % patch)
-            raise UserError(
-                f"{self.arch} takes patches of {patch} px, and not {size} px: use {lower} or {lower + patch}"
-            )
+            raise UserError(f"{self.arch} takes patches of {patch} px, not {size} px: use {lower} or {lower + patch}")
         was_training = self.training
         try:
             with torch.no_grad():
                 features = self.eval()(next(self.parameters()).new_zeros(1, 3, size, size))
         except (AssertionError, RuntimeError, ValueError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{self.arch} cannot take RGB images of {size} px ({_brief(error)}): try its own size"
-            ) from None
+            raise UserError(f"{self.arch} cannot take RGB images of {size} px ({_brief(error)}): try its own") from None
         finally:
             self.train(was_training)
         if features.ndim != 2:

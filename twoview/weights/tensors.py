@@ -39,10 +39,8 @@ def load_tensors(path: Path, mapped: bool = False) -> dict[str, Any]:
             content = safetensors.load_file(path) if safetensors else load(path)
     except Exception as error:  # a damaged file can make the unpickler raise almost anything
         if pickled := re.search(r"GLOBAL (\S+)", str(error)):
-            raise UserError(
-                f"{path} pickles whole Python objects ({pickled[1]}), and opening those would run their code: "
-                "save just the state dict"
-            ) from None
+            fix = "opening those would run their code, so save just the state dict"
+            raise UserError(f"{path} pickles whole Python objects ({pickled[1]}): {fix}") from None
         content = None
     if not isinstance(content, dict):
         raise UserError(f"{path} is damaged, or is no checkpoint or state dict: restore it or use another file")
