@@ -199,7 +199,7 @@ def pick_device(name: str) -> torch.device:
         raise UserError(f"PyTorch has no device {name}: use cpu, cuda, cuda:N or mps") from None
     if device.type == "cpu":
         return torch.device("cpu")
-    found = getattr(torch, device.type).device_count() if device.type in ("cuda", "mps", "xpu") else 0
+    found = getattr(torch, device.type).device_count() if hasattr(torch, device.type) else 0
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.index is None else device.index + 1
     if needed > found:
         raise UserError(f"{name} needs {needed} GPU(s) of that kind, and PyTorch finds {found}: try --device cpu")

@@ -257,7 +257,7 @@ def test_sizes_and_names_that_a_library_lacks_are_refused(images, tmp_path):
     for words, named in [
         (["--arch", VIT, "--image-size", 40], "use 32 or 48"),
         (["--arch", "timm:resnet19"], "no network called resnet19"),
-        (["--arch", VIT, "--method", "dim"], "dim cannot use"),
+        (["--arch", VIT, "--method", "dim"], "dim looks inside a convolutional"),
     ]:
         assert named in refusal(train.main, flags("simclr", images, tmp_path, *words))
 
