@@ -32,18 +32,22 @@ class Settings(Config):
 
 
 class DeepInfoMax(Method, name="dim", settings=Settings):
-    def __init__(self, encoder: nn.Module, bound: str) -> None:
+    def __init__(self, encoder: nn.Module, bound: str, in_micro_batches: bool = False) -> None:
         super().__init__()
         self.encoder = encoder
         self.bound = bound
+        self.in_micro_batches = in_micro_batches
 
     @classmethod
     def from_config(cls, config: Settings, backbone: Any) -> Self:
-        return cls(PatchEncoder(backbone, config.local_layer, config.head_widths), config.bound)
+        encoder = PatchEncoder(backbone, config.local_layer, config.head_widths)
+        return cls(encoder, config.bound, in_micro_batches=bool(getattr(config, "micro_batch_size", None)))
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:
         (x,) = views
         summary, patches = self.encoder(x)  # (n, D) and (n, M, D)
+        if self.in_micro_batches:  # a second pass is shuffled, so shared batch statistics cannot give the patches away
+            _, patches = self.encoder(x)
         summary, patches = gather(summary), gather(patches)
         return losses.deep_infomax(summary, patches, self.bound, anchors=my_rows(len(summary)), log=self.log)
 

@@ -1,20 +1,27 @@
 """Micro-batches, which are applied to a finished model from outside and change no state-dict key."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from augment import to_device
 from networks import batch_norm_buffers, remember_statistics, split_evenly
 from twoview.console import flag
-from utils import UserError
+from utils import UserError, device_of, my_rows, rank, world_size
+
+# MoCo shuffles its keys itself, and the other losses here never compare one image with another.
+NEED_NO_SHUFFLE = ("moco", "byol", "simsiam", "dino", "ibot", "distill")
 
 
 def use_micro_batches(network: nn.Module, size: int, is_guarded: bool = False) -> None:
@@ -64,11 +71,12 @@ def use_micro_batches(network: nn.Module, size: int, is_guarded: bool = False) -
         count = math.ceil(_rows(network, filter(_has_rows, arguments)) / size)
         parts = [split_evenly(x, count) if _has_rows(x) else [x] * count for x in arguments]
         outputs, moved, buffers = [], [], batch_norm_buffers(network)
-        restore = remember_statistics(network)
+        restore, device = remember_statistics(network), device_of(network).type
         for part in zip(*parts, strict=True):
             restore()
             args, options = tree_unflatten(part, layout)
-            with _no_weight_cache():
+            # If they shared autocast's half-precision copy of a weight, their gradients would add up in half too.
+            with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
                 outputs.append(recomputed(*args, **options))
             _rows(network, [*filter(_has_rows, part), *tree_leaves(outputs[-1])])
             moved.append([buffer.clone() for buffer in buffers])
@@ -95,12 +103,54 @@ def _rows(network: nn.Module, values: Iterable[Any]) -> int:
     return shapes[0][0]
 
 
-@contextmanager
-def _no_weight_cache() -> Iterator[None]:
-    """If micro-batches shared autocast's half-precision copy of a weight, their gradients would add up in half too."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
+def shuffle_views(model: Any, n: int, n_views: int) -> None:
+    """Give each view after a step's first its own order of the global batch, inside every network with batch norm.
+
+    Otherwise an image's views would share their micro-batch's statistics, which give the right pair away (section 2.2
+    of SimCLR's paper). n is the size of this process's shard.
+    """
+    views_so_far: Counter[nn.Module] = Counter()  # in this step
+    model.register_forward_pre_hook(lambda *_: views_so_far.clear())
+
+    def shuffled(network: nn.Module, forward: Any, *args: Any, **options: Any) -> Any:
+        count, rest = divmod(_rows(network, filter(_has_rows, tree_leaves((args, options)))), n)
+        has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in network.modules())
+        if rest or count > n_views or not has_batch_norm:  # such rows are no whole views, but patches
+            return forward(*args, **options)
+        numbers = range(views_so_far[network], views_so_far[network] + count)
+        views_so_far[network] += count
+        rng = model.step_rng.spawn(1)[0]  # which leaves the method's own numbers as they are
+        orders = [rng.permutation(n * world_size()) if number else None for number in numbers]
+
+        def reordered(x: Any, undo: bool = False) -> Any:
+            if not _has_rows(x):
+                return x
+            views = zip(x.chunk(count), orders, strict=True)
+            return torch.cat([v if o is None else _Reorder.apply(v, o.argsort() if undo else o) for v, o in views])
+
+        args, options = tree_map(reordered, (args, options))
+        return tree_map(partial(reordered, undo=True), forward(*args, **options))
+
+    for network in model.find_networks():
+        network.forward = partial(shuffled, network, network.forward)
+
+
+class _Reorder(torch.autograd.Function):
+    """`gather(x)[order][my_rows(N)]`, but no process holds more than its own shard."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: np.ndarray) -> Tensor:
+        ctx.order, (owners, rows) = order, np.divmod(order, len(x))
+        places = np.flatnonzero(owners == rank())  # in the new order, of this process's rows
+        sent = x[to_device(rows[places], x.device)].contiguous()
+        if world_size() == 1:
+            return sent
+        senders, received = owners[my_rows(len(order))], torch.empty_like(sent)
+        counts = [np.bincount(ranks, minlength=world_size()).tolist() for ranks in (senders, places // len(x))]
+        as_bytes = [each.view(len(x), -1).view(torch.uint8) for each in (received, sent)]  # gloo lacks some types
+        torch.distributed.all_to_all_single(*as_bytes, *counts)
+        return received[to_device(senders.argsort(kind="stable").argsort(), x.device)]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Reorder.apply(gradient, ctx.order.argsort()), None

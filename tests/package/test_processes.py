@@ -40,7 +40,7 @@ from helpers import (
     torchrun,
 )
 
-MICRO = ("moco", "byol", "barlow", "dino", "ibot", "lejepa", "dim", "demanding")
+MICRO = ("simclr", "moco", "byol", "barlow", "dino", "ibot", "lejepa", "dim", "demanding")
 SGD = ["--optimizer", "sgd", "--lr", 0.002, "--eval-every", 1]
 SMALL = ["--image-size", 12, "--hidden-dim", 64]  # float64 is slow
 JOBS = {method: (method, SGD) for method in (*METHODS, "demanding")}
@@ -54,7 +54,7 @@ JOBS |= {"speedrun": ("simclr", [*SGD, "--recipe", "speedrun"])}
 JOBS |= {"streamed-dense": ("dense", [*SGD, "--arch", "vit-quick", "--micro-batch-size", 4, "--turn-prob", 1])}
 # Each launch is a number of processes and its jobs. Four are slow, so they take one job for each way of sharding.
 FIRST = [method for method in METHODS if method not in RELATIVES]
-FOR_FOUR = ["simclr", "vicreg", "dim", "cpc", "demanding", "crops-dino", "micro-moco"]
+FOR_FOUR = ["simclr", "vicreg", "dim", "cpc", "demanding", "crops-dino", "micro-moco", "micro-simclr"]
 STOPPED = [*FIRST, "dino"]  # test_resume.py stops every method in one process
 LAUNCHES = {"first": (2, FIRST), "rest": (2, [job for job in JOBS if job not in FIRST]), "four": (4, FOR_FOUR)}
 CASES = [

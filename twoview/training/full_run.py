@@ -46,6 +46,8 @@ def build(
     if config.micro_batch_size:
         for network in model.find_networks():  # the loss and its gathers stay on the whole batch
             batching.use_micro_batches(network, config.micro_batch_size, is_guarded=network is backbone)
+        if config.method not in batching.NEED_NO_SHUFFLE:
+            batching.shuffle_views(model, config.batch_size // utils.world_size(), len(model.view_policies(config)))
     if config.optimizer == "lamb":
         groups = utils.parameter_groups(model, config, model.parameter_groups())
         optimizer: Any = LAMB(groups, config.lr, config.weight_decay)
