@@ -47,7 +47,6 @@ class Range:
 
 
 _COUNT = Range(int, 1, 2**24)
-_FEW = Range(int, 1, 64)
 _TWO_OR_MORE = Range(int, 2, 2**20)
 _LENGTH = Range(int, 1, 2**31)
 _PIXELS = Range(int, 8, 8192)
@@ -152,8 +151,8 @@ class Config:
     vertical_flip_prob: float = _views(0.0, _SHARE, "probability of a vertical flip; 0.5 for rotation-invariant images")
     turn_prob: float = _views(0.0, _SHARE, "probability of 0 to 3 quarter turns; 1 for rotation-invariant images")
     interpolation: str = _views("bilinear", ("bilinear", "bicubic"), "how images are resized, in evaluation too")
-    mean: tuple[float, ...] = _views(MEAN, None, "the mean that the backbone takes from RGB values of 0 to 1")
-    std: tuple[float, ...] = _views(STD, None, "the standard deviation that it then divides by")
+    mean: tuple[float, ...] = _views(MEAN, Range(float, -math.inf), "is taken from the input's RGB values of 0 to 1")
+    std: tuple[float, ...] = _views(STD, _POSITIVE, "and they are then divided by this")
 
     views: int = _local(2, Range(int, 2, 64), "the number of full-size views of each image", "simclr", "moco", "byol")
     local_views: int = _local(0, Range(int, 0, 64), "the number of small crops beside the --views")
@@ -246,6 +245,9 @@ class Config:
             "--hidden-dim is past the limit of 2^31 weights": head_weights > 2**31,
             "--queue-size x --embedding-dim is past the limit of 2^31": self.queue_size * self.embedding_dim > 2**31,
         }
+        smallest = min(policy.size for policy in self.view_policies())
+        name = "--image-size" if smallest == self.image_size else "--local-size"
+        faults[f"{self.arch} needs views of at least 12 px: raise {name}"] = "speedrun" in self.arch and smallest < 12
         for name in "image_size", "eval_size", "local_size":
             size = getattr(self, name) or 0
             fix = f"use {self.in_whole_patches(size)} or {self.in_whole_patches(size) + self.patch}"

@@ -35,7 +35,7 @@ def export(args: cli.Options) -> None:
     check_flags(args)
     device = utils.use_device(args.device)
     precision = utils.pick_precision(args.precision or "fp32", device)
-    checkpoint = open_to_use(args.checkpoint, args.arch, args.image_size)
+    checkpoint = open_to_use(args)
     backbone, config = load_backbone(checkpoint), flags.with_data_flags(checkpoint.config, args)
     if config.custom_input:
         raise UserError(f"{args.checkpoint} takes inputs of your own, and not files: open it with twoview.load")

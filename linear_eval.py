@@ -25,7 +25,7 @@ import config as settings
 import loader
 import networks
 import utils
-from augment import Policy, to_device
+from augment import REARRANGING, Policy, to_device
 from config import SEED, Parser, Range
 from loader import UNLABELLED, Table, TrainingBatches
 from recipes import RECIPES
@@ -82,17 +82,21 @@ class Task:
     def batches(self, table: Table, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
         """For each step, one view of each image, and their rows."""
         config = replace(self.config, batch_size=batch_size, seed=self.options.seed)
-        batches = TrainingBatches(table, config, policies=[crop_and_flip(config, min_crop)])
+        batches = TrainingBatches(table, config, policies=[self.view(table, min_crop)])
         with closing(batches(range(n_steps), utils.device_of(self.backbone), self.options.workers)) as results:
             yield from utils.progress(results, total=n_steps, desc="training")
 
-
-def crop_and_flip(c: Any, min_crop: float) -> Policy:
-    """The view to train on, at the size of evaluation. It keeps any flips and turns that the user chose for the run."""
-    is_the_recipes = c.flip_prob == RECIPES.get((c.recipe, c.method), {}).get("flip_prob")  # DIM's does not flip
-    view = Policy(c.eval_size, min_crop, 0.5 if is_the_recipes else c.flip_prob, mean=c.mean, std=c.std)
-    interpolation = "bicubic" if c.interpolation == "bicubic" else "bilinear"
-    return replace(view, interpolation=interpolation, extras=c.view_policies()[0].extras)
+    def view(self, table: Table, min_crop: float) -> Policy:
+        """The crop to train on. A flip or a turn can change a label, so only the user or the papers ask for those."""
+        c, flip_prob = self.config, self.options.flip_prob
+        turns = tuple(each for each in c.view_policies()[0].extras if getattr(each, "func", each) in REARRANGING)
+        recipes_own = RECIPES.get((c.recipe, c.method), {}).get("flip_prob", settings.Config.flip_prob)
+        if flip_prob is None and (turns or c.flip_prob != recipes_own):  # the run chose its flips
+            flip_prob = c.flip_prob
+        elif flip_prob is None:
+            flip_prob = 0.5 if table.title in loader.NAMED or table.title.startswith("imagefolder:") else 0.0
+        how = "bicubic" if c.interpolation == "bicubic" else "bilinear"
+        return Policy(c.eval_size, min_crop, flip_prob, interpolation=how, extras=turns, mean=c.mean, std=c.std)
 
 
 class Classifier(NamedTuple):
@@ -398,6 +402,7 @@ def result_of(task: Task, data: Any, classifier: Classifier, scores: Tensor, tes
         "test_data": data.test.fingerprint(with_labels=True),
         "input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize},
     }
+    used |= {} if options.flip_prob is None else {"flip_prob": options.flip_prob}
     if options.precision and (options.precision != "fp32" or options.mode in ("sgd", "finetune")):
         used["precision"] = utils.pick_precision(options.precision, scores.device)
     result = accuracies(scores, test.labels, test.classes) | {"guess": guessing(data.train.labels, test.labels)}
@@ -462,6 +467,7 @@ def evaluate(options: Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     task = Task(utils.place(backbone, utils.use_device(options.device)), c, options)
 
     data = loader.load(loader.locate(options.data) or c.data)
+    data = replace(data, test=data.test.of_the_classes_in(data.train))
     if len(data.train.labelled().labels.unique()) < 2 or not len(data.test):
         raise UserError(f"{data.train.title} lacks two classes of labels or a test split: give other --data")
     if is_measured := options.random_init and options.mode == "knn":
@@ -486,6 +492,7 @@ def build_parser() -> Parser:
     add("--random-init", action="store_true", help="take the same network untrained, as a baseline")
     add("--epochs", type=Range(int, 1), help="the length of sgd (default: 90) or finetune (10)")
     add("--lr", type=positive, nargs="+", help="the learning rates to try (default: ten for sgd; three for finetune)")
+    add("--flip-prob", type=Range(float, 0, 1), metavar="X", help="for those modes (default: 0.5; 0 on your own data)")
     add("--knn-k", type=Range(int, 1), metavar="K", help="neighbours that vote (default: up to 200)")
     add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
     add("--json", action="store_true", help="print the results as one JSON object")
@@ -493,8 +500,8 @@ def build_parser() -> Parser:
 
 
 def check_options(options: Namespace) -> None:
-    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr):
-        raise UserError("--epochs and --lr are for --mode finetune and sgd: leave them out")
+    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr or options.flip_prob):
+        raise UserError("--epochs, --lr and --flip-prob are for --mode finetune and sgd: leave them out")
     if options.mode != "knn" and (options.knn_k or options.knn_temperature):
         raise UserError("--knn-k and --knn-temperature are for --mode knn: leave them out")
 

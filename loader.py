@@ -72,6 +72,19 @@ class Table:
     def labelled(self) -> Self:
         return self[(self.labels != UNLABELLED).numpy()] if (self.labels == UNLABELLED).any() else self
 
+    def of_the_classes_in(self, train: "Table") -> Self:
+        """Without the test items that no classifier of these training labels could get right."""
+        is_known = torch.isin(self.labels, train.labels).numpy()
+        if names := [self.classes[label] for label in self.labels[~is_known].unique().tolist()]:
+            utils.warn(f"training has no {', '.join(names[:20])}, so {(~is_known).sum():,} test items are left out")
+        return self[is_known] if names else self
+
+    def some(self, count: int, rng: np.random.Generator) -> Self:
+        """A random sample. If it misses a class, it gets five more of every class."""
+        is_drawn, labels = rng.permutation(len(self)).argsort() < count, self.labels.numpy()
+        misses_a_class = not np.isin(labels, labels[is_drawn]).all()
+        return self[is_drawn | stratified(self.labels, 0, seed=0, least=5) if misses_a_class else is_drawn]
+
     def held_out(self, seed: int) -> np.ndarray:
         """A mask of about a fifth of each class, to choose settings by."""
         return stratified(self.labels, 0.2, seed, leave=1)
@@ -346,9 +359,12 @@ def _arrays(path: Path) -> tuple[list[Any], list[Any], list[str]]:
 
 def _image_folder(name: str, root: Path) -> Data:
     """ROOT/train/CLASS/, and ROOT/val/CLASS/ or ROOT/test/CLASS/. The files are listed, and none is decoded."""
-    classes = sorted(folder.name for folder in root.glob("train/[!.]*") if folder.is_dir())
+
+    def classes_in(split: str) -> list[str]:
+        return sorted(folder.name for folder in root.glob(f"{split}/[!.]*") if folder.is_dir())
 
     def table(split: str) -> Table:
+        classes = list(dict.fromkeys(classes_in("train") + classes_in(split)))
         files = [sorted(_images_in(root / split / each)) for each in classes]
         paths = [os.fsencode(path) for some in files for path in some]
         names = zlib.crc32(b"".join(path.removeprefix(os.fsencode(root)) for path in paths))  # the folder may move
@@ -360,7 +376,8 @@ def _image_folder(name: str, root: Path) -> Data:
         raise UserError(f"{root} has no images in train/CLASS/: give the folder above train")
     with Image.open(train.files[len(train) // 2]) as typical:
         recipe = "cifar" if max(typical.size) <= 64 else "photos"
-    return Data(train, val if len(val := table("val")) else table("test"), recipe)
+    tests = (table(split) for split in ("val", "test") if set(classes_in(split)) & set(train.classes))
+    return Data(train, replace(next(tests, train[:0]).of_the_classes_in(train), classes=train.classes), recipe)
 
 
 def _images_in(folder: Path) -> list[str]:

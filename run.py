@@ -66,6 +66,18 @@ def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any]) -> di
     return None if changed else saved
 
 
+def check_folder(out: Path, step: int, new_files: tuple[str, ...]) -> None:
+    """Refuse a folder in which a run at this step, with these files to write, would destroy something."""
+    path, was_a_runs = out / "checkpoint.pt", (out / LOCK).exists() and (out / "settings.json").exists()
+    has_trained = any(line.get("step") for line in utils.read_lines(out / "metrics.jsonl"))
+    if not path.exists() and (has_trained or any(out.glob("checkpoint-[0-9]*.pt"))):
+        raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
+    if not was_a_runs and (taken := [name for name in new_files if (out / name).exists()]):
+        raise UserError(f"{out / taken[0]} exists already: add --resume to continue a run, or choose another --out")
+    if path.exists() and utils.load_checkpoint(path, mapped=True).get("step") != step:
+        raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
+
+
 class Run:
     """A context around the loop, which takes `batches()` and calls `record_step` after each."""
 
@@ -228,11 +240,11 @@ class Run:
     def knn_sample(self, data: Data) -> Any:
         """A bank and queries: half as many images as are trained on between two checks, which costs under a tenth."""
         bank, queries, rng = data.train.labelled(), data.test, np.random.default_rng(0)
-        if not (self.check_every and len(bank) and len(queries)):
+        if not (self.check_every and len(bank) and len(queries := queries.of_the_classes_in(bank))):
             return None
         budget = min(self.check_every, self.schedule.total_steps) * self.config.batch_size // 2
         fraction = min(max(budget, 200), 60_000) / (len(bank) + len(queries))
-        bank, queries = (x[np.sort(rng.permutation(len(x))[: math.ceil(fraction * len(x))])] for x in (bank, queries))
+        bank, queries = (each.some(math.ceil(fraction * len(each)), rng) for each in (bank, queries))
         self.facts["monitor"] = f"bank of {bank.fingerprint(True)}; queries of {queries.fingerprint(True)}"
         self.facts["guess"] = guessing(bank.labels, queries.labels)
         return Data(bank, queries)
@@ -277,19 +289,17 @@ class Run:
             print0(f"The run in {self.folder} has finished already, and stays as it is")
         elif not error and (checks := [line["knn_top1"] for line in self.lines if "knn_top1" in line]):
             print0(f"kNN accuracy: {checks[0]:.1f}% before, {checks[-1]:.1f}% after")
+            if checks[-1] < checks[0]:
+                views = "lower --jitter and --gray-prob if that is a colour, --flip-prob if a side, or raise --min-crop"
+                utils.warn(f"this run ended below its start. Its views may hide the label: {views}")
 
     def claim_folder(self) -> list[dict[str, Any]]:
-        """Lock it, and refuse one whose files would be lost. Returns the lines of metrics.jsonl that still hold."""
-        out, was_a_runs = self.folder, (self.folder / LOCK).exists() and (self.folder / "settings.json").exists()
-        if self.is_new and not was_a_runs and (taken := [name for name in FILES if (out / name).exists()]):
-            raise UserError(f"{out / taken[0]} exists already: add --resume to continue a run, or choose another --out")
-        self._open.enter_context(locked(out))
-        lines, path = utils.read_lines(out / "metrics.jsonl"), out / "checkpoint.pt"
-        if not path.exists() and (any(line["step"] for line in lines) or any(out.glob("checkpoint-[0-9]*.pt"))):
-            raise UserError(f"{out} holds a run whose checkpoint.pt is gone: put that back, or choose another --out")
-        if path.exists() and utils.load_checkpoint(path, mapped=True).get("step") != self.step:
-            raise UserError(f"{out} holds a run already: add --resume to continue it, or choose another --out")
-        return [line for line in lines if self.step and line["step"] <= self.step]  # later steps will run again
+        """Lock it, and return the lines of metrics.jsonl that still hold. Later steps will run again."""
+        if self.is_new and not (self.folder / LOCK).exists():  # before the lock marks it as a run's
+            check_folder(self.folder, 0, FILES)
+        self._open.enter_context(locked(self.folder))
+        check_folder(self.folder, self.step, FILES if self.is_new else ())
+        return [x for x in utils.read_lines(self.folder / "metrics.jsonl") if self.step and x["step"] <= self.step]
 
     def write_first_files(self) -> None:
         for name in FILES if self.is_new else ():
@@ -329,7 +339,8 @@ class Run:
         (self.folder / f"{stem}.json").write_text(json.dumps(record, indent=2) + "\n")
         if commit:
             diff = "diff", "--no-ext-diff", "--no-color", "--relative"
-            new = "".join(_git(*diff, "--no-index", os.devnull, name) for name in hashes if name not in tracked)
+            ours = (name for name in hashes if name.startswith(("methods/", "twoview/")))  # a script may hold a secret
+            new = "".join(_git(*diff, "--no-index", os.devnull, name) for name in ours if name not in tracked)
             (self.folder / f"{stem}.diff").write_text(_git(*diff, "HEAD", "--", *hashes) + new, "utf-8")
 
     def summary(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the other files share: processes, the device, random numbers, schedules, optimisers, messages and files."""
 
+import argparse
 import inspect
 import itertools
 import json
@@ -231,6 +232,7 @@ def pick_precision(name: str, device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    torch.clear_autocast_cache()  # inside a caller's own autocast, it would hold the weights of an earlier step
     return nullcontext() if precision == "fp32" else torch.amp.autocast(device.type, DTYPES[precision])
 
 
@@ -551,11 +553,12 @@ def write_atomically(path: Path, content: bytes | memoryview | Callable[[BinaryI
             time.sleep(0.25)
         os.replace(partial, path)
     except (OSError, RuntimeError) as error:
-        with suppress(OSError):
-            partial.unlink()
         if not isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
             raise  # torch.save reports a failed write by an error of its own
         raise UserError(f"cannot write {path}: {cause.strerror}. Free some space or choose another place") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -566,13 +569,30 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
             return {key: on_cpu(item) for key, item in value.items()}
         return value.cpu() if isinstance(value, Tensor) else value
 
-    write_atomically(path, lambda file: torch.save(on_cpu(content), file))
+    def save(file: BinaryIO) -> None:
+        torch.save(on_cpu(content), file)
+        file.flush()
+        with plain_values():
+            if others := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+                raise UserError(f"{path} could not be opened with a {others[0]} in it: keep tensors, lists and numbers")
+
+    write_atomically(path, save)
+
+
+def plain_values() -> AbstractContextManager[Any]:
+    """Lets `torch.load` take NumPy's numbers and arrays, and the flags that other tools save."""
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    builders: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    renamed = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
+    kinds: set[Any] = {argparse.Namespace, np.dtype, np.ndarray, *dtypes, *renamed}
+    return torch.serialization.safe_globals(list(kinds - {*torch.serialization.get_safe_globals()}))  # it removes them
 
 
 def load_checkpoint(path: Path, mapped: bool = False) -> dict[str, Any]:
     """No code in the file is run. If it is `mapped`, no tensor is read before its use."""
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        with plain_values():
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         version, _ = checkpoint["format_version"], checkpoint["config"]["method"]
     except Exception:  # a damaged file can make the unpickler raise almost anything
         raise UserError(f"{path} is damaged, or is no checkpoint of train.py: restore it, or use another") from None

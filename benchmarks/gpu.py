@@ -185,7 +185,7 @@ class Benchmark:
     def _top1(self, saved: Path) -> dict[str, float]:
         def top1(mode: str) -> float:
             words = [str(saved), "--data", self.data, "--device", str(self.device), "--mode", mode]
-            return round(commands.run_evaluation(commands.evaluation_parser().parse_args(words))["top1"], 2)
+            return round(commands.run_evaluation(commands.evaluation_parser().parse_args(words), None, len)["top1"], 2)
 
         return {mode: top1(mode) for mode in ("knn", "linear")}
 

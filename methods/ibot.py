@@ -35,8 +35,10 @@ class IBOT(dino.DINO, name="ibot", settings=Settings):
 
     def __init__(self, encoder: Any, config: Settings) -> None:
         backbone = encoder.backbone
-        if not any("mask_token" in name for name, _ in backbone.named_parameters()) or config.patch == 1:
-            raise UserError(f"ibot needs a ViT with a mask token and a patch size, as vit-quick is: not {config.arch}")
+        if not any("mask_token" in name for name, _ in backbone.named_parameters()):
+            raise UserError(f"ibot needs a ViT with a mask token, such as vit-quick: not {config.arch}")
+        if config.patch == 1:
+            raise UserError("ibot needs patches of 2 px or more: give their side as --patch-size")
         backbone.unreached = [name for name in getattr(backbone, "unreached", []) if "mask_token" not in name]
         super().__init__(encoder, config)
         self.register_buffer("patch_center", torch.zeros(config.prototypes))

@@ -24,7 +24,7 @@ FLAT = [
     "loader",
     "run",
 ]
-CALLERS = ["export", "compare", "twoview.commands", "twoview.api"]
+CALLERS = ["export", "compare", "twoview.commands", "twoview.calls", "twoview.api"]
 FOLDERS = ["data", "weights", "evaluation", "training"]  # from the bottom up
 # The imports that may run upwards, and never as a module loads.
 LAZY = {("train", "twoview.commands"), ("linear_eval", "twoview.commands"), ("twoview", "twoview.api")}

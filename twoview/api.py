@@ -45,12 +45,13 @@ def pretrain(
         settings = {"teacher_arch": arch, "teacher_size": teacher.config.eval_size} | settings
     if isinstance(init := settings.get("init"), Model) and init.checkpoint.kind == "foreign":
         settings.setdefault("arch", init.config.arch)
+    opened = {name: value.as_checkpoint() for name, value in settings.items() if isinstance(value, Model)}
     settings = {name: value.checkpoint.path if isinstance(value, Model) else value for name, value in settings.items()}
 
     with console.call(is_from_python=True):
         parser = commands.training_parser(method if isinstance(method, str) else "simclr")
         options = cli.parse_keywords(parser, **settings | {"workers": calls.workers_for(settings)})
-        device = utils.pick_device(options.device)
+        options.opened, device = opened, utils.pick_device(options.device)
         with calls.leaving_no_trace(device), utils.processes(device):
             folder = commands.run_training(options, device)
             checkpoint = utils.on_rank_zero(lambda: open_checkpoint(folder / "checkpoint.pt"))
@@ -80,7 +81,11 @@ def evaluate(
         flags |= {"checkpoint": _saved(model_or_source), "workers": calls.workers_for(flags)}
         options = cli.parse_keywords(commands.evaluation_parser(), **flags)
         with calls.leaving_no_trace(utils.pick_device(options.device)):
-            return json.loads(json.dumps(commands.run_evaluation(options, opened)))
+            results: list[dict[str, Any]] = []
+            try:
+                return json.loads(json.dumps(commands.run_evaluation(options, opened, results.append)))
+            except UserError as error:  # as from a full disk
+                raise UserError(f"{error}. The result was {results[0]}") if results else error from None
 
 
 def load(
@@ -92,17 +97,17 @@ def load(
     device: Any = "auto",
     image_size: int | None = None,
     pixel_range: tuple[float, float] | None = None,
+    **normalisation: tuple[float, float, float],
 ) -> Model:
     """Open a run's folder, a classifier, any tool's weights, `timm:NAME` or `hf:NAME_OR_FOLDER`.
 
     A run of a custom network needs that module as `backbone`, and one that had an `eval_transform` needs it again.
-    Another tool's weights need `arch` unless they are a ResNet's. `image_size` and `pixel_range` replace the model's.
+    Another tool's weights need `arch` unless they are a ResNet's. The sizes, `mean` and `std` replace the model's.
     """
     with console.call(is_from_python=True):
         keywords = {"checkpoint": _saved(source), "arch": arch, "image_size": image_size, "pixel_range": pixel_range}
         flags.add_source(parser := Parser(None))
-        options = cli.parse_keywords(parser, **keywords)
-        checkpoint = open_to_use(options.checkpoint, options.arch, options.image_size, backbone)
+        checkpoint = open_to_use(options := cli.parse_keywords(parser, **keywords, **normalisation, backbone=backbone))
         config = flags.with_data_flags(checkpoint.config, options, is_its_data=True)
         return as_model(replace(checkpoint, config=config), eval_transform, utils.pick_device(str(device)))
 

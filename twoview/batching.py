@@ -1,13 +1,11 @@
 """Micro-batches, which are applied to a finished model from outside and change no state-dict key."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -17,8 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from augment import to_device
 from networks import batch_norm_buffers, remember_statistics, split_evenly
-from twoview.console import flag
-from utils import UserError, device_of, my_rows, rank, world_size
+from utils import UserError, device_of, gather, my_rows, world_size
 
 # MoCo shuffles its keys itself, and the other losses here never compare one image with another.
 NEED_NO_SHUFFLE = ("moco", "byol", "simsiam", "dino", "ibot", "distill")
@@ -46,7 +43,7 @@ def use_micro_batches(network: nn.Module, size: int, is_guarded: bool = False) -
     def guard(name: str, layer: nn.Module, inputs: Any) -> None:
         if not torch.compiler.is_compiling() and not depth[0] and network.training and len(inputs[0]) > size:
             raise UserError(
-                f"{flag('micro_batch_size')} cannot reach the backbone's {name}, which the method calls directly: move "
+                f"--micro-batch-size cannot reach the backbone's {name}, which the method calls directly: move "
                 "that into the backbone's forward, which may take further arguments"
             )
 
@@ -97,7 +94,7 @@ def _rows(network: nn.Module, values: Iterable[Any]) -> int:
     shapes = [tuple(x.shape) for x in values if isinstance(x, Tensor)]
     if len({shape[:1] for shape in shapes}) != 1:
         raise UserError(
-            f"{flag('micro_batch_size')} cannot split {type(network).__name__}, which takes and gives {shapes}: give "
+            f"--micro-batch-size cannot split {type(network).__name__}, which takes and gives {shapes}: give "
             "each of those a row for every image, or leave that network out of the method's find_networks()"
         )
     return shapes[0][0]
@@ -109,48 +106,29 @@ def shuffle_views(model: Any, n: int, n_views: int) -> None:
     Otherwise an image's views would share their micro-batch's statistics, which give the right pair away (section 2.2
     of SimCLR's paper). n is the size of this process's shard.
     """
-    views_so_far: Counter[nn.Module] = Counter()  # in this step
-    model.register_forward_pre_hook(lambda *_: views_so_far.clear())
+    has_run: set[nn.Module] = set()  # in this step
+    model.register_forward_pre_hook(lambda *_: has_run.clear())
 
     def shuffled(network: nn.Module, forward: Any, *args: Any, **options: Any) -> Any:
         count, rest = divmod(_rows(network, filter(_has_rows, tree_leaves((args, options)))), n)
         has_batch_norm = any(isinstance(layer, _BatchNorm) and layer.training for layer in network.modules())
         if rest or count > n_views or not has_batch_norm:  # such rows are no whole views, but patches
             return forward(*args, **options)
-        numbers = range(views_so_far[network], views_so_far[network] + count)
-        views_so_far[network] += count
+        later = range(0 if network in has_run else 1, count)
+        has_run.add(network)
         rng = model.step_rng.spawn(1)[0]  # which leaves the method's own numbers as they are
-        orders = [rng.permutation(n * world_size()) if number else None for number in numbers]
+        orders = {i: to_device(rng.permutation(n * world_size()), device_of(network)) for i in later}
 
         def reordered(x: Any, undo: bool = False) -> Any:
             if not _has_rows(x):
                 return x
-            views = zip(x.chunk(count), orders, strict=True)
-            return torch.cat([v if o is None else _Reorder.apply(v, o.argsort() if undo else o) for v, o in views])
+            views = list(x.chunk(count))
+            for i, order in orders.items():
+                views[i] = gather(views[i])[(order.argsort() if undo else order)[my_rows(len(order))]]
+            return torch.cat(views)
 
         args, options = tree_map(reordered, (args, options))
         return tree_map(partial(reordered, undo=True), forward(*args, **options))
 
     for network in model.find_networks():
         network.forward = partial(shuffled, network, network.forward)
-
-
-class _Reorder(torch.autograd.Function):
-    """`gather(x)[order][my_rows(N)]`, but no process holds more than its own shard."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: np.ndarray) -> Tensor:
-        ctx.order, (owners, rows) = order, np.divmod(order, len(x))
-        places = np.flatnonzero(owners == rank())  # in the new order, of this process's rows
-        sent = x[to_device(rows[places], x.device)].contiguous()
-        if world_size() == 1:
-            return sent
-        senders, received = owners[my_rows(len(order))], torch.empty_like(sent)
-        counts = [np.bincount(ranks, minlength=world_size()).tolist() for ranks in (senders, places // len(x))]
-        as_bytes = [each.view(len(x), -1).view(torch.uint8) for each in (received, sent)]  # gloo lacks some types
-        torch.distributed.all_to_all_single(*as_bytes, *counts)
-        return received[to_device(senders.argsort(kind="stable").argsort(), x.device)]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Reorder.apply(gradient, ctx.order.argsort()), None

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from config import Parser
-from twoview import randomness
+from twoview import console, randomness
+from twoview.data.python_data import is_plain, own_copy
 from utils import UserError
 
 
@@ -26,49 +27,31 @@ def leaving_no_trace(device: torch.device) -> Iterator[None]:
             randomness.restored(device),
             torch.inference_mode(False),
             torch.enable_grad(),
-            _outside_autocast(device),
+            torch.autocast(device.type, enabled=False, cache_enabled=True),
         ):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
 
 
-@contextmanager
-def _outside_autocast(device: torch.device) -> Iterator[None]:
-    """Turning it off is not enough: torch keeps its half-precision copies of weights until the outermost block ends.
-
-    So inside any block, even a disabled one, every step would compute with the weights of the first.
-    """
-    with torch.autocast(device.type, enabled=False, cache_enabled=True):
-        blocks = 1
-        while torch.autocast_decrement_nesting() > 0:
-            blocks += 1
-        try:
-            yield
-        finally:
-            for _ in range(blocks):
-                torch.autocast_increment_nesting()
-
-
 def workers_for(keywords: dict[str, Any]) -> int:
-    """A worker that is not forked imports the caller's script again, and gets its objects by pickle. So ask first."""
+    """A forked worker shares the caller's open files. Any other imports its script, and gets its objects by pickle."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if (given := keywords.get("workers")) is None:
-        return Parser(None).get_default("workers") if method == "fork" else 0
-    if given and method != "fork":
-        for name in "transform", "eval_transform", "data", "eval_data":
-            _check_travels(name, keywords.get(name))
+    given, data = keywords.get("workers"), (keywords.get("data"), keywords.get("eval_data"))
+    if given is None:
+        if not is_plain(data):
+            console.note("Your Dataset is read in this process: workers=N reads it in parallel")
+        return Parser(None).get_default("workers") if method == "fork" and is_plain(data) else 0
+    for name in ("transform", "eval_transform", "data", "eval_data") if given and method != "fork" else ():
+        try:
+            _Trial(io.BytesIO()).dump(keywords.get(name))
+        except Exception as error:  # pickle raises many kinds
+            fix = "define it at the top of a module, or use workers=0"
+            raise UserError(f"the {name} cannot be sent to a spawned worker ({error}): {fix}") from None
+    if given and not is_plain(data) and own_copy(data) is None:
+        console.warn("your Dataset holds something open, so it gets no workers: open that at its first item instead")
+        return 0
     return given
-
-
-def _check_travels(name: str, thing: Any) -> None:
-    fix = "define it at the top of a module, or use workers=0"
-    try:
-        _Trial(io.BytesIO()).dump(thing)
-    except UserError:
-        raise UserError(f"a spawned worker cannot import the {name} from a notebook: {fix}") from None
-    except Exception as error:  # pickle raises many kinds
-        raise UserError(f"the {name} cannot be sent to a spawned worker ({error}): {fix}") from None
 
 
 class _Trial(pickle.Pickler):
@@ -76,5 +59,5 @@ class _Trial(pickle.Pickler):
 
     def persistent_id(self, thing: Any) -> str | None:
         if getattr(thing, "__module__", None) == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
-            raise UserError
+            raise pickle.PicklingError("it is from a notebook")
         return "array" if isinstance(thing, np.ndarray | torch.Tensor) else None

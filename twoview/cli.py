@@ -23,7 +23,7 @@ def extended(parser: Parser) -> Parser:
     cache = f"disk space for the cache; 0 for none; no result depends on it (default: {CACHE_GB:g})"
     parser.add_argument("--help-all", action="help", help="show all the flags, with the package's")
     parser.add_argument("--cache-gb", type=Range(float, 0), metavar="GB", default=CACHE_GB, help=cache)
-    parser.set_defaults(backbone=None, transform=None, eval_transform=None)  # which only a program can give
+    parser.set_defaults(backbone=None, transform=None, eval_transform=None, opened={})  # which only a program can give
     parser.epilog = None
     return parser
 

@@ -3,7 +3,7 @@
 import json
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ import linear_eval
 import train as flat
 import utils
 from config import Parser, Range, checkpoint_path, given_settings
+from linear_eval import Classifier, Embedded
 from run import Stopped
 from twoview import cli, console, distributed, flags
 from twoview.data.unreadable import skipped_files
 from twoview.evaluation import scoring, verdict
-from twoview.evaluation.fitting import fit
-from twoview.evaluation.folds import cross_validate
+from twoview.evaluation.fitting import cross_validate, fit
 from twoview.evaluation.mistakes import show_mistakes
 from twoview.evaluation.task import Task, load_task
 from twoview.files import free_name
@@ -60,7 +60,7 @@ def run_training(options: cli.Options, device: torch.device) -> Path:
     data = data.ready_for(config)  # small images go into memory
     config.check_batch(utils.world_size(), len(data.train))
     checks.check_micro_batches(config, utils.world_size())
-    backbone = custom.tried_backbone(options.backbone, data, config)
+    backbone = custom.wrap_custom_backbone(options.backbone, data, config)
     parts = build(config, device, options.precision, options.compile, backbone)
 
     try:
@@ -98,17 +98,18 @@ def _say_what_is_next(run: FullRun, eval_data: str | None) -> None:
 
 def evaluate(argv: Sequence[str] | None) -> None:
     with cli.command():
-        result = run_evaluation(options := evaluation_parser().parse_args(argv))
-        print0(json.dumps(result)) if options.json else scoring.report(result)
+        options = evaluation_parser().parse_args(argv)
+        run_evaluation(options, None, (lambda result: print0(json.dumps(result))) if options.json else scoring.report)
         if options.save:
             predict = ("--predictions", free_name("predictions.csv"), "--data", "FOLDER")
             console.note(f"Saved {options.save}. Next: " + utils.command("export.py", options.save, *predict))
-        elif not (options.json or options.random_init or options.mode == "knn"):
+        elif not (options.json or options.random_init or options.mode in ("knn", "saved")):
             console.note("To keep this classifier for export.py, add: --save classifier.pt")
 
 
 def evaluation_parser() -> Parser:
     parser = cli.extended(linear_eval.build_parser())
+    parser.set_defaults(mode=None)  # a saved classifier is scored as it is
     add = flags.add_source(parser, "group_similar").add_argument
     add("--initial", action="store_true", help="take the weights that the run began with: the baseline after --init")
     add("--features", choices=("backbone", "projection"), default="backbone", help="before (default) or after the head")
@@ -121,27 +122,28 @@ def evaluation_parser() -> Parser:
     return parser
 
 
-def run_evaluation(options: cli.Options, opened: Checkpoint | None = None) -> dict[str, Any]:
-    """Load, fit and score. Returns what `--json` prints, and writes the files that were asked for."""
+def run_evaluation(options: cli.Options, opened: Checkpoint | None, show: Callable[[Any], Any]) -> dict[str, Any]:
+    """Load, fit and score. It `show`s and returns what `--json` prints, before a full disk could lose that."""
     task = load_task(options, opened)  # the backbone, and the labelled training and test splits
     classifier, test, scores = _fit_and_score(task)
     result = scoring.result_of(task, classifier, scores, test.table)
     result |= scoring.ungrouped(task, opened, _fit_and_score, result)  # if the data seems to have many repeat shots
     if not utils.is_first_process():
         return result
+    show(result)
+    if result["step"] is not None:  # it is a run
+        linear_eval.record(options.checkpoint, result)
     if options.save:  # with the items that the model has seen, so that it is never tested on one of them
         head, classes, seen = classifier.head.state_dict(), task.data.classes, task.history_afterwards()
         save_backbone(options.save, classifier.backbone, task.config, seen, head=head, classes=classes)
-    if task.is_run:
-        linear_eval.record(options.checkpoint, result)
     show_mistakes(task, scores, test, classifier.backbone)
     return result
 
 
-def _fit_and_score(task: Task) -> tuple[linear_eval.Classifier, linear_eval.Embedded, torch.Tensor]:
+def _fit_and_score(task: Task) -> tuple[Classifier, Embedded, torch.Tensor]:
     """A classifier, the test items, and its scores (N, classes) of those."""
     if task.options.folds:
         return cross_validate(task)
-    classifier = fit(task, task.data.train)
+    classifier = Classifier(task.backbone, task.head, 0, {}, {}) if task.head else fit(task, task.data.train)
     test = task.embed(classifier.backbone, task.data.test)
     return classifier, test, classifier.head(test.vectors)

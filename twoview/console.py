@@ -13,7 +13,7 @@ from utils import UserError, is_first_process, logger
 _is_quiet = ContextVar("quiet", default=False)
 from_python = ContextVar("from_python", default=False)  # whether this is a call from a program, and no command
 _said: ContextVar[set[str]] = ContextVar("said")  # the keys of what is said once, in this command or call
-_FLAG = re.compile(r"(?<!\S)--([a-z][a-z-]*)( (?=\d))?")
+_FLAG = re.compile(r"(?<![^\s(])--([a-z][a-z-]*)( (?=\d))?")
 
 
 def _in_keywords(message: str) -> str:

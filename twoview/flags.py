@@ -17,7 +17,8 @@ from twoview.console import flag
 from twoview.full_config import FullConfig, relatives_settings
 from utils import UserError
 
-_DATA_SETTINGS = ("columns", "pixel_range", "ignore_alpha", "eval_whole")  # which evaluation and export can override
+# Evaluation and export can override these.
+_DATA_SETTINGS = ("columns", "pixel_range", "trust_layout", "ignore_alpha", "eval_whole", "mean", "std")
 
 
 def is_hub_name(source: object) -> bool:
@@ -94,7 +95,7 @@ def add_source(parser: Parser, *more_settings: str) -> Any:
 
 def source_words(options: cli.Options) -> list[str]:
     """Those flags again, for a command that is to feed the same network in the same way, from a table of ours."""
-    names = "arch", "image_size", "pixel_range", "ignore_alpha", "eval_whole"
+    names = "arch", "image_size", "pixel_range", "ignore_alpha", "eval_whole", "mean", "std"
     words = [str(options.checkpoint)]
     for name in (name for name in names if getattr(options, name, None) is not None):
         value = getattr(options, name)
@@ -107,8 +108,8 @@ def with_data_flags(config: FullConfig, options: cli.Options, is_its_data: bool 
     given = given_settings(options, [*_DATA_SETTINGS, "group_similar"])
     check_pixel_range(given.get("pixel_range"))
     found_pixel_range = config.found_pixel_range and "pixel_range" not in given
-    config = replace(config, columns=config.columns if is_its_data else (), found_pixel_range=found_pixel_range)
-    return replace(config, **given)
+    config = config if is_its_data else replace(config, columns=(), trust_layout=False)
+    return replace(config, found_pixel_range=found_pixel_range, **given)
 
 
 def check_pixel_range(pixel_range: tuple[float, ...] | None) -> None:

@@ -38,11 +38,14 @@ class FullConfig(Config):
         True, bool, "find repeat shots of an object, and keep them on one side of a split as a group is kept")
     columns: tuple[str, ...] = _experiment(
         (), str, "a label table's headings, as in: path=image_name label=target group=patient split=fold")
+    trust_layout: bool = _experiment(False, bool, "read data that is refused for what its folders or columns look like")
     micro_batch_size: int | None = _training(
         None, _TWO_OR_MORE,
         "to save memory, the most images that a network and its batch norm take at once; the loss still sees all")
 
     arch_config: str | None = _backbone(None, None, "how to build a network of timm or transformers, as JSON")
+    heads: int | None = _backbone(None, None, "the attention heads of our ViT, if another tool's weights have others")
+    stem_padding: int | None = _backbone(None, None, "likewise, the padding of a ResNet's first convolution")
     trained_blocks: int = _backbone(
         0, Range(int, 0), "train only this many of the backbone's last residual or transformer blocks; 0 for all")
     freeze_statistics: bool = _backbone(False, bool, "keep the backbone's batch-norm statistics as they are")
@@ -146,6 +149,9 @@ def resolve(method: str = "simclr", recipe: str = "quick", **given: Any) -> Full
 
 def at_eval_size(c: FullConfig, size: int) -> FullConfig:
     """The settings for evaluating at another size, with the same fraction of the image cut away."""
+    if size != c.eval_size and size % c.patch:
+        fix = f"use {c.in_whole_patches(size)} or {c.in_whole_patches(size) + c.patch}"
+        raise utils.UserError(f"--image-size {size} is not whole patches of {c.patch} px: {fix}")
     return replace(c, eval_size=size, eval_resize=round(c.eval_resize * size / c.eval_size))
 
 

@@ -1,8 +1,11 @@
 import pytest
 
+from twoview import full_config
 from twoview.data import splitting
 from twoview.evaluation import task
 from twoview.training import reading
+
+full_config.relatives_settings()  # now, or a test that puts the recipes back afterwards would take theirs away
 
 
 @pytest.fixture

@@ -152,4 +152,4 @@ def test_fine_tuning_on_few_labels_says_how_long_it_really_trains(checkpoint, ca
     """Each of two folds has one batch of labels, so an epoch is stretched to 20 passes."""
     call(linear_eval, checkpoint, "--mode", *FINETUNE, "--folds", 2, "--workers", 0)
     (line,) = re.findall("Training for .*", capsys.readouterr().err)
-    assert re.search(r"20 steps, or 20 passes over the labels, 2 times over, takes about \d+ (seconds|minutes)", line)
+    assert line == "Training for 20 steps, or 20 passes"

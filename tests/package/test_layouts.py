@@ -154,7 +154,8 @@ def table(tmp_path):
         header="path,label,split", row="images/{name}.png,{label},{part}", end="\n", below="", code="utf-8"
     ):
         rows = [
-            row.format(name=name, label=label, part=part, n=int(name), P=part.upper()) for label, part, name in ITEMS
+            row.format(name=name, label=label, part=part, n=int(name), P=part.upper(), odd=int(name) % 2)
+            for label, part, name in ITEMS
         ]
         (tmp_path / "labels.csv").write_bytes((end.join([header, *rows]) + end + below).encode(code))
         return str(tmp_path / "labels.csv")
@@ -191,7 +192,7 @@ def test_a_table_as_people_save_it(form, table):
         ({"header": "image,kind,split"}, "no header with a file column"),
         ({"header": "image_name,target,split"}, "but image_name, target, split: add --columns"),
         ({"header": "id,photo,label", "row": "{n},images/{name}.png,{label}"}, "add --columns path=photo"),
-        ({"header": "path,label,Patient ID", "row": "images/{name}.png,{label},{n}"}, "--columns group=patientid"),
+        ({"header": "path,label,Patient ID", "row": "{name},{label},{label}{odd}"}, "--columns group=patientid"),
         ({"header": "path,label,group", "row": "{name},{label},", "below": "extra,a,g"}, "line 2, has no group"),
         ({"header": "path,label,label"}, "two columns called label"),
         ({"below": "images/000.png,b,train"}, "images/000.png (lines 2 and 20)"),
@@ -203,7 +204,10 @@ def test_a_table_as_people_save_it(form, table):
         ({"below": "extra.png,a,"}, "line 20: the split is empty"),
         ({"row": "{name},{label},{part}", "below": "twice,a,train"}, "could be x/twice.png, y/twice.png"),
         ({"row": "elsewhere/{name}.png,{label},{part}"}, "elsewhere/000.png (line 2)"),
-        ({"header": "path,label,split,group", "row": "{name},{label},{part},{label}"}, "group a both in training"),
+        (
+            {"header": "path,label,split,group", "row": "{name},{label},{part},{label}"},
+            "groups a, b, c both in training",
+        ),
     ],
     ids=str,
 )
@@ -271,8 +275,9 @@ def test_a_table_among_the_files_loses_neither_its_groups_nor_its_split(tmp_path
     write(tmp_path, [file for file, _ in rows])
     write_table(tmp_path / "metadata.csv", "file_name,group", rows)
     assert sorted(Counter(file[:3] for file in names(load(tmp_path).test)).values()) == [4, 4]
-    write_table(tmp_path / "metadata.csv", "file_name,label,split", [(file, file[0], "train") for file, _ in rows])
-    assert "give that table" in refusal(load, tmp_path)
+    parts = "test", "train"
+    write_table(tmp_path / "metadata.csv", "file_name,label,split", [(file, file[0], parts[i > 2]) for file, i in rows])
+    assert sorted(names(load(tmp_path).test)) == sorted(file for file, i in rows if i <= 2)
 
 
 def test_only_roboflows_own_word_means_no_class(tmp_path):

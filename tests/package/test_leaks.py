@@ -98,7 +98,7 @@ def test_the_search_in_cells_finds_nearly_all_that_an_exact_search_does(tmp_path
     items = Reader(cache=Cache(0)).read(tmp_path)
 
     def objects_found(cell):
-        numbers = search(items.records, items.looks, items.labels.numpy(), cell)[0].tolist()
+        numbers = search(items.records, items.thumbnails, items.labels.numpy(), cell)[0].tolist()
         return 600 - len({(number, *objects(items[[row]])) for row, number in enumerate(numbers)})
 
     assert objects_found(cell=600) >= 294 and objects_found(cell=30) >= 288

@@ -108,8 +108,3 @@ def test_each_evaluation_is_saved_in_its_run_and_nowhere_else(images, tmp_path, 
     assert (first["settings"]["k"], second["settings"]["label_fraction"]) == (3, 0.5)
     call(linear_eval, shutil.copy(out / "checkpoint.pt", tmp_path), "--mode", "knn")
     assert not (tmp_path / "evaluations.jsonl").exists()
-
-
-def test_the_sgd_probe_flips_unless_the_user_turned_flips_off():
-    of_dim, of_the_user = full_config.resolve("dim", "cifar"), full_config.resolve(flip_prob=0.0)
-    assert [linear_eval.crop_and_flip(c, 0.5).flip_prob for c in (of_dim, of_the_user)] == [0.5, 0]

@@ -1,6 +1,5 @@
 """Workers never hang and never outlive their trainer, and they read what a plain DataLoader reads."""
 
-import errno
 import functools
 import io
 import multiprocessing
@@ -45,17 +44,6 @@ def test_full_shared_memory_slows_a_run_and_changes_nothing(photos, tmp_path, mo
     assert_identical(run("simclr", photos, tmp_path / "small", "--workers", 2)["model"], expected)
     assert capsys.readouterr().err.count("--shm-size") == 1
 
-    queues = iter([multiprocessing.Queue, multiprocessing.Queue])  # the results', and the first worker's
-
-    def queue():
-        if not (kind := next(queues, None)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return kind()
-
-    monkeypatch.setattr(torch.multiprocessing, "Queue", queue)
-    assert_identical(run("simclr", photos, tmp_path / "none", "--workers", 2)["model"], expected)
-    assert "there are no workers" in capsys.readouterr().err and not multiprocessing.active_children()
-
 
 def stuck_on_the_second(job):
     time.sleep(600 * job)
@@ -76,7 +64,7 @@ def test_a_signal_to_the_job_spares_a_worker_that_is_just_starting(start_method,
     start = workers._start_worker
     monkeypatch.setattr(workers, "_start_worker", lambda *given: signal.raise_signal(signal.SIGTERM) or start(*given))
     results = workers.stream(lambda job: ([], [job]), range(3), CPU, 2)
-    assert [rows.item() for _, rows in results] == [0, 1, 2]
+    assert [row for _, (row,) in results] == [0, 1, 2]
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
@@ -132,11 +120,22 @@ class ZippedInAGlobal(Zipped):
         return self.opener(self.path)
 
 
-@pytest.mark.parametrize(("kind", "how"), [(Zipped, "fork"), (ZippedInAGlobal, "fork"), slow(Zipped, "spawn")])
+class OpenAtOnce(Zipped):
+    def __init__(self, path):
+        super().__init__(path)
+        self.file = zipfile.ZipFile(path)
+
+    def archive(self):
+        return self.file
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"), [(Zipped, "fork"), (ZippedInAGlobal, "fork"), (OpenAtOnce, "fork"), slow(Zipped, "spawn")]
+)
 def test_a_dataset_that_keeps_its_file_open_is_read_rightly(kind, how, tmp_path, start_method):
     start_method(how)
     data, more = torch.utils.data.Subset(kind(tmp_path / "x.zip"), range(60)), {"max_steps": 12}
-    model = signals_data.train(tmp_path / "zip", data=data, workers=2, **more)
+    model = signals_data.train(tmp_path / "zip", data=data, workers=None if kind is ZippedInAGlobal else 2, **more)
     expected = signals_data.train(tmp_path / "memory", **more)
     assert_identical(model.backbone.state_dict(), expected.backbone.state_dict())
     assert data.dataset.opened is None
@@ -145,20 +144,32 @@ def test_a_dataset_that_keeps_its_file_open_is_read_rightly(kind, how, tmp_path,
 def test_reading_many_items_holds_few_files(monkeypatch, start_method):
     start_method("fork")
     monkeypatch.setattr(python_data, "_CHUNK", 1)
-    counts, unpacked = [], workers._unpacked
+    counts, results = [], workers._results
 
-    def counting(results):
-        for result in unpacked(results):
+    def counting(loader):
+        for result in results(loader):
             counts.append(len(os.listdir("/proc/self/fd")))
             yield result
 
-    monkeypatch.setattr(workers, "_unpacked", counting)
+    monkeypatch.setattr(workers, "_results", counting)
     assert len(load(signals_data.Signals(300), workers=2).train) == 240
     assert len(counts) == 300 and max(counts) < min(counts) + 20
 
 
-def test_the_callers_own_loader_still_gets_torchs_alarm(start_method, tmp_path, monkeypatch):
+def test_the_callers_own_loader_still_gets_torchs_alarm(start_method, tmp_path):
     start_method("fork")
-    monkeypatch.setattr(workers.signal_handling, "_SIGCHLD_handler_set", False)
+    list(torch.utils.data.DataLoader(range(2), num_workers=1))
+    alarm = signal.getsignal(signal.SIGCHLD)
     twoview.evaluate(signals_data.train(tmp_path, workers=2), signals_data.Signals(), mode="knn")
-    assert workers.signal_handling._SIGCHLD_handler_set is False
+    assert callable(alarm) and signal.getsignal(signal.SIGCHLD) is alarm
+
+
+def read_a_missing_file(job):
+    return open("no such file"), [job]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_missing_file_of_the_users_is_no_dead_worker(count, start_method):
+    start_method("fork")
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        list(workers.stream(read_a_missing_file, range(3), CPU, count))

@@ -113,7 +113,7 @@ def test_a_convolutional_backbones_tokens_average_to_its_features(arch, side):
 
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
 def test_timms_tokens_are_its_last_feature_map(name, timm):
-    backbone = hubs.build(f"timm:{name}", size=64).eval()
+    backbone = hubs.build(f"timm:{name}", None, 64).eval()
     features, grid = backbone.tokens(x := torch.randn(2, 3, 64, 64))
     (expected,) = backbone.model.forward_intermediates(x, indices=1, norm=True, intermediates_only=True)
     torch.testing.assert_close(features, backbone(x))
@@ -126,7 +126,7 @@ def test_a_token_of_transformers_lies_where_its_patch_does(name, tmp_path):
     t = pytest.importorskip("transformers")
     sizes = dict(hidden_size=16, num_hidden_layers=0, num_attention_heads=2, image_size=32, patch_size=8)
     getattr(t, f"{name}Model")(getattr(t, f"{name}Config")(**sizes)).save_pretrained(tmp_path)
-    backbone, x = shaken(hubs.build(f"hf:{tmp_path}")), torch.randn(1, 3, 32, 32)
+    backbone, x = shaken(hubs.build(f"hf:{tmp_path}", None, 32)), torch.randn(1, 3, 32, 32)
     changed = x.clone()
     changed[..., 8:16, 24:] = 0
     difference = (backbone.tokens(x)[1] - backbone.tokens(changed)[1]).abs().amax(dim=3)[0]

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from loader import UNLABELLED
-from twoview import console
 from twoview.console import some
 from twoview.data.images import ImageFile
-from twoview.data.items import TRAIN, Items, Source
+from twoview.data.items import LEFT_OUT, TRAIN, Items, Source
 from twoview.data.records import hash_of
 from utils import UserError
 
@@ -32,6 +31,7 @@ class Entry(NamedTuple):
     label: str | None = None
     split: str = TRAIN
     group: str = ""
+    is_typical: bool = False
 
 
 class Files(Source):
@@ -63,6 +63,7 @@ def file_table(title: str, root: str, entries: list[Entry], left_out: list[str],
     items.records["place"] = items.records["group"] = [place_of(root, entry.file) for entry in entries]
     grouped = [row for row, entry in enumerate(entries) if entry.group]
     items.records["group"][grouped] = [hash_of(b"group", entries[row].group.encode()) for row in grouped]
+    items.is_typical[:] = [entry.is_typical for entry in entries]
     return replace(items, left_out=(*left_out, *unscored), doubt=doubt or mismatch)
 
 
@@ -79,7 +80,15 @@ def split_name(name: str) -> SplitName:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = [re.sub(f"({'|'.join(FILLERS)})$", "", word) for word in re.findall(r"[^\W\d_]+", spaced)]
     roles = {_ROLES[word] for word in words if word in _ROLES}
-    return SplitName(roles.pop() if len(roles) == 1 else None, tuple(w for w in words if w and w not in _ROLES))
+    rest = tuple(word for word in words if word and word not in _ROLES)
+    is_a_class = roles == {"unlabelled"} and rest  # such as unlabeled_bottle
+    return SplitName(roles.pop() if len(roles) == 1 and not is_a_class else None, rest)
+
+
+def loose(name: str) -> str:
+    """A name without what typing or a spreadsheet changes: case, spacing, a full stop, and a number's zeros."""
+    number = re.fullmatch(r"0*(\d+)([.,]0+)?", name)
+    return number[1] if number else " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 def class_key(name: str) -> str:
@@ -88,9 +97,9 @@ def class_key(name: str) -> str:
 
 
 def _matching_classes(entries: list[Entry]) -> tuple[list[Entry], list[str], str]:
-    """Give the test splits the training split's class names, and leave out what cannot be scored.
+    """Give the test splits the training split's class names, and mark as LEFT_OUT the files that have none.
 
-    Returns the entries that remain, phrases for the others, and any doubt about the names.
+    Returns the entries, phrases for those that are left out, and any doubt about the names.
     """
     known = {entry.label for entry in entries if entry.split == TRAIN and entry.label}
     if len(known) < 2:
@@ -105,19 +114,19 @@ def _matching_classes(entries: list[Entry]) -> tuple[list[Entry], list[str], str
         names = {name: spelt.get(class_key(name), name) for name in set(labels) if name}
         unseen, absent = sorted(set(names.values()) - known), sorted(known - set(names.values()))
         if not known & set(names.values()):
-            why = "no class in common with the training split" if names else "no classes"
+            why = "no class in common with the training split" if names else "no classes: a label table can give those"
             left_out.append(f"{split} ({len(labels):,} files), which has {why}")
             if known and names:
                 foreign = f"{split} has {some(unseen)}, and training has {some(absent)}: rename them to match"
             continue
         if unseen and absent:
             doubt = f"only {split} has {some(unseen)}, and only training has {some(absent)}: rename them to match"
-        elif unseen:
-            console.warn(f"{split} has classes that training lacks, which will count as errors: {some(unseen)}")
         scored |= {(split, written): name for written, name in names.items()}
         if unlabelled := labels.count(None):
             left_out.append(f"{unlabelled:,} files of {split} that have no class")
 
-    kept = (e for e in entries if e.split == TRAIN or (e.split, e.label) in scored)
-    entries = [e if e.split == TRAIN else e._replace(label=scored[e.split, e.label]) for e in kept]
+    for row, entry in enumerate(entries):
+        if entry.split != TRAIN:
+            label = scored.get((entry.split, entry.label))
+            entries[row] = entry._replace(label=label, split=entry.split if label else LEFT_OUT)
     return entries, left_out, doubt if scored else foreign

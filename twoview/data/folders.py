@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from twoview import console
-from twoview.console import some
+from twoview.console import flag, some
 from twoview.data.audio import AUDIO_SUFFIXES
-from twoview.data.file_table import FILLERS, Entry, class_key, file_table, split_name
+from twoview.data.file_table import FILLERS, Entry, class_key, file_table, loose, split_name
 from twoview.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
 from twoview.data.items import TRAIN, Items
 from twoview.extras import import_extra
@@ -101,35 +101,53 @@ def _splits_first(paths: _Paths) -> _Paths:
     return paths
 
 
-def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[str, Entry]) -> Items:
-    """`listed` is what tables inside the folder say of its files."""
+def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[str, Entry], grouped: bool) -> Items:
+    """`listed` is what tables inside the folder say of its files. `grouped` is whether subfolders may be groups."""
     folders = {file: file.rpartition("/")[0] for file in files}
     paths = _splits_first(_unwrap({folder: tuple(filter(None, folder.split("/"))) for folder in folders.values()}))
-
-    def classes_of(paths: _Paths) -> dict[str, str | None]:
-        names = {path: unicodedata.normalize("NFC", rest[0]) if rest else None for path, rest in paths.items()}
-        mine = ((file, names[folder]) for file, folder in folders.items() if folder in names)
-        return {file: listed[file].label if file in listed and listed[file].split else name for file, name in mine}
 
     def inside(top: str) -> _Paths:
         return {path: rest[1:] for path, rest in paths.items() if rest[:1] == (top,)}
 
-    splits: dict[str, str] = {}  # of the files that are not for training
-    if not _are_splits(tops := _tops(paths)):
-        labels, doubt = classes_of(paths), _splits_among_classes(paths)
+    splits: dict[str, str] = {}  # of the folders that are not for training
+    if not (has_splits := _are_splits(tops := _tops(paths))):
+        from_class, doubt = paths, _splits_among_classes(paths)
     else:
         trains = sorted(top for top in tops if split_name(top).role == "train")
         doubt = f"{some(trains)} are all training splits: merge them, or rename all but one" if len(trains) > 1 else ""
-        labels = classes_of(_unwrap(inside(trains[0])))
-        trained_classes = set(filter(None, labels.values()))
+        trained_classes = _tops(from_class := _unwrap(inside(trains[0])))
         for top in sorted(top for top in tops if split_name(top).role in ("test", "val")):
-            tested = classes_of(_unwrap(inside(top), trained_classes))
-            labels, splits = labels | tested, splits | dict.fromkeys(tested, top)
+            tested = _unwrap(inside(top), trained_classes)
+            from_class, splits = from_class | tested, splits | dict.fromkeys(tested, top)
         if others := sorted(top for top in tops if not split_name(top).role):
             console.warn(f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move any test set")
-    groups = {file: entry.group for file, entry in listed.items()}
-    entries = [Entry(file, labels.get(file), splits.get(file, TRAIN), groups.get(file, "")) for file in files]
+
+    tables_decide = any(entry.group or entry.label != "" or entry.split != TRAIN for entry in listed.values())
+    groups, entries = _subfolders_as_groups(root, from_class, splits) if grouped and not tables_decide else {}, []
+    for file, folder in folders.items():
+        entry, rest = listed.get(file, Entry(file, "")), from_class.get(folder)
+        label = unicodedata.normalize("NFC", rest[0]) if rest else None
+        label = label if entry.label == "" or rest is None else entry.label
+        split = splits.get(folder, TRAIN) if has_splits else entry.split
+        entries.append(Entry(file, label, split, entry.group or groups.get(folder, "")))
     return file_table(root, root, entries, left_out, doubt)
+
+
+def _subfolders_as_groups(root: str, paths: _Paths, tested: Iterable[str]) -> dict[str, str]:
+    """Each folder's group, as in CLASS/patient_7/: its name at the first depth where most classes have three."""
+    for depth in range(2, 1 + max(map(len, paths.values()))):
+        counts = Counter(rest[0] for rest in {rest[:depth] for rest in paths.values() if len(rest) >= depth})
+        if sum(count >= 3 for count in counts.values()) <= len(_tops(paths)) / 2:
+            continue
+        groups = {path: loose("/".join(rest[1:depth])) for path, rest in paths.items() if len(rest) >= depth}
+        in_test = {groups.get(path) for path in tested}
+        if both := sorted({name for path, name in groups.items() if path not in tested and name in in_test}):
+            console.warn(f"{root} has {some(both)} in training and in testing: if those are groups, the test leaks")
+            break
+        decline = f"{flag('columns', ['group='])} says that they are none"
+        console.note(f"{root}: the classes' {len(set(groups.values())):,} subfolders are groups; {decline}")
+        return groups
+    return {}
 
 
 def _splits_among_classes(paths: _Paths) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from twoview.data.items import Items
 
-SETS = ("trained", "held_out", "pretrained", "labelled", "taught")
+SETS = ("trained", "held_out", "pretrained", "labelled", "taught", "of_pixels")
 TODAYS_FORMAT = 4  # the first whose keys are those of `keys_of`
 
 
@@ -36,6 +36,7 @@ class History:
     pretrained: np.ndarray = field(default_factory=_no_keys)  # from a run that held nothing out: they test it, warned
     labelled: np.ndarray = field(default_factory=_no_keys)  # those of `trained` whose labels the backbone has learnt
     taught: np.ndarray = field(default_factory=_no_keys)  # and those of which it has learnt a teacher's features
+    of_pixels: np.ndarray = field(default_factory=_no_keys)  # the keys that hash no name, and so may be shared
     incomplete: bool = False  # it may have trained on more
     oldest_format: int = TODAYS_FORMAT  # among its keys; legacy.py recognises the older ones
 
@@ -43,6 +44,7 @@ class History:
         """With one more run in it. `training` has that run's own training and held-out items."""
         held_out = np.setdiff1d(np.union1d(self.held_out, training.held_out), training.trained, assume_unique=True)
         history = replace(self, held_out=held_out, incomplete=self.incomplete or training.incomplete)
+        history = replace(history, of_pixels=np.union1d(self.of_pixels, training.of_pixels))
         if len(training.held_out):
             return replace(history, trained=np.union1d(self.trained, training.trained))
         return replace(history, pretrained=np.union1d(self.pretrained, training.trained))
@@ -59,9 +61,9 @@ class History:
     def has_trained_on(self, items: Items) -> np.ndarray:
         return among(items, np.concatenate([self.trained, self.pretrained]))
 
-    def answered_clusters(self, items: Items) -> np.ndarray:
-        """Those for which the backbone has learnt from a label or from a teacher. No fold may test on them."""
-        return items.clusters[among(items, np.concatenate([self.labelled, self.taught]))]
+    def untestable_clusters(self, items: Items) -> np.ndarray:
+        """No fold may test on typical items, or on those that the backbone has learnt from a label or a teacher."""
+        return items.clusters[items.is_typical | among(items, np.concatenate([self.labelled, self.taught]))]
 
     def __or__(self, other: "History") -> "History":
         """A student knows what its initial weights and its teacher knew."""

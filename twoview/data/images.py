@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
@@ -176,7 +176,7 @@ def _opened(content: bytes) -> tuple[Any, Oddity]:
     try:
         file: Any = Image.open(io.BytesIO(content))
     except UnidentifiedImageError:
-        raise ValueError(_why_unidentified(io.BytesIO(content))) from None
+        raise ValueError("it is damaged, is no image, or is a TIFF of 64 bits or of other channels than RGB") from None
     if file.format == "TIFF" and file.is_animated:
         first_size = file.size
         file.seek(1)
@@ -187,19 +187,6 @@ def _opened(content: bytes) -> tuple[Any, Oddity]:
         return file, Oddity.ANIMATION
     has_more_channels = _tags(file).get(Tag.SamplesPerPixel, 1) > len(file.getbands())
     return file, Oddity.EXTRA_CHANNEL if has_more_channels else Oddity.NONE
-
-
-def _why_unidentified(raw: Any) -> str:
-    if not (header := raw.read(8)).startswith((b"II*\0", b"MM\0*")):
-        return "it is damaged, or is no image"
-    tags = TiffImagePlugin.ImageFileDirectory_v2(header)
-    raw.seek(tags.next)
-    tags.load(raw)
-    channels, bits = tags.get(Tag.SamplesPerPixel, 1), tags.get(Tag.BitsPerSample, (1,))[0]
-    return (
-        f"it is a TIFF with {channels} channel(s) of {bits} bits, in a form that cannot be read: "
-        "save it as one channel of up to 32 bits, or as RGB of 8 or 16"
-    )
 
 
 def _tags(file: Any) -> Any:

@@ -23,7 +23,7 @@ from twoview.data.unreadable import skipping_unreadable
 from twoview.data.workers import stream
 from utils import UserError
 
-TRAIN = "train"
+TRAIN, LEFT_OUT = "train", "left out"
 _MAX_SIDE_IN_MEMORY, _MAX_BYTES_IN_MEMORY = 96, 2**30
 _MAX_UNREADABLE = 0.1  # the fraction of the files past which training stops, unless they are only three
 
@@ -57,10 +57,11 @@ class Items(Table):
 
     source: Source
     index: np.ndarray  # (N,) each item's number in the source
-    splits: np.ndarray  # (N,) TRAIN, or the name of one of the user's test and val splits
+    splits: np.ndarray  # (N,) TRAIN, LEFT_OUT, or the name of one of the user's test and val splits
     records: np.ndarray  # (N,) of `records.RECORD`: its identity, its group and what it is like
     clusters: np.ndarray  # (N,) from the split on: equal within a group, and for copies and repeat shots
-    looks: np.ndarray | None = None  # (N,) of `records.LOOK`, until the split is made, and in the first process alone
+    is_typical: np.ndarray  # (N,) --to-label chose it as typical of the others, so it would flatter a test
+    thumbnails: np.ndarray | None = None  # (N,) of `records.THUMBNAIL`: before the split, in the first process
 
     left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
     doubt: str = ""  # why the labels must not be scored, and what to rename
@@ -75,7 +76,8 @@ class Items(Table):
         """All of the source, for training and with blank records unless `more` says otherwise."""
         n = len(labels)
         blank: dict[str, Any] = {"splits": np.array([TRAIN], object).repeat(n), "records": np.zeros(n, RECORD)}
-        return cls(source=source, index=np.arange(n), clusters=np.arange(n), labels=labels, **blank | more)
+        blank |= {"index": np.arange(n), "clusters": np.arange(n), "is_typical": np.zeros(n, dtype=bool)}
+        return cls(source=source, labels=labels, **blank | more)
 
     def __getitem__(self, rows: Any) -> Self:
         if isinstance(rows, np.ndarray) and rows.dtype == bool:
@@ -85,7 +87,7 @@ class Items(Table):
         return super().__getitem__(rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"looks": None}
+        return vars(self) | {"thumbnails": None}
 
     def held_out(self, seed: int) -> np.ndarray:
         return validation_rows(self.labels, self.clusters, seed)
@@ -99,16 +101,19 @@ class Items(Table):
     def read(self, row: int) -> Any:
         return self.source.read(int(self.index[row]))
 
-    def image(self, row: int, least_side: float = math.inf) -> np.ndarray:
+    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
         """The item as RGB, (H, W, 3) uint8. A large JPEG is reduced as far as leaves it `least_side`."""
         record = self.records[row]
         is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
         if is_at_hand or self.files is not None:
             return super().image(row, least_side)
         x = self.read(row)
-        is_worth_keeping = least_side < math.inf and record["stamp"] and record["stamp"] == stamp_of(x)
-        key = ("pixels", int(record["content"]), reduction(record, least_side), self.options)
-        return self.cache.cached(key if is_worth_keeping else None, lambda: np.array(self.options.rgb(x, least_side)))
+        is_cached = least_side < math.inf and record["stamp"] and record["stamp"] == stamp_of(x)
+        return self.cache.cached(
+            ("pixels", int(record["content"]), reduction(record, least_side), self.options) if is_cached else None,
+            lambda: np.array(self.options.rgb(x, least_side)),
+            keep_if=lambda pixels: keep and self.cache.fits(pixels.nbytes * len(self), row),
+        )
 
     def are_unchanged(self, rows: np.ndarray) -> np.ndarray:
         """Whether each is still what its record describes, so that what was computed from it may be cached."""
@@ -134,7 +139,8 @@ class Items(Table):
         if not len(items := self[~is_broken]):
             raise UserError(f"none of {len(self):,} files in {self.title} can be read: see the warnings above")
         key = ("in memory", items.records["content"].tobytes(), self.options) if items.records["stamp"].all() else None
-        pixels = self.cache.cached(key, items._decoded, lambda: items.are_unchanged(np.arange(len(items))).all())
+        rows, fits = np.arange(len(items)), self.cache.fits
+        pixels = self.cache.cached(key, items._decoded, lambda x: fits(x.nbytes) and items.are_unchanged(rows).all())
         return replace(items, pixels=torch.from_numpy(pixels))
 
     def _decoded(self) -> np.ndarray:

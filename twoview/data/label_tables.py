@@ -9,18 +9,11 @@ from contextlib import suppress
 
 from twoview import console
 from twoview.console import some
-from twoview.data.file_table import Entry, file_table, split_name
+from twoview.data.file_table import Entry, file_table, loose, split_name
 from twoview.data.folders import media_suffixes, suffix_of, walk
 from twoview.data.items import TRAIN, Items
-from twoview.data.table_rows import (
-    ONE_HOT,
-    USUAL_HEADINGS,
-    NoHeaderError,
-    Row,
-    given_headings,
-    read_sheet,
-    refuse_doubts,
-)
+from twoview.data.table_rows import ONE_HOT, NoHeaderError, Row, read_rows, refuse_unnamed_groups
+from twoview.full_config import FullConfig
 from utils import UserError
 
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
@@ -28,12 +21,6 @@ _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
 
 def is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".txt")) and not os.path.isdir(name)
-
-
-def _loose(name: str) -> str:
-    """A name without what typing or a spreadsheet changes: case, spacing, a full stop, and a number's zeros."""
-    number = re.fullmatch(r"0*(\d+)([.,]0+)?", name)
-    return number[1] if number else " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 class Finder:
@@ -70,7 +57,7 @@ class Finder:
         if not self._listed:
             self._list()
         name = name.removeprefix("./")
-        return self._exact.get(name) or self._loose.get(_loose(name), [])
+        return self._exact.get(name) or self._loose.get(loose(name), [])
 
     def _list(self) -> None:
         self._listed = True
@@ -80,7 +67,7 @@ class Finder:
                 ending = "/".join(parts[first:])
                 for name in ending, os.path.splitext(ending)[0]:
                     self._exact[name].append(file)
-                    self._loose[_loose(name)].append(file)
+                    self._loose[loose(name)].append(file)
 
 
 def _without(count: int, name: str) -> str:
@@ -88,69 +75,65 @@ def _without(count: int, name: str) -> str:
     return "/".join(name.split("/")[count:]) if re.match(r"/|[A-Za-z]:/", name) else name
 
 
-def read_table(path: str, audio: bool, columns: tuple[str, ...], labelled: bool = True) -> Items:
+def read_table(path: str, config: FullConfig, labelled: bool = True) -> Items:
     """Unless `labelled`, every file that it lists is unlabelled training data."""
-    by_file, left_out = rows_by_file(path, audio, columns, labelled)
-    entries = entries_of(path, by_file) if labelled else list(map(Entry, by_file))
+    by_file, left_out = rows_by_file(path, config, labelled)
+    entries = _entries_of(path, by_file) if labelled else list(map(Entry, by_file))
     return file_table(path, os.path.dirname(path), entries, left_out)
 
 
-def entries_of(path: str, by_file: dict[str, Row]) -> list[Entry]:
+def _entries_of(path: str, by_file: dict[str, Row]) -> list[Entry]:
     has_splits, entries = any(row.split for row in by_file.values()), []
-    first_of_group: dict[str, tuple[bool, Row]] = {}
     for file, row in by_file.items():
         role = split_name(row.split).role if row.split or (has_splits and row.label) else "train"
         if role is None:
             raise UserError(f"{path}, line {row.line}: the split is {row.split or 'empty'}. Write train, val or test")
-        is_tested, label = role in ("test", "val"), row.label if role != "unlabelled" else ""
-        entries.append(Entry(file, label or None, role if is_tested else TRAIN, row.group and _loose(row.group)))
-        first_is_tested, first = first_of_group.setdefault(entries[-1].group, (is_tested, row))
-        if row.group and first_is_tested != is_tested:
-            lines = f"lines {first.line} and {row.line}"
-            raise UserError(f"{path} has group {row.group} both in training and in testing ({lines}): move it")
+        label, split = row.label if role != "unlabelled" else "", role if role in ("test", "val") else TRAIN
+        entries.append(Entry(file, label or None, split, loose(row.group), row.picked == "typical"))
     return entries
 
 
-def read_beside(root: str, found: list[str], audio: bool, columns: tuple[str, ...]) -> dict[str, Entry]:
-    """The classes and groups in tables that lie among a folder's files, as Hugging Face and Roboflow export them.
+def read_beside(root: str, found: list[str], config: FullConfig) -> dict[str, Entry]:
+    """What the tables among a folder's files say of them, as Hugging Face and Roboflow export those.
 
-    An entry has no split if its table has no classes, so that its folder's class holds.
+    An entry's label is "" if its table has no classes, so that its folder's class holds.
     """
-    listed = {}
+    listed: dict[str, Entry] = {}
     for table in (file for file in found if file.rpartition("/")[2] in ("metadata.csv", ONE_HOT)):
         path, folder = os.path.join(root, table), table.removesuffix(os.path.basename(table))
         try:
-            rows, split = rows_by_file(path, audio, columns)[0], TRAIN
-        except NoHeaderError:  # it has no classes. It may hold captions, or groups for the class folders.
-            if any(column.startswith(("path=", "label=")) for column in columns):
+            entries = _entries_of(path, rows_by_file(path, config)[0])
+        except NoHeaderError:  # it may hold captions, or groups and splits for the class folders
+            if any(column.startswith(("path=", "label=")) for column in config.columns):
                 raise
-            rows, split = {}, ""
+            rows: dict[str, Row] = {}
             with console.quiet(), suppress(NoHeaderError):
-                rows = rows_by_file(path, audio, columns, labelled=False)[0]
-        if split and not folder and any(row.split for row in rows.values()):
-            raise UserError(f"{path} has a split of its own: give that table, and not its folder")
-        for file, row in rows.items():
-            listed[folder + file] = Entry(folder + file, row.label or None, split, row.group and _loose(row.group))
+                rows = rows_by_file(path, config, labelled=False)[0]
+            _check_groups(path, [(row, file.partition("/")[0]) for file, row in rows.items() if "/" in file], config)
+            entries = [entry._replace(label="") for entry in _entries_of(path, rows)]
+        listed |= {folder + entry.file: entry for entry in entries}
     return listed
 
 
-def rows_by_file(
-    path: str, audio: bool, columns: tuple[str, ...], labelled: bool = True
-) -> tuple[dict[str, Row], list[str]]:
+def rows_by_file(path: str, config: FullConfig, labelled: bool = True) -> tuple[dict[str, Row], list[str]]:
     """The rows as they are written, by each file's path from the table's folder; and a phrase for any others."""
-    given, find = given_headings(columns), Finder(os.path.dirname(path), audio)
-    sheet = read_sheet(path, USUAL_HEADINGS | given, labelled)
-    refuse_doubts(sheet, given, labelled)
-    find.learn([row.name for row in sheet.rows])
-    by_file, left_out = with_their_files(path, sheet.rows, find, labelled)
+    rows = read_rows(path, config.columns, labelled, asks=not config.trust_layout)
+    (find := Finder(os.path.dirname(path), config.audio)).learn([row.name for row in rows])
+    by_file, left_out = _with_their_files(path, rows, find, labelled)
     ungrouped = [row.line for row in by_file.values() if not row.group]
-    if labelled and 0 < len(ungrouped) < len(by_file):
+    if labelled and 0 < len(ungrouped) < len(by_file) and not config.trust_layout:
         fix = "write the group in every row, with a name of its own for a file that is in none"
         raise UserError(f"{path}, line {min(ungrouped)}, has no group, as merged cells leave it: {fix}")
+    _check_groups(path, [(row, row.label) for row in by_file.values() if labelled and row.label], config)
     return by_file, left_out
 
 
-def with_their_files(path: str, rows: list[Row], find: Finder, labelled: bool) -> tuple[dict[str, Row], list[str]]:
+def _check_groups(path: str, labelled: list[tuple[Row, str]], config: FullConfig) -> None:
+    if not (config.trust_layout or "group=" in config.columns or any(row.group for row, _ in labelled)):
+        refuse_unnamed_groups(path, labelled)
+
+
+def _with_their_files(path: str, rows: list[Row], find: Finder, labelled: bool) -> tuple[dict[str, Row], list[str]]:
     """Sorted, so that the order of the rows has no say."""
     by_file: dict[str, Row] = {}
     missing, clashes = [], []
@@ -183,7 +166,7 @@ def _check_labels(path: str, rows: Iterable[Row]) -> None:
     for row in rows:
         if row.label.lower() in _NO_VALUE:
             raise UserError(f"{path}, line {row.line}: is {row.label} a class? Empty the cell if not, or rename it")
-        first = first_row.setdefault(_loose(row.label), row)
+        first = first_row.setdefault(loose(row.label), row)
         if first.label != row.label:
             both = f"{first.label} (line {first.line}) and {row.label} (line {row.line})"
             raise UserError(f"{path} has the classes {both}: write them alike if they are one, or else rename one")

@@ -6,7 +6,6 @@ A stopped run goes on with the items, the order and the pixels that it had, and 
 import math
 import os
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,55 +17,47 @@ from torch.utils._pytree import tree_leaves
 import utils
 from loader import NAMED, UNLABELLED, checksum, stratified
 from twoview import console
-from twoview.data import label_tables, readers, table_rows
 from twoview.data.file_table import Entry, Files, file_table
-from twoview.data.folders import read_folder, usable_files, walk
-from twoview.data.history import SETS, TODAYS_FORMAT, History, keys_of
-from twoview.data.images import HEIF_SUFFIXES, Decoded, DecodeOptions, is_path, loaded
+from twoview.data.folders import walk
+from twoview.data.history import SETS, TODAYS_FORMAT, History, among, keys_of
+from twoview.data.images import Decoded, DecodeOptions, is_path, loaded
 from twoview.data.items import TRAIN, Items
 from twoview.data.python_data import Collections
 from twoview.data.readers import Reader
-from twoview.data.records import EIGHT_BITS, content_of, hash_of
+from twoview.data.records import content_of, hash_of
 from twoview.data.unreadable import naming_errors
 from twoview.full_config import FullConfig
 
 
 def reader_of_a_run(reader: Reader, for_monitor: bool = False) -> Reader:
-    """How the release that began this run read its data. Format 1's monitor gets the next one's rules."""
+    """Format 1 has a reader of its own, as it kept no history. Later runs find their items by `as_the_run_had_them`."""
     c = reader.config
-    if c.data_rules >= TODAYS_FORMAT:
-        return reader
-    list_files = {1: _list_format_2 if for_monitor else _list_format_1, 2: _list_format_2, 3: reader.list_files}
-    return replace(reader, config=replace(c, range_of_type=True), list_files=list_files[c.data_rules])
+    list_files = _list_format_1 if c.data_rules == 1 and not for_monitor else reader.list_files
+    config = replace(c, range_of_type=c.range_of_type or c.data_rules < TODAYS_FORMAT)
+    return replace(reader, config=config, list_files=list_files, is_resuming=True)
 
 
-def items_of_the_trial(items: Items, config: FullConfig) -> Items:
-    """Format 3 tried a custom transform on the first files of any split, before it had found a pixel range."""
-    if config.data_rules >= TODAYS_FORMAT:
+def as_the_run_had_them(items: Items, history: History, config: FullConfig, fingerprint: str) -> Items:
+    """A stopped run trains on what its history says, whatever today's rules make of its folders and columns."""
+    if config.data_rules == 1 or items.goes_by_name or not isinstance(items.source, Files):
         return items
-    options = replace(items.options, pixel_range=None if config.found_pixel_range else config.pixel_range)
-    if isinstance(items.source, Files):
-        with console.quiet():
-            items = replace(readers.list_everything(items.title, config), transforms=items.transforms)
-    return replace(items, options=options)
+    if config.data_rules == 2:  # which read fewer kinds of file
+        items = items[among(items, history.everything()) | (items.splits != TRAIN)]
+    is_free = ~among(items, history.held_out)
+    was_trained, is_trained = history.has_trained_on(items) & is_free, (items.splits == TRAIN) & is_free
+    is_no_copy = ~np.isin(items.records["id"], items.records["id"][is_trained])
+    if is_trained.sum() < int(fingerprint.split()[0]) and (was_trained & is_no_copy).any():
+        return replace(items, splits=np.array([TRAIN], object).repeat(len(items)))  # it knew of no split
+    return items
 
 
-def fingerprints(train: Items, config: FullConfig) -> Iterator[str]:
-    """What a run's release may have saved for these training items: a checksum of their pixels, names or hashes."""
-    if config.data_rules >= TODAYS_FORMAT:
-        yield train.fingerprint()
-        return
-    start = f"{len(train)} items, checksum "
-    if train.pixels is not None:
-        yield start + _checksum(train.pixels.numpy())
+def matches(fingerprint: str, train: Items, history: History) -> bool:
+    """Whether a fingerprint of formats 1 to 3 is of these items: by their pixels, their names, or the run's history."""
+    arrays = [] if train.pixels is None else [train.pixels.numpy()]
     if isinstance(train.source, Files):
-        names = train.source.files[train.index]
-        yield from (start + _checksum(each) for each in (names, np.array(names.tolist())))  # padded in two ways
-    yield start + _checksum(np.array([_format_3_id(train, row) for row in range(len(train))], np.int64))
-
-
-def _checksum(array: np.ndarray) -> str:
-    return f"{checksum(array):08x}"
+        arrays += [names := train.source.files[train.index], np.array(names.tolist())]  # padded in two ways
+    is_known = history.has_trained_on(train).all() or fingerprint[-8:] in (f"{checksum(x):08x}" for x in arrays)
+    return is_known and fingerprint.startswith(f"{len(train)} items")
 
 
 def recognising(history: History, items: Items) -> History:
@@ -111,31 +102,6 @@ def _some_bytes(path: str, pieces: int = 16, length: int = 8192) -> list[bytes]:
             return [str(size).encode(), *(file.read(length) for start in starts if file.seek(start) == start)]
     except OSError:
         return [os.fsencode(path)]
-
-
-def _format_3_id(items: Items, row: int) -> int:
-    """Today's for an image file and for an 8-bit image, and for an empty file, which goes by its name."""
-    record, x = items.records[row], items.read(row)
-    origin = items.source.origin(int(items.index[row])) if isinstance(items.source, Collections) else None
-    if is_path(x if origin is None else origin):
-        is_the_same = origin is not None or record["size"].all() or (record["stamp"] and not os.path.getsize(x))
-    else:
-        is_an_image = record["size"].all() and record["depth"] == EIGHT_BITS and len(tree_leaves(x)) == 1
-        is_the_same = is_an_image if origin is None else str(origin.dtype).endswith("uint8") and origin.ndim > 1
-    return int(record["id"]) if is_the_same else _old_keys(items, row)[0]
-
-
-def _list_format_2(name: str, config: FullConfig) -> Items:
-    """It knew fewer headings, no HEIC and no table among the files, and it refused less."""
-    if label_tables.is_table(name):
-        headings = {"path": ["path", "file", "filename", "image", "id"], "group": ["group"]}
-        rows = table_rows.read_sheet(name, table_rows.USUAL_HEADINGS | headings, labelled=True).rows
-        root = os.path.dirname(name)
-        by_file, left_out = label_tables.with_their_files(name, rows, label_tables.Finder(root, config.audio), True)
-        return file_table(name, root, label_tables.entries_of(name, by_file), left_out)
-    found = [file for file in walk(name) if not file.lower().endswith(HEIF_SUFFIXES)]
-    items = read_folder(name, *usable_files(name, found, config.audio), listed={})
-    return replace(items, doubt="") if config.holdout else items  # with one, it could not have started
 
 
 @dataclass(frozen=True)
@@ -192,7 +158,7 @@ def history_of_format_1(model: object, config: FullConfig, fingerprint: str | No
         dealt = Reader(config, items.cache, list_files=_list_format_1).read(data)
         train = dealt[dealt.splits == TRAIN]
         held = train if config.audio or not fingerprint else train.in_memory_if_small()
-    is_unchanged = fingerprint is not None and fingerprint in fingerprints(held, config)
+    is_unchanged = fingerprint is not None and matches(fingerprint, held, History())
     if fingerprint and not is_unchanged:
         if data != config.data:
             return History(incomplete=True)

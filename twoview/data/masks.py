@@ -18,12 +18,12 @@ def refuse_masks(root: str, files: list[str]) -> None:
     """Their names raise the suspicion, and the pixels of about ten decide."""
 
     @cache
-    def is_mask(file: str) -> bool:
-        """Nearly all its pixels have one of a few values."""
+    def is_mask(file: str, most_white: float = 1.0) -> bool:
+        """Nearly all its pixels have one of a few values. So do a scanned page's, but those are mostly white."""
         with suppress(UnreadableError):
             image = DecodeOptions(range_of_type=True).rgb(os.path.join(root, file), 64)
-            counts = sorted(image.convert("L").histogram())
-            return sum(counts[-4:]) > 0.9 * sum(counts)
+            counts = image.convert("L").histogram()
+            return sum(sorted(counts)[-4:]) > 0.9 * sum(counts) and sum(counts[200:]) <= most_white * sum(counts)
         return False
 
     namesakes, by_folder = defaultdict(list), defaultdict(list)
@@ -36,11 +36,11 @@ def refuse_masks(root: str, files: list[str]) -> None:
     masks = [pair for pair in sample if is_mask(pair[0]) != is_mask(pair[1])]
     if len(masks) > len(sample) / 2:
         image, mask = sorted(masks[0], key=is_mask)
-        fix = "move the masks elsewhere, or list the images in a label table"
+        fix = "move the masks elsewhere, or if they are none, add --trust-layout"
         raise UserError(f"in {root}, files such as {mask} look like masks of their namesakes, such as {image}: {fix}")
     names = {name for folder in by_folder for name in folder.split("/") if name.lower() in _ANNOTATIONS}
     for name in sorted(names):
         inside = [file for folder, its in by_folder.items() if name in folder.split("/") for file in its]
         some = inside[:: len(inside) // 10 + 1]
-        if len(inside) < len(files) and sum(map(is_mask, some)) > len(some) / 2:
-            raise UserError(f"in {root}, {name} holds masks, and is no class: give the images' folder alone")
+        if len(inside) < len(files) and sum(is_mask(file, most_white=0.75) for file in some) > len(some) / 2:
+            raise UserError(f"in {root}, {name} holds masks: give the images' folder alone, or add --trust-layout")

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 import loader
-from twoview.console import flag
 from twoview.data.history import History
 from twoview.data.items import TRAIN, Items, Source
 from twoview.data.records import RECORD, hash_of
@@ -38,21 +37,21 @@ class _Splits(Source):
 def read_named(name: str, audio: bool) -> Items:
     """With its published split, which no search for copies changes."""
     if audio:
-        raise UserError(f"{name} holds images, and cpc needs audio: give {flag('data')} a folder of sound files")
+        raise UserError(f"{name} holds images, and cpc needs audio: give --data a folder of sound files")
     return items_of(loader.load(name))
 
 
 def items_of(data: loader.Data) -> Items:
     train, test, name = data.train, data.test, data.train.title
     sizes, records = [len(train), len(test)], np.zeros(len(train) + len(test), RECORD)
-    records["id"] = records["content"] = records["group"] = np.concatenate([train.ids, test.ids])
+    records["id"] = records["group"] = np.concatenate([train.ids, test.ids])
     records["place"] = np.repeat([_key_of(split, name) for split in ("train", "test")], sizes)
     columns: dict[str, Any] = {"splits": np.array([TRAIN, "test"], object).repeat(sizes), "records": records}
     if train.pixels is None:
         columns |= {"files": np.array([*train.files, *test.files]), "goes_by_name": True}
     else:
         pixels = columns["pixels"] = torch.cat([train.pixels, test.pixels])
-        records["size"], records["jpeg_side"] = pixels.shape[2:], 1
+        records["size"], records["jpeg_side"], records["content"] = pixels.shape[2:], 1, records["id"]
         train, test = replace(train, pixels=pixels[: len(train)]), replace(test, pixels=pixels[len(train) :])  # no copy
     labels = torch.cat([train.labels, test.labels])
     source = _Splits(replace(data, train=train, test=test))

@@ -24,7 +24,7 @@ from loader import UNLABELLED
 from twoview import distributed, randomness
 from twoview.data.images import Array, DecodeOptions, describe
 from twoview.data.items import TRAIN, Items, Source
-from twoview.data.records import EXAMINED, as_bytes, content_of, examine, hash_of
+from twoview.data.records import EXAMINED, content_of, examine, hash_of
 from twoview.data.transforms import copied
 from twoview.data.workers import stream
 from utils import UserError
@@ -44,7 +44,7 @@ class Collections(Source):
             raise UserError(f'a dict of data has "train", and may have "val" and "test", but this has {list(parts)}')
         self.parts = {name: _indexable(parts[name]) for name in ("train", "val", "test") if name in parts}
         # Many a Dataset opens a file or a connection at its first item, and counts on that happening in a worker.
-        self._copies = {name: _own_copy(part) for name, part in self.parts.items()} if has_workers else None
+        self._copies = own_copy(self.parts) if has_workers and not is_plain(data) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_copies": None}
@@ -101,8 +101,16 @@ class Collections(Source):
         return data.data[place] if is_in_memory and len(data.data) == len(data) else None
 
 
-def _own_copy(data: Any) -> Any:
-    """As a spawned worker would get it, but sharing its arrays, its code, and what a second end would harm."""
+def is_plain(data: Any) -> bool:
+    """Whether reading it runs no `Dataset` of the user's own, which may keep a file open where no copy can see."""
+    parts = data.values() if isinstance(data, Mapping) else data.datasets if type(data) is ConcatDataset else None
+    if parts or type(data) in (Subset, tuple):
+        return all(map(is_plain, parts or (data if type(data) is tuple else [data.dataset])))
+    return type(data).__module__.split(".")[0] in ("builtins", "pathlib", "numpy", "pandas", "torch", "torchvision")
+
+
+def own_copy(data: Any) -> Any:
+    """A deep copy that shares the arrays, the code and anything with a `__del__`. None if it holds something open."""
     shared: list[Any] = []
 
     class Sharing(pickle.Pickler):
@@ -116,13 +124,11 @@ def _own_copy(data: Any) -> Any:
         def persistent_load(self, place: int) -> Any:
             return shared[place]
 
-    if type(data) is list:
-        return data
     try:
         Sharing(buffer := io.BytesIO()).dump(data)
         return Restoring(io.BytesIO(buffer.getvalue())).load()
-    except Exception:  # pickle raises many kinds. It holds something open already, which any worker would share too.
-        return data
+    except Exception:  # pickle raises many kinds
+        return None
 
 
 def _hash(x: Any) -> int:
@@ -146,8 +152,8 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
     examined, given = np.zeros(len(source), EXAMINED), []
     jobs = [range(start, min(start + _CHUNK, len(source))) for start in range(0, len(source), _CHUNK)]
     results = stream(partial(_examine_some, source, options), jobs, torch.device("cpu"), workers)
-    for job, ((chunk,), labels) in zip(jobs, utils.progress(results, total=len(jobs), desc="reading"), strict=True):
-        as_bytes(examined)[job.start : job.stop] = chunk.numpy()
+    for job, (_, (chunk, labels)) in zip(jobs, utils.progress(results, total=len(jobs), desc="reading"), strict=True):
+        examined[job.start : job.stop] = chunk
         given += labels.tolist()
     records = examined["record"].copy()
     records["group"] = records["id"]
@@ -158,7 +164,7 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
     splits = np.array(list(source.parts), object).repeat(list(map(len, source.parts.values())))
     if len(unlabelled := splits[(splits != TRAIN) & (labels == UNLABELLED).numpy()]):
         raise UserError(f'every item of "{unlabelled[0]}" needs a label: make them (x, label)')
-    return Items.of(Source(), labels, classes=classes, splits=splits, records=records, looks=examined["look"])
+    return Items.of(Source(), labels, classes=classes, splits=splits, records=records, thumbnails=examined["thumbnail"])
 
 
 def _examine_some(source: Collections, options: DecodeOptions | None, job: range) -> tuple[Any, ...]:
@@ -167,7 +173,7 @@ def _examine_some(source: Collections, options: DecodeOptions | None, job: range
         for i, index in enumerate(job):
             x, labels[i] = source.seeded(index)
             examined[i] = examine(x, options, known_as=source.origin(index))
-    return [torch.from_numpy(as_bytes(examined))], labels
+    return [], (examined, labels)
 
 
 def _class_names(source: Collections, labels: list[Any]) -> tuple[dict[int, str], list[str]]:

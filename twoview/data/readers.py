@@ -13,14 +13,13 @@ import torch
 import loader
 import utils
 from twoview import cli, console, distributed
-from twoview.console import flag
 from twoview.data import records
 from twoview.data.audio import check_audio_extra
 from twoview.data.cache import Cache
 from twoview.data.file_table import Entry, file_table
 from twoview.data.folders import read_folder, usable_files, walk
 from twoview.data.images import DecodeOptions, is_path
-from twoview.data.items import TRAIN, Items
+from twoview.data.items import LEFT_OUT, TRAIN, Items
 from twoview.data.label_tables import is_table, read_beside, read_table
 from twoview.data.masks import refuse_masks
 from twoview.data.named import read_named
@@ -38,7 +37,8 @@ def locate(data: Any) -> str:
     """A data set's own name, or a folder's or table's absolute path. (For a folder called cifar10, write ./cifar10.)"""
     if not is_path(data):
         return FROM_PYTHON
-    if (name := os.fspath(data)) == FROM_PYTHON or loader.locate(name):
+    name = data if isinstance(data, str) else os.path.join(".", data)  # a Path is never a data set's name
+    if name == FROM_PYTHON or loader.locate(name):
         return loader.locate(name) or name
     path = Path(name).expanduser()
     if path.is_file() and is_table(name):
@@ -53,18 +53,19 @@ def locate(data: Any) -> str:
 def list_labelled(name: str, config: FullConfig) -> Items:
     """A folder's or a table's files, with their classes, splits and groups."""
     if is_table(name):
-        return read_table(name, config.audio, config.columns)
+        return read_table(name, config)
     found = list(walk(name))
     files, left_out = usable_files(name, found, config.audio)
-    items = read_folder(name, files, left_out, read_beside(name, found, config.audio, config.columns))
-    refuse_masks(name, files)
+    items = read_folder(name, files, left_out, read_beside(name, found, config), "group=" not in config.columns)
+    if not config.trust_layout:
+        refuse_masks(name, files)
     return items
 
 
 def list_everything(name: str, config: FullConfig) -> Items:
     """All of them as unlabelled training data, whatever their layout."""
     if is_table(name):
-        return read_table(name, config.audio, config.columns, labelled=False)
+        return read_table(name, config, labelled=False)
     files, left_out = usable_files(name, list(walk(name)), config.audio)
     return file_table(name, name, list(map(Entry, files)), left_out)
 
@@ -76,6 +77,8 @@ class Reader:
     workers: int = 0
     transforms: Transforms = field(default_factory=Transforms)
     list_files: Callable[[str, FullConfig], Items] = list_labelled
+    is_resuming: bool = False  # it then refuses nothing that the run once took, and lists every file
+    may_hold_out: bool = True
 
     @classmethod
     def of(cls, config: FullConfig, options: cli.Options) -> Self:
@@ -100,25 +103,34 @@ class Reader:
         return replace(items, options=decoder, cache=self.cache, transforms=self.transforms)
 
     def _compare_nodes(self, name: str) -> None:
-        """By their files' names and some sizes. Each node's first process looks, as does any with another path."""
+        """By their files' names and some sizes. Each node's first process thumbnails, as does any with another path."""
         names, count, signature = utils.gather_objects(name), None, None
         is_a_node = os.environ.get("LOCAL_RANK", "0") == "0"
         if sum(utils.gather_objects(is_a_node)) == len(set(names)) == 1:
             return
         if is_a_node or name != names[0]:
             with console.quiet():
-                items = self.list_files(name, self.config)
+                items = self._list(name)
             count, files = len(items), list(map(items.name, range(len(items))))
             sizes = [len(records.read_or_nothing(items.read(row))) for row in range(0, count, count // 24 + 1)]
             signature = records.hash_of(repr((files, sizes)).encode())
         distributed.check_same_data(count, signature)
 
+    def _list(self, name: str) -> Items:
+        c = self.config
+        items = self.list_files(name, replace(c, trust_layout=c.trust_layout or self.is_resuming))
+        items = replace(items, doubt="") if c.trust_layout or (self.is_resuming and c.holdout) else items
+        return items if self.is_resuming and is_table(name) else items[items.splits != LEFT_OUT]
+
     def _read_files(self, name: str, must_compare: bool) -> Items:
-        items = self.list_files(name, self.config)
+        items = self._list(name)
         if self.config.audio:
             check_audio_extra()
         self.cache.announce()
         needs_our_split = self.config.holdout and items.classes and (items.splits == TRAIN).all()
+        if needs_our_split and not self.may_hold_out:
+            fix = "give imagefolder:ROOT, with train/CLASS/ and any val/CLASS/; or hold some out by --holdout"
+            raise UserError(f"{name} has no labelled test split, and the imagenet recipe trains on everything: {fix}")
         if len(items) <= _MAX_EXAMINED or needs_our_split or must_compare:
             return self._examined(items)
 
@@ -136,29 +148,28 @@ class Reader:
         def compute(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             jobs = [rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK)]
             results = stream(partial(_examine_files, items, options), jobs, torch.device("cpu"), self.workers)
-            for (chunk,), done in utils.progress(results, total=len(jobs), desc="comparing files"):
-                yield done, chunk.numpy().view(records.EXAMINED)[:, 0]
+            for done, (_, chunk) in zip(jobs, utils.progress(results, total=len(jobs), desc="comparing"), strict=True):
+                yield done, chunk
 
         stamps = np.array([records.stamp_of(items.read(row), if_settled=True) for row in range(len(items))], np.int64)
         folder = os.path.commonpath([os.path.dirname(items.read(row)) for row in (0, len(items) - 1)])
         examined = np.zeros(len(items), records.EXAMINED)
-        self.cache.cached_rows(("records", records.VERSION, folder, options), stamps, examined, compute)
+        self.cache.cached_rows(("records", folder, options), stamps, examined, compute)
         found = examined["record"].copy()
         found["place"], found["group"] = items.records["place"], items.records["group"]
-        return replace(items, records=found, looks=examined["look"])
+        return replace(items, records=found, thumbnails=examined["thumbnail"])
 
 
 def _examine_files(items: Items, options: DecodeOptions | None, rows: np.ndarray) -> tuple[Any, ...]:
-    examined = np.array([records.examine(items.read(row), options) for row in rows], records.EXAMINED)
-    return [torch.from_numpy(records.as_bytes(examined))], rows.tolist()
+    return [], np.array([records.examine(items.read(row), options) for row in rows], records.EXAMINED)
 
 
 def read_everything(data: str, config: FullConfig, options: cli.Options) -> Items:
     """Every file of a folder or a table, without labels."""
     if loader.locate(data):
-        raise UserError(f"{data} has no files to name: give {flag('data')} a folder")
+        raise UserError(f"{data} has no files to name: give --data a folder")
     items = replace(Reader.of(config, options), list_files=list_everything).read(data)
     console.note(f"{items.title}: {len(items):,} items, read without labels")
     for phrase in items.left_out:
         console.note(f"  left out: {phrase}")
-    return replace(items, looks=None)
+    return replace(items, thumbnails=None)

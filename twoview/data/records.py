@@ -39,14 +39,13 @@ RECORD = np.dtype(
     ]
 )
 SIDE = 32  # of a thumbnail
-LOOK = np.dtype(
+THUMBNAIL = np.dtype(
     [
         ("tone", "f4", 4),  # the means of red, green and blue, and the thumbnail's std, in the item's own units
-        ("thumbnail", "u1", (SIDE, SIDE)),  # gray, stretched from 0 to 255
+        ("gray", "u1", (SIDE, SIDE)),  # gray, stretched from 0 to 255
     ]
 )
-EXAMINED = np.dtype([("record", RECORD), ("look", LOOK)])
-VERSION = 2  # of `examine`, whose results the cache keeps
+EXAMINED = np.dtype([("record", RECORD), ("thumbnail", THUMBNAIL)])
 _LEAST_DECODED_SIDE = 256  # a large JPEG is known by a reduced decoding
 _LEAST_SEARCHED_SIDE = 16  # what has fewer rows, such as a few sensors' signals, gets no thumbnail
 _SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer file could still change unnoticed
@@ -54,11 +53,6 @@ _SETTLING_SECONDS = 2  # a file system's clock can be this coarse, so a newer fi
 
 def hash_of(*parts: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(b"\0".join(parts), digest_size=8).digest(), signed=True)
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A view with a row of bytes for each of the array's rows."""
-    return array.view(np.uint8).reshape(len(array), array.itemsize * math.prod(array.shape[1:]))
 
 
 def stamp_of(path: Any, if_settled: bool = False) -> int:
@@ -104,7 +98,7 @@ def examine(x: Any, options: DecodeOptions | None, known_as: Any = None) -> np.v
     if known_as is not None and options:
         origin = examine(known_as, options)
         record["id"], record["pattern"] = origin["record"]["id"], origin["record"]["pattern"]
-        examined["look"] = origin["look"]
+        examined["thumbnail"] = origin["thumbnail"]
     return examined
 
 
@@ -147,8 +141,8 @@ def _describe(examined: np.void, decoded: Decoded, is_file: bool) -> int:
     record["pattern"] = hash_of(np.packbits((some[:, :, 1:] > some[:, :, :-1]).any(axis=0)).tobytes())
     if min(height, width) >= _LEAST_SEARCHED_SIDE:
         means = some[:3].reshape(len(some[:3]), -1).mean(axis=1)
-        examined["look"]["thumbnail"], std = _thumbnail(values)
-        examined["look"]["tone"] = *(means.tolist() * 3)[:3], std
+        examined["thumbnail"]["gray"], std = _thumbnail(values)
+        examined["thumbnail"]["tone"] = *(means.tolist() * 3)[:3], std
     return identity
 
 

@@ -10,6 +10,7 @@ typical classmate, a gap parts them from all other images, and they have one lab
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ _FREQUENCIES = 10  # cycles across a thumbnail; finer detail does not survive a 
 _SHIFTS = torch.arange(-5, 6) / 2  # in pixels of a thumbnail
 _PARTNERS = 12  # for each image: by each of two descriptors, and at random among its classmates
 _CELL, _CHUNK = 500, 4096  # rows
-VERSION = 3  # of `search`, whose results the cache keeps
+_TURNS = [lambda x, k=k: (x if k < 4 else x.flip(2)).rot90(k, (1, 2)) for k in range(8)]  # of (N, H, W); first, none
 
 
 def clusters_of(records: np.ndarray, *guesses: np.ndarray) -> np.ndarray:
@@ -52,7 +53,7 @@ def _components(n: int, links: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def search(records: np.ndarray, looks: np.ndarray, labels: np.ndarray, cell: int = _CELL) -> np.ndarray:
+def search(records: np.ndarray, thumbnails: np.ndarray, labels: np.ndarray, cell: int = _CELL) -> np.ndarray:
     """(2, N) numbers. The first row's are equal for shots of one object, and the second's for copies of one image.
 
     Partners are sought among about `cell` neighbours. With a `cell` of all the items, that search is exact.
@@ -61,21 +62,26 @@ def search(records: np.ndarray, looks: np.ndarray, labels: np.ndarray, cell: int
     _, firsts, kinds = np.unique(records["id"][labelled_first], return_index=True, return_inverse=True)
     found, rows = np.tile(np.arange(len(records)), (2, 1)), labelled_first[firsts]  # equal pixels need no search
     originals = rows[kinds][labelled_first.argsort()]
-    rows = rows[looks["tone"][rows, 3] > 0]  # a plain colour is like nothing else
+    rows = rows[thumbnails["tone"][rows, 3] > 0]  # a plain colour is like nothing else
     rows = rows[np.lexsort([records["pattern"][rows], labels[rows]])]  # by class, and shuffled whatever their order
     if len(rows) < 3:
         return found[:, originals]
 
     chunks = np.array_split(rows, math.ceil(len(rows) / _CHUNK))
-    mean = torch.stack([_unit(looks, chunk).sum(dim=0) for chunk in chunks]).sum(dim=0) / len(rows)
-    spectra, mean_spectrum = torch.cat([_spectrum(_unit(looks, chunk)) for chunk in chunks]), _spectrum(mean[None])
+    mean = torch.stack([_unit(thumbnails, chunk).sum(dim=0) for chunk in chunks]).sum(dim=0) / len(rows)
+    spectra, mean_spectrum = torch.cat([_spectrum(_unit(thumbnails, chunk)) for chunk in chunks]), _spectrum(mean[None])
 
     def distances_of(pairs: np.ndarray) -> np.ndarray:
         parts = torch.from_numpy(pairs).split(_CHUNK, dim=1)
         return 1 - torch.cat([_best_cosine(spectra[i], spectra[j], mean_spectrum) for i, j in parts]).numpy()
 
-    distances = distances_of(pairs := _likely_pairs(spectra, mean_spectrum, cell))
+    # The coarsest waves find a shot in the same position, and their sizes alone find one that is shifted.
+    coarse = _waves()[0].abs().amax(dim=1) <= 5
+    waves, sizes = torch.view_as_real(spectra[:, coarse] - mean_spectrum[:, coarse]), spectra[:, coarse].abs().sqrt()
+    distances = distances_of(pairs := _likely_pairs([waves.flatten(1), sizes - sizes.mean(dim=0)], cell, 0.6))
     pairs, distances = pairs[:, distances <= _NEAR], distances[distances <= _NEAR]
+    is_crowded = np.bincount(pairs[:, distances <= 2 * _COPY].ravel(), minlength=len(rows)) > _CROWD
+    copies = pairs[:, :0]
     if len(distances):
         scenes = _scenes(pairs, distances, labels[rows], distances_of)
         classes = np.unique(np.stack([scenes, labels[rows]])[:, labels[rows] != UNLABELLED], axis=1)
@@ -83,10 +89,20 @@ def search(records: np.ndarray, looks: np.ndarray, labels: np.ndarray, cell: int
         found[0, rows] = np.where(is_no_object, rows, rows[scenes])
 
         is_of_a_camera = is_no_object & (np.bincount(scenes)[scenes] > _CROWD)
-        pairs = pairs[:, _may_be_copies(pairs, distances, len(rows)) & ~is_of_a_camera[pairs].any(axis=0)]
-        parts = np.array_split(rows[pairs], pairs.shape[1] // _CHUNK + 1, axis=1)
-        are_copies = np.concatenate([_are_copies(looks, first, second, mean) for first, second in parts])
-        found[1, rows] = rows[_components(len(rows), pairs[:, are_copies])]
+        pairs = pairs[:, _may_be_copies(pairs, distances, is_crowded) & ~is_of_a_camera[pairs].any(axis=0)]
+        copies, is_crowded = (
+            pairs[:, _are_copies(thumbnails, rows[pairs], mean, _TURNS[:1])],
+            is_crowded | is_of_a_camera,
+        )
+
+    # A mirrored or turned copy has the same values in each set of places that the turns take to each other.
+    small = torch.cat([F.avg_pool2d(_unit(thumbnails, chunk).view(-1, SIDE, SIDE), 4) for chunk in chunks])
+    unturned = torch.stack([turn(small)[:, :4, :4] for turn in _TURNS], dim=3).sort().values.flatten(1)
+    pairs = _likely_pairs([unturned - unturned.mean(dim=0)], cell, 0.99)
+    first, second = labels[rows][pairs]
+    pairs = pairs[:, ((first == second) | (np.minimum(first, second) == UNLABELLED)) & ~is_crowded[pairs].any(axis=0)]
+    turned = pairs[:, _are_copies(thumbnails, rows[pairs], mean, _TURNS[1:])]
+    found[1, rows] = rows[_components(len(rows), np.hstack([copies, turned]))]
     return found[:, originals]
 
 
@@ -118,8 +134,8 @@ def _scenes(
     return scenes
 
 
-def _unit(looks: np.ndarray, rows: np.ndarray) -> Tensor:
-    x = torch.from_numpy(looks["thumbnail"][rows]).flatten(1).float()
+def _unit(thumbnails: np.ndarray, rows: np.ndarray) -> Tensor:
+    x = torch.from_numpy(thumbnails["gray"][rows]).flatten(1).float()
     return F.normalize(x - x.mean(dim=1, keepdim=True), dim=1)
 
 
@@ -150,34 +166,39 @@ def _best_cosine(x: Tensor, y: Tensor, mean: Tensor) -> Tensor:
     return ((shifted_x_dot(y) - dot(mean, y)) * squared_lengths.clamp(min=1e-6).rsqrt()).amax(dim=1)
 
 
-def _may_be_copies(pairs: np.ndarray, distances: np.ndarray, n: int) -> np.ndarray:
+def _may_be_copies(pairs: np.ndarray, distances: np.ndarray, is_crowded: np.ndarray) -> np.ndarray:
     """Among a crowd of images that are all nearly copies, a pair must be far nearer than either's next neighbour."""
     ends, lengths = pairs.ravel(), np.tile(distances, 2)
     order = np.lexsort([lengths, ends])
     seconds = order[np.arange(len(ends)) - np.searchsorted(ends[order], ends[order]) == 1]
-    to_second = np.ones(n)
+    to_second = np.ones(len(is_crowded))
     to_second[ends[seconds]] = lengths[seconds]
-    is_crowded = np.bincount(ends[lengths <= 2 * _COPY], minlength=n) > _CROWD
     return (distances <= _COPY) & (~is_crowded[pairs] | (4 * distances < to_second[pairs])).all(axis=0)
 
 
-def _are_copies(looks: np.ndarray, first: np.ndarray, second: np.ndarray, mean: Tensor) -> np.ndarray:
-    """Alike with no shift, in all the thumbnail's detail, and in colour and contrast too."""
-    cosine = F.cosine_similarity(_unit(looks, first) - mean, _unit(looks, second) - mean).numpy()
-    tones = looks["tone"][first], looks["tone"][second]
-    return (cosine >= 1 - _COPY) & (np.abs(tones[0] - tones[1]).max(axis=1) <= 0.05 * tones[0][:, 3])
+def _are_copies(thumbnails: np.ndarray, pairs: np.ndarray, mean: Tensor, turns: list[Any]) -> np.ndarray:
+    """Alike after one of these turns and with no shift: in all the thumbnail's detail, in colour and in contrast."""
+    found = []
+    for first, second in np.array_split(pairs, pairs.shape[1] // _CHUNK + 1, axis=1):
+        x, y, tones = (
+            _unit(thumbnails, first).view(-1, SIDE, SIDE),
+            _unit(thumbnails, second) - mean,
+            thumbnails["tone"],
+        )
+        cosine = torch.stack([F.cosine_similarity(turn(x).flatten(1) - mean, y) for turn in turns]).amax(dim=0).numpy()
+        found.append((cosine >= 1 - _COPY) & (abs(tones[first] - tones[second]).max(axis=1) <= 0.05 * tones[first, 3]))
+    return np.concatenate(found)
 
 
-def _likely_pairs(spectra: Tensor, mean: Tensor, cell: int) -> np.ndarray:
-    """(2, P). The coarsest waves find a shot in the same position, and their sizes alone find one that is shifted."""
-    coarse, n = _waves()[0].abs().amax(dim=1) <= 5, len(spectra)
-    sizes, codes = spectra[:, coarse].abs().sqrt(), [torch.zeros(0, dtype=torch.long)]
-    for descriptor in torch.view_as_real(spectra[:, coarse] - mean[:, coarse]).flatten(1), sizes - sizes.mean(dim=0):
+def _likely_pairs(descriptors: list[Tensor], cell: int, least_cosine: float) -> np.ndarray:
+    """(2, P): each row with its nearest few, by any of these (N, D) descriptors."""
+    n, codes = len(descriptors[0]), [torch.zeros(0, dtype=torch.long)]
+    for descriptor in descriptors:
         for members in _cells(x := F.normalize(descriptor, dim=1), cell):
             for rows in members.split(1024):
                 cosines, nearest = (x[rows] @ x[members].T).topk(min(1 + _PARTNERS, len(members)))
                 i, j = rows[:, None].expand_as(nearest), members[nearest]
-                codes.append((i.minimum(j) * n + i.maximum(j))[(cosines > 0.6) & (i != j)])
+                codes.append((i.minimum(j) * n + i.maximum(j))[(cosines > least_cosine) & (i != j)])
     return np.stack(np.divmod(torch.cat(codes).unique().numpy(), n))
 
 

@@ -13,12 +13,12 @@ import torch
 import utils
 from loader import UNLABELLED
 from twoview import console, tables
-from twoview.console import flag, some
+from twoview.console import some
 from twoview.data import similar
 from twoview.data.cache import Cache, cache_home
 from twoview.data.file_table import split_name
 from twoview.data.history import History, among, keys_of
-from twoview.data.items import TRAIN, Items
+from twoview.data.items import LEFT_OUT, TRAIN, Items
 from twoview.data.records import hash_of
 from utils import UserError, write_atomically
 
@@ -47,7 +47,7 @@ class Splits:
 
 
 class _Plan(NamedTuple):
-    fates: np.ndarray
+    assignment: np.ndarray
     clusters: np.ndarray
     copies_list: Path | None
     test_name: str
@@ -74,22 +74,23 @@ def split(
     may_grow       whether more items may be held out than the history has, which is not so for a run that resumes
     group_similar  whether to search for repeat shots, and for copies that were saved anew
     """
-    items = _without_doubt(items if group_similar else replace(items, looks=None), holdout)
+    items = _without_doubt(items if group_similar else replace(items, thumbnails=None), holdout)
     if pooled:
         items = replace(items, splits=np.array([TRAIN], object).repeat(len(items)))
     reserved = np.zeros(len(items), dtype=bool) if reserved is None else reserved
     fraction = None if pooled or not holdout else holdout if may_grow else 0.0
     plan = utils.on_rank_zero(lambda: _plan(items, history, fraction, prefer_val, reserved, pooled))
 
-    present = items.labels[plan.fates != _WITHHELD].unique()
+    present = items.labels[plan.assignment != _WITHHELD].unique()
     present = present[present != UNLABELLED]  # the classes of other splits are none of this one's
     numbers = torch.full((len(items.classes) + 1,), UNLABELLED).index_put((present,), torch.arange(len(present)))
     classes = [items.classes[label] for label in present.tolist()]
-    items = replace(items, looks=None, clusters=plan.clusters, classes=classes, labels=numbers[items.labels])
+    items = replace(items, thumbnails=None, clusters=plan.clusters, classes=classes, labels=numbers[items.labels])
 
-    keys, is_trained = keys_of(items), plan.fates == _TRAIN
+    keys, is_trained = keys_of(items), plan.assignment == _TRAIN
     used = History(np.unique(keys[is_trained]), np.unique(keys[~is_trained]))
-    train, test, copies = (items[plan.fates == fate] for fate in (_TRAIN, _TEST, _COPY))
+    used = replace(used, of_pixels=np.unique(items.records["id"][is_trained & ~items.records["is_broken"]]))
+    train, test, copies = (items[plan.assignment == role] for role in (_TRAIN, _TEST, _COPY))
     splits = Splits(train, test, copies, plan.copies_list, History(incomplete=True) if items.goes_by_name else used)
     _describe(splits, plan.test_name, [*items.left_out, *plan.left_out])
     return splits
@@ -98,11 +99,18 @@ def split(
 def reserved_in(items: Items, history: History, other: Items | None = None) -> np.ndarray:
     """Which items the history keeps for testing, or are shots of those that it keeps of the `other` data."""
     found = among(items, history.held_out)
-    if other is None or items.looks is None or other.looks is None:  # the first process alone has those, and decides
+    if (
+        other is None or items.thumbnails is None or other.thumbnails is None
+    ):  # the first process alone has those, and decides
         return found
-    records, looks = np.concatenate([other.records, items.records]), np.concatenate([other.looks, items.looks])
+    records, thumbnails = (
+        np.concatenate([other.records, items.records]),
+        np.concatenate([other.thumbnails, items.thumbnails]),
+    )
     labels = np.concatenate([other.labels.numpy(), np.full(len(items), UNLABELLED)])
-    theirs, ours = np.split(similar.clusters_of(records, *_search(items.cache, records, looks, labels)), [len(other)])
+    theirs, ours = np.split(
+        similar.clusters_of(records, *_search(items.cache, records, thumbnails, labels)), [len(other)]
+    )
     is_kept = among(other, history.held_out)
     return found | (np.isin(ours, theirs[is_kept]) & ~np.isin(items.records["id"], other.records["id"][~is_kept]))
 
@@ -112,7 +120,8 @@ def _without_doubt(items: Items, holdout: float) -> Items:
     if not items.doubt:
         return items
     if holdout:
-        raise UserError(f"in {items.title}, {items.doubt}. ({flag('holdout', 0)} pre-trains on it without labels.)")
+        ways = "--trust-layout reads it as it is, and --holdout 0 pre-trains on it without labels"
+        raise UserError(f"in {items.title}, {items.doubt}. ({ways}.)")
     console.warn(f"{items.title} is read without labels, as {items.doubt}")
     return replace(items, labels=torch.full_like(items.labels, UNLABELLED), classes=[])
 
@@ -121,36 +130,44 @@ def _plan(
     items: Items, history: History, holdout: float | None, prefer_val: bool, reserved: np.ndarray, pooled: bool
 ) -> _Plan:
     is_labelled, sizes = (items.labels != UNLABELLED).numpy(), Counter(items.splits.tolist())
-    del sizes[TRAIN]
+    del sizes[TRAIN], sizes[LEFT_OUT]
     test_name = _best_test(list(sizes), prefer_val) if is_labelled.any() else ""
     left_out = [f"{name} ({size:,} items)" for name, size in sizes.items() if name != test_name]
     makes_a_test = holdout is not None and not test_name and is_labelled.any()
 
     shots = copies = items.records["id"]
-    if items.looks is not None and (test_name or makes_a_test or pooled):
-        shots, copies = _search(items.cache, items.records, items.looks, items.labels.numpy())
+    if items.thumbnails is not None and (test_name or makes_a_test or pooled):
+        shots, copies = _search(items.cache, items.records, items.thumbnails, items.labels.numpy())
     clusters = similar.clusters_of(items.records, shots, copies)
     _warn_of_two_labels(items.labelled())
 
-    fates, copies_list = np.where(items.splits == TRAIN, _TRAIN, _WITHHELD), None
-    reserved = reserved & (fates == _TRAIN)
-    fates[reserved] = _WITHHELD
+    assignment, copies_list = np.where(items.splits == TRAIN, _TRAIN, _WITHHELD), None
+    reserved = reserved & (assignment == _TRAIN)
+    assignment[reserved] = _WITHHELD
     if holdout is not None and makes_a_test:
         test_name, held_out = "held out", _hold_out(items, clusters, holdout, history, reserved)
-        fates[held_out] = np.where(is_labelled[held_out], _TEST, _WITHHELD)
-        _say_what_is_held_out(fates, clusters, history)
+        assignment[held_out] = np.where(is_labelled[held_out], _TEST, _WITHHELD)
+        _say_what_is_held_out(assignment, clusters, history)
     elif test_name:
-        fates[items.splits == test_name] = _TEST
-        copies_list = _take_copies(items, fates, copies, test_name, left_out)
-        if (was_trained := (fates == _TEST) & among(items, history.trained)).any():
-            fates[was_trained] = _WITHHELD
+        assignment[items.splits == test_name] = _TEST
+        copies_list = _take_copies(items, assignment, copies, test_name, left_out)
+        if (was_trained := (assignment == _TEST) & among(items, history.trained)).any():
+            assignment[was_trained] = _WITHHELD
             left_out += _why_trained(items[was_trained], history, test_name)
-    if count := ((fates == _WITHHELD) & (items.splits == TRAIN)).sum():
+        if (is_unknown := (assignment == _TEST) & ~np.isin(items.labels, items.labels[items.splits == TRAIN])).any():
+            assignment[is_unknown] = _WITHHELD
+            left_out.append(of_unknown_classes(items[is_unknown]))
+    if count := ((assignment == _WITHHELD) & (items.splits == TRAIN)).sum():
         left_out.append(f"{count:,} items that are kept for testing, or are tied to such items by group or likeness")
-    if count := among(items, history.pretrained)[fates == _TEST].sum():
-        seen = f"{count:,} of {(fates == _TEST).sum():,}"
+    if count := among(items, history.pretrained)[assignment == _TEST].sum():
+        seen = f"{count:,} of {(assignment == _TEST).sum():,}"
         console.warn(f"pre-training held nothing out, so it saw these test images unlabelled: {seen}")
-    return _Plan(fates, clusters, copies_list, test_name, left_out)
+    return _Plan(assignment, clusters, copies_list, test_name, left_out)
+
+
+def of_unknown_classes(items: Items) -> str:
+    counts = (f"{items.classes[label]} {count:,}" for label, count in Counter(items.labels.tolist()).items())
+    return f"{len(items):,} test items of classes that training lacks: {some(counts, most=20)}"
 
 
 def _best_test(names: list[str], prefer_val: bool) -> str:
@@ -160,9 +177,9 @@ def _best_test(names: list[str], prefer_val: bool) -> str:
     return by_merit[0][2] if names else ""
 
 
-def _search(cache: Cache, records: np.ndarray, looks: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    key = "similar", similar.VERSION, hash_of(records["id"].tobytes(), labels.tobytes())
-    return cache.cached(key, lambda: similar.search(records, looks, labels).copy().view(np.uint8)).view(np.int64)
+def _search(cache: Cache, records: np.ndarray, thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    key = "similar", hash_of(records["id"].tobytes(), labels.tobytes())
+    return cache.cached(key, lambda: similar.search(records, thumbnails, labels), keep_if=len)
 
 
 def _warn_of_two_labels(items: Items) -> None:
@@ -185,8 +202,9 @@ def _hold_out(
     items: Items, clusters: np.ndarray, fraction: float, history: History, reserved: np.ndarray
 ) -> np.ndarray:
     """The rows to test on: those that were held out before, and unseen clusters up to `fraction` of each class."""
-    labels, groups = items.labels.tolist(), items.records["group"].tolist()
-    was_trained = among(items, history.trained)
+    is_resuming = not fraction  # its test stays as it is, whatever groups the data is now found to have
+    labels, groups = items.labels.tolist(), items.records["place" if is_resuming else "group"].tolist()
+    was_trained = among(items, history.trained, by_group=not is_resuming) | items.is_typical
     was_held_out = (among(items, history.held_out) | reserved) & ~was_trained
     sizes = Counter(label for label in labels if label != UNLABELLED)
     wanted = {label: min(round(fraction * size), size - 1) for label, size in sizes.items()}
@@ -229,25 +247,29 @@ def _in_turn(items: Items, clusters: np.ndarray, first: np.ndarray, last: np.nda
     return [members[bounds[i] : bounds[i + 1]] for i in np.lexsort([shuffled, has_last, ~has_first]).tolist()]
 
 
-def _say_what_is_held_out(fates: np.ndarray, clusters: np.ndarray, history: History) -> None:
-    tested = clusters[fates == _TEST]
+def _say_what_is_held_out(assignment: np.ndarray, clusters: np.ndarray, history: History) -> None:
+    tested = clusters[assignment == _TEST]
     console.note(f"The data below has no test split to score on: holding out {len(tested):,} of its items.")
     if history.incomplete:
         console.warn("this model does not record all the files that it trained on, so some may be among those held out")
-    if count := np.isin(tested, clusters[fates == _TRAIN]).sum():
+    if count := np.isin(tested, clusters[assignment == _TRAIN]).sum():
         console.warn(
             f"this model keeps the split that it has, in which {count:,} of the {len(tested):,} test items are like "
             "training items. For a figure without those, train it anew"
         )
 
 
-def _take_copies(items: Items, fates: np.ndarray, images: np.ndarray, name: str, left_out: list[str]) -> Path | None:
+def _take_copies(
+    items: Items, assignment: np.ndarray, images: np.ndarray, name: str, left_out: list[str]
+) -> Path | None:
     """Mark the test items that are training `images` again, as they are or saved anew. Returns a list of them."""
-    tested = np.flatnonzero(fates == _TEST).tolist()
-    trained = {images[row]: row for row in np.flatnonzero((fates == _TRAIN) & ~items.records["is_broken"]).tolist()}
+    tested = np.flatnonzero(assignment == _TEST).tolist()
+    trained = {
+        images[row]: row for row in np.flatnonzero((assignment == _TRAIN) & ~items.records["is_broken"]).tolist()
+    }
     if not (copies := {row: trained[images[row]] for row in tested if images[row] in trained}):
         return None
-    fates[list(copies)] = _COPY
+    assignment[list(copies)] = _COPY
 
     rows = ([tables.as_text(items.full_name(row)) for row in pair] for pair in copies.items())
     content, path = tables.as_csv([["test", "train"], *rows]), None
@@ -290,5 +312,5 @@ def check_labelled(splits: Splits, pooled: bool = False) -> None:
         raise UserError(f"every test item of {title} is a copy of a training image: give it a test split of others")
     raise UserError(
         f"{title} has too few items to test on. They must be new to the model, and neither in a group with a "
-        "training item nor another shot of one: add some, or a test split"
+        "training item nor another shot of one: add some, or a test split, or use --folds 5"
     )

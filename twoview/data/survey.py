@@ -98,7 +98,7 @@ def warn_of_oddities(items: Items, pixel_range: Range | None) -> None:
     if pixel_range:
         (low, high), median = pixel_range, records["median"]
         is_outside = np.abs(median - (low + high) / 2) > 0.504 * (high - low)
-        outside = f"lies mostly outside the pixel range of {low:g} to {high:g}: give another {flag('pixel_range')}"
+        outside = f"lies mostly outside the pixel range of {low:g} to {high:g}: give another --pixel-range"
         problems[outside] = (records["depth"] != EIGHT_BITS) & is_outside
     for problem, has_it in problems.items():
         if has_it.any() and utils.is_first_process():
@@ -129,10 +129,8 @@ def warn_of_cut_edges(items: Items, config: FullConfig) -> None:
 def refuse_unclear_alpha(items: Items) -> None:
     """A fourth channel that is mostly neither clear nor opaque is as likely to be data, such as infrared."""
     if (items.records["oddity"] == Oddity.UNCLEAR_ALPHA).sum() > len(sizes_of(items)) / 2:
-        raise UserError(
-            f"most images in {items.title} have a fourth channel: add {flag('ignore_alpha', True)} if it is data, such "
-            f"as infrared, or {flag('ignore_alpha', False)} if it is transparency"
-        )
+        fix = f"add {flag('ignore_alpha', True)} if it is data, or {flag('ignore_alpha', False)} if it is transparency"
+        raise UserError(f"most images in {items.title} have a fourth channel: {fix}")
 
 
 def warn_if_random(items: Items) -> None:

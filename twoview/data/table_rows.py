@@ -4,12 +4,14 @@ import csv
 import os
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from twoview import console
 from twoview.console import flag, some
+from twoview.data.file_table import split_name
 from twoview.data.folders import is_media
 from utils import UserError
 
@@ -18,10 +20,8 @@ USUAL_HEADINGS = {
     "label": ["label", "class"],
     "split": ["split"],
     "group": ["group", "groupid", "groupname"],
+    "picked": ["picked"],  # as --to-label writes it
 }
-_MAYBE_GROUP = re.compile(
-    r"(patient|subject|person|speaker|specimen|object|lesion|case|session|video)(id|name|no|number)?"
-)
 ONE_HOT = "_classes.csv"  # as Roboflow exports it
 _TITLE_LINES = 100  # at most, above the header
 
@@ -32,6 +32,8 @@ class Row(NamedTuple):
     label: str
     split: str
     group: str
+    picked: str
+    others: dict[str, str]  # the cells of the unused columns, by heading
 
 
 class NoHeaderError(UserError):
@@ -42,37 +44,48 @@ def _plain(heading: str) -> str:
     return re.sub(r"[\s_]", "", heading.lower())
 
 
-class Sheet(NamedTuple):
-    path: str
-    rows: list[Row]
-    used: dict[str, str | None]  # for each kind of column, its heading
-    ignored: list[str]  # the other headings
-    first_cells: list[dict[str, str]]  # by heading
-
-
-def given_headings(columns: tuple[str, ...]) -> dict[str, list[str]]:
-    """What --columns says. A kind with no heading has no column."""
-    pairs = (each.partition("=") for each in columns)
-    return {kind: [_plain(heading)] if heading else [] for kind, _, heading in pairs}
-
-
-def read_sheet(path: str, wanted: dict[str, list[str]], labelled: bool) -> Sheet:
-    """`wanted` has the headings that each kind of column may have."""
-    headings, records = _records(path, wanted, labelled)
+def read_rows(path: str, columns: tuple[str, ...], labelled: bool, asks: bool) -> list[Row]:
+    """`columns` are those of --columns. If it `asks`, a table is refused where an unused column may be meant."""
+    given = {kind: [_plain(name)] if name else [] for kind, _, name in (each.partition("=") for each in columns)}
+    headings, records = _records(path, wanted := USUAL_HEADINGS | given, labelled)
     header = list(map(_plain, headings))
     used = {kind: next((name for name in names if name in header), None) for kind, names in wanted.items()}
     if twice := [name for name in used.values() if header.count(name or "?") > 1]:
         raise UserError(f"{path} has two columns called {twice[0]}: rename one")
+    if absent := [names[0] for kind, names in given.items() if names and not used[kind]]:
+        raise UserError(f"{path} has no column {absent[0]}, but {some(filter(None, header), 20)}: correct --columns")
 
     cells = [(line, dict(zip(header, record, strict=False))) for line, record in records]
-    rows = [Row(line, *(_text(row.get(name or "?", "")) for name in used.values())) for line, row in cells]
-    rows = [row for row in rows if any(row[1:]) and [_plain(cell) or None for cell in row[1:]] != [*used.values()]]
-    ignored = [name for name in header if name and name not in used.values()]
+    cells = [(line, row) for line, row in cells if any(_plain(row.get(x, "")) != x for x in used.values() if x)]
     if labelled and not used["label"]:
-        rows, ignored = _from_one_hot(path, headings, used["path"], cells), []
-    unused = f", and not {some(ignored)}" if ignored else ""
-    console.note(f"{path}: using the columns {some(filter(None, used.values()))}{unused}")
-    return Sheet(path, rows, used, ignored, [row for _, row in cells[:100]])
+        return _from_one_hot(path, headings, used["path"], cells)
+    unused = [name for name in header if name and name not in used.values()]
+    if not used["split"] and "split" not in given:
+        splits = [name for name in unused if _are_split_words({row.get(name, "") for _, row in cells} - {""})]
+        if len(splits) > 1 and labelled and asks:
+            raise UserError(f"in {path}, {some(splits)} could each be the split: add {_advice('split', splits[0])}")
+        used["split"] = unused.pop(unused.index(splits[0])) if len(splits) == 1 else None
+    has_files = [name for name in header if any(is_media(row.get(name, "")) for _, row in cells[:100])]
+    other = next((name for name in unused if name in has_files), None)
+    if asks and other and "path" not in given and used["path"] not in has_files:
+        raise UserError(f"in {path}, {used['path']} or {other} could name the files: add {_advice('path', other)}")
+
+    ignored = f", and not {some(unused)}" if unused else ""
+    console.note(f"{path}: using the columns {some(filter(None, used.values()))}{ignored}")
+    rows = []
+    for line, row in cells:
+        if any(values := [_text(row.get(name or "?", "")) for name in used.values()]):
+            rows.append(Row._make([line, *values, {name: _text(row.get(name, "")) for name in unused}]))
+    return rows
+
+
+def _advice(kind: str, heading: str) -> str:
+    return flag("columns", [f"{kind}={heading}"])
+
+
+def _are_split_words(cells: set[str]) -> bool:
+    roles = {split_name(cell).role for cell in cells} if len(cells) <= 6 else set()
+    return {"train"} < roles - {"unlabelled"} and None not in roles
 
 
 def _text(cell: str) -> str:
@@ -129,27 +142,30 @@ def _from_one_hot(
         if len(labels) > 1 or set(marks.values()) - {"0", "1", ""}:
             raise UserError(f"{path}, line {line}, does not mark one class with a 1: give each file at most one")
         if name := _text(row.get(files or "?", "")):
-            rows.append(Row(line, name, "" if labels == ["Unlabeled"] else "".join(labels), "", ""))  # Roboflow's none
+            label = "" if labels == ["Unlabeled"] else "".join(labels)  # Roboflow's word for none
+            rows.append(Row(line, name, label, "", "", "", {}))
     return rows
 
 
-def refuse_doubts(sheet: Sheet, given: dict[str, list[str]], labelled: bool) -> None:
-    """An unused column may be the one that names the files, or their groups."""
-    path, _, used, ignored, sample = sheet
+def refuse_unnamed_groups(path: str, labelled: list[tuple[Row, str]]) -> None:
+    """Ask about an unused column whose many values each repeat, mostly within one class, as patients' numbers do."""
 
-    def has_file_names(name: str | None) -> bool:
-        return any(is_media(row.get(name or "?", "")) for row in sample)
+    def agreement(counts: Counter[str]) -> float:
+        """The chance that two of these rows have one class."""
+        return sum(n * (n - 1) for n in counts.values()) / (counts.total() * (counts.total() - 1))
 
-    if absent := [names[0] for kind, names in given.items() if names and not used[kind]]:
-        headings = [*filter(None, used.values()), *ignored]
-        raise UserError(f"{path} has no column {absent[0]}, but {some(headings, 20)}: correct {flag('columns')}")
-    if "path" not in given and not has_file_names(used["path"]) and (better := list(filter(has_file_names, ignored))):
-        fix = flag("columns", [f"path={better[0]}"])
-        raise UserError(f"in {path}, {used['path']} or {better[0]} could name the files: add {fix}")
-    if not labelled:
-        return
-    if not used["group"] and "group" not in given and (maybe := list(filter(_MAYBE_GROUP.fullmatch, ignored))):
-        raise UserError(
-            f"in {path}, {maybe[0]} looks like a group, whose files must stay on one side of the test: "
-            f"add {flag('columns', [f'group={maybe[0]}'])}, or {flag('columns', ['group='])} if it is none"
-        )
+    classes = Counter(label for _, label in labelled)
+    for heading in labelled[0][0].others if len(classes) > 1 else []:
+        by_value: dict[str, Counter[str]] = defaultdict(Counter)
+        for row, label in labelled:
+            by_value[row.others[heading]][label] += 1
+        repeated = [counts for value, counts in by_value.items() if value and counts.total() > 1]
+        n_repeats = sum(counts.total() - 1 for counts in repeated)
+        if len(repeated) <= max(3, len(classes)) or n_repeats < len(labelled) / 10:
+            continue
+        within = sum(agreement(counts) * (counts.total() - 1) for counts in repeated) / n_repeats
+        if (within - agreement(classes)) / (1 - agreement(classes)) > 0.15 + 2 / n_repeats**0.5:  # Cohen's kappa
+            raise UserError(
+                f"in {path}, {heading} looks like a group, whose files must stay on one side of the test: "
+                f"add {_advice('group', heading)}, or {_advice('group', '')} if it is none"
+            )

@@ -1,6 +1,6 @@
 """Files that cannot be decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -8,7 +8,7 @@ from twoview import console
 from utils import UserError
 
 _SKIPPING = "skipping "
-_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+on_problem: ContextVar[Callable[[str], None]] = ContextVar("on_problem")  # a worker passes them to its trainer
 
 
 class UnreadableError(UserError):
@@ -28,19 +28,7 @@ def skipping_unreadable() -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:
-        problems = _collected.get()
-        report_unreadable(str(error)) if problems is None else problems.append(str(error))
-
-
-@contextmanager
-def collecting_problems() -> Iterator[list[str]]:
-    """For a worker, whose process cannot know which files the others have named."""
-    problems: list[str] = []
-    token = _collected.set(problems)
-    try:
-        yield problems
-    finally:
-        _collected.reset(token)
+        on_problem.get(report_unreadable)(str(error))
 
 
 def report_unreadable(problem: str) -> None:

@@ -1,4 +1,4 @@
-"""`linear_eval.fit` for the package's backbones and data, with a confidence that holds for few labels too."""
+"""`linear_eval.fit` for the package's backbones and data, and cross-validation for testing and calibrating."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import linear_eval
 from linear_eval import DECAYS, Classifier, Embedded
 from networks import ViT
+from twoview import console
 from twoview.data.groups import fold_numbers
 from twoview.data.items import Items
 from twoview.evaluation.task import Task
@@ -32,8 +33,7 @@ def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
             raise UserError("the readable training files are all of one class: add files of another")
     if options.mode == "finetune":
         lrs = options.lr or finetune_lrs(task.backbone)
-        n_trainings = len(lrs) + 1 if len(lrs) > 1 or options.save else 1
-        task = replace(task, options=Namespace(**vars(options) | {"lr": lrs}), n_trainings=n_trainings)
+        task = replace(task, options=Namespace(**vars(options) | {"lr": lrs}))
 
     classifier = linear_eval.fit(task, train, bank)
     trial, held_out = classifier.trial, train.held_out(options.seed)
@@ -65,3 +65,38 @@ def out_of_fold(bank: Embedded, decay: float, seed: int, trial: tuple[Tensor, Te
     is_met = (F.one_hot(labels, n_classes).T @ torch.from_numpy(trains).long())[known, folds] > 0
     pairs = [(scores[is_met], known[is_met]), *([trial] if trial and count < _FOLDS else [])]
     return tuple(map(torch.cat, zip(*pairs, strict=True)))
+
+
+def cross_validate(task: Task) -> tuple[Classifier, Embedded, Tensor]:
+    """Returns a classifier, the items and each one's scores by the other folds. One to be saved has learnt from all."""
+    items, vectors = task.embed(task.backbone, task.data.train)
+
+    def part(rows: np.ndarray) -> Embedded:
+        return Embedded(items[rows], vectors[rows])
+
+    folds = _folds_of(items, task)
+    scores = vectors.new_zeros(len(folds), len(task.data.classes))
+    for fold in np.unique(folds[folds >= 0]):
+        others, tested = part(folds != fold), part(folds == fold)
+        classifier = fit(task, others.table, others)
+        if classifier.backbone is not task.backbone:  # it was fine-tuned
+            tested = task.embed(classifier.backbone, tested.table)
+        scores[folds == fold] = classifier.head(tested.vectors)
+    classifier = fit(task, items, Embedded(items, vectors)) if task.options.save else classifier._replace(chosen={})
+    return classifier._replace(n_train=len(folds), probe=None), part(folds >= 0), scores[torch.from_numpy(folds >= 0)]
+
+
+def _folds_of(items: Items, task: Task) -> np.ndarray:
+    n_folds, count = task.options.folds, len(np.setdiff1d(items.clusters, task.untestable))
+    if unscored := np.isin(items.clusters, task.untestable).sum():
+        which = "were picked as typical" if items.is_typical.any() else "have taught this student"
+        why = f"{unscored:,} of the {len(items):,} labelled images {which}, and would flatter a test"
+        if not count:
+            raise UserError(f"{why}: label some others, at random")
+        console.note(f"  {why}, so only the others are tested")
+    elif count < n_folds:
+        raise UserError(f"--folds {n_folds} is more than the {count:,} independent items or groups: use fewer")
+    folds = fold_numbers(items.labels, items.clusters, n_folds, task.options.seed, task.untestable)
+    if any(len(items.labels[folds != fold].unique()) < 2 for fold in range(n_folds)):
+        raise UserError("one fold holds all but one class, as those have a single item or group each: label more")
+    return folds

@@ -29,6 +29,18 @@ def pool_of(n_unlabelled: int, count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(n_unlabelled)[: max(_POOL, 2 * count)])
 
 
+def pick(unlabelled: Tensor, labelled: Tensor, count: int, has_a_test: bool = False) -> dict[int, str]:
+    """Rows of `unlabelled`: each is "typical" or "random". Typical images are easy, so only the others test honestly.
+
+    The typical ones are chosen with no regard to the random ones, which would otherwise be harder than new images.
+    """
+    is_random = np.isin(np.arange(count) % 5, [] if has_a_test else [1, 3])
+    drawn, rest = np.split(np.random.default_rng(len(labelled)).permutation(len(unlabelled)), [is_random.sum()])
+    rows = np.empty(count, int)
+    rows[is_random], rows[~is_random] = drawn, rest[choose(unlabelled[rest], labelled, count - len(drawn))]
+    return dict(zip(rows.tolist(), np.where(is_random, "random", "typical").tolist(), strict=True))
+
+
 @torch.no_grad()
 def choose(unlabelled: Tensor, labelled: Tensor, count: int) -> np.ndarray:
     """Rows of `unlabelled` features, the most useful first.
@@ -70,11 +82,11 @@ def write_table(
 ) -> None:
     """A label table of all the `files`, with the chosen ones first, and a contact sheet of those."""
     data, names = files.title, list(map(files.name, range(len(files))))
-    if not is_table(data):
+    if not (is_table(data) or config.trust_layout):
         refuse_masks(data, names)  # as training would, which takes a table as it is
     with console.quiet():  # it has been read once already
-        listed = rows_by_file(data, config.audio, config.columns)[0] if is_table(data) else {}
-    written = {name: listed.get(name, Row(0, name, "", "", "")) for name in names}
+        listed = rows_by_file(data, config)[0] if is_table(data) else {}
+    written = {name: listed.get(name, Row(0, name, "", "", "", "", {})) for name in names}
     in_training = np.array([split_name(row.split).role not in ("val", "test") for row in written.values()])
     has_label = np.array([bool(row.label) for row in written.values()])
 
@@ -85,17 +97,20 @@ def write_table(
     _check_enough(count, len(rows))
     candidates = embedded(rows[pool_of(len(rows), count)])
     _check_enough(count, len(candidates.table))
-    known = np.flatnonzero(in_training & has_label)
+    known = np.flatnonzero(in_training & has_label & [row.picked != "random" for row in written.values()])
     known_vectors = embedded(known).vectors if len(known) else candidates.vectors[:0]
-    chosen = candidates.table[choose(candidates.vectors, known_vectors, count)]
+    picks = pick(candidates.vectors, known_vectors, count, has_a_test=not in_training.all())
+    chosen, first = candidates.table[[*picks]], {candidates.table.name(row): how for row, how in picks.items()}
 
-    first = list(map(chosen.name, range(count)))
     headings = ["label", *(each for each in ("split", "group") if any(getattr(row, each) for row in listed.values()))]
-    table = [["path", *headings]]
+    others = [each for each in written[names[0]].others if each not in ("path", "label", "split", "group")]
+    table = [["path", *headings, "picked", *map(tables.as_text, others)]]
     for name in dict.fromkeys([*first, *sorted(written, key=lambda name: not written[name].label)]):
         row = written[name]._replace(split="train") if name in first or not written[name].split else written[name]
         path = _path_from(out.parent, os.path.join(files.source.root, name))
-        table.append([tables.as_text(cell) for cell in (path, *(getattr(row, each) for each in headings))])
+        picked = first.get(name, row.picked if row.label else "")
+        cells = path, *(getattr(row, each) for each in headings), picked, *(row.others[each] for each in others)
+        table.append(list(map(tables.as_text, cells)))
     if not config.audio:
         sheets.save_numbered(sheet_path(out, data), chosen, 2, config)
     write_atomically(out, tables.as_csv(table))

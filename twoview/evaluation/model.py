@@ -14,10 +14,10 @@ from PIL import Image
 from torch import nn
 
 import utils
-from config import checkpoint_path
+from config import given_settings
 from linear_eval import check_finite, embed
 from twoview import console, randomness
-from twoview.console import flag
+from twoview.cli import Options
 from twoview.data import inputs, readers, survey
 from twoview.data.images import Array, DecodeOptions, as_numpy, describe, is_path
 from twoview.data.items import Items, Source
@@ -76,7 +76,10 @@ class Model:
         network, place = copy.deepcopy(self.network), self.checkpoint.backbone or BACKBONE
         for name, parameter in network.named_parameters():
             parameter.requires_grad_(name in self.trainable)
-        model = self.checkpoint.model | network.state_dict(prefix=f"{place}.")
+        model, now = dict(self.checkpoint.model), network.cpu().state_dict(prefix=f"{place}.")
+        if not all(name in model and torch.equal(model[name], x) for name, x in now.items()):  # for every encoder
+            for each in {place, *(name.split(".backbone.")[0] + ".backbone" for name in model if ".backbone." in name)}:
+                model |= network.state_dict(prefix=f"{each}.")
         module = network.model if isinstance(network, CustomBackbone) else None
         return replace(self.checkpoint, model=model, backbone=place, module=module)
 
@@ -189,17 +192,13 @@ def as_model(checkpoint: Checkpoint, eval_transform: Callable[[Any], Any] | None
     return replace(model, folder=checkpoint.path.parent, history=[x for x in lines if x["step"] <= checkpoint.step])
 
 
-def open_to_use(
-    source: str | Path, arch: str | None, image_size: int | None, module: Any = None, is_baseline: bool = False
-) -> Checkpoint:
-    """`open_checkpoint`, with what the user should know before relying on its features."""
+def open_to_use(options: Options, is_baseline: bool = False) -> Checkpoint:
+    """Open the network that `flags.add_source`'s options name, and recall any verdict against it."""
     with randomness.borrowed():
-        checkpoint = open_checkpoint(path := checkpoint_path(source), arch, image_size)
-    if module is not None and not is_custom(checkpoint.config.arch):
+        checkpoint = open_checkpoint(path := options.checkpoint, options.arch, options.image_size)
+    if options.backbone is not None and not is_custom(checkpoint.config.arch):
         raise UserError(f"{path} holds {checkpoint.config.arch}, and no network of your own: leave backbone out")
     if not is_baseline:
         verdict.warn_if_worse(path)
-    if checkpoint.kind == "foreign" and not image_size:
-        size = checkpoint.config.eval_size
-        console.note(f"{path} does not say what size of image it takes: using {size} px; {flag('image_size')} sets it")
-    return replace(checkpoint, module=module)
+    config = replace(checkpoint.config, **given_settings(options, ["mean", "std"]))
+    return replace(checkpoint, module=options.backbone, config=config)

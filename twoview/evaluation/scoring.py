@@ -15,7 +15,7 @@ from twoview.data import inputs
 from twoview.data.groups import effective_count
 from twoview.data.items import Items
 from twoview.data.similar import clusters_of
-from twoview.evaluation.task import Task, load_task, measures_statistics
+from twoview.evaluation.task import Task, load_task, measures_statistics, pools
 from twoview.weights.checkpoint import Checkpoint
 from utils import print0
 
@@ -25,6 +25,7 @@ def result_of(task: Task, classifier: Classifier, scores: Tensor, test: Items) -
     result, c, options = linear_eval.result_of(task, task.data, classifier, scores, test), task.config, task.options
     result["top1_interval"] = accuracy_interval(result["top1"], effective_count(np.ones(len(test)), test.clusters))
     read = "eval_whole", "pixel_range", "ignore_alpha", *(["sample_rate"] if c.audio else [])
+    read += tuple(name for name in ("mean", "std") if name in options)
     result["settings"]["input"] |= {name: getattr(c, name) for name in read}
     result["settings"] |= {
         "data": task.data_name,
@@ -46,7 +47,7 @@ def _alternatives(task: Task, classifier: Classifier, scores: Tensor, test: Item
         top1 = accuracy(torch.cat([scores, classifier.head(copies.vectors)]), torch.cat([labels, copies.table.labels]))
         found["with_copies"] = {"top1": top1, "n_copies": len(copies.table), "list": str(data.copies_list or "")}
     is_new = torch.from_numpy(~np.isin(test.clusters, data.train.clusters))
-    if not (task.options.folds or is_new.all()):  # repeat shots lie on both sides of the user's split, or a saved one
+    if not (pools(task.options) or is_new.all()):  # repeat shots lie on both sides of the user's split, or a saved one
         of_new = accuracy(scores[is_new], labels[is_new]) if is_new.any() else None
         found["without_twins"] = {"top1": of_new, "n_test": int(is_new.sum())}
     return found

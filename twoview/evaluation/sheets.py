@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
@@ -20,12 +19,8 @@ from twoview.data.items import Items
 from twoview.full_config import FullConfig
 from utils import UserError, write_atomically
 
-_CPU = torch.device("cpu")
+_FONT: Any = ImageFont.load_default(12)
 _TILE = 128  # px
-
-
-def _plain(items: Items, config: FullConfig) -> Tensor:
-    return torch.cat([inputs[0] for inputs, _ in items.plain_batches(config, _CPU, workers=0)])
 
 
 def save_neighbours(path: Path, bank: Embedded, test: Embedded, classes: list[str], c: FullConfig) -> None:
@@ -75,12 +70,13 @@ def save_patches(path: Path, backbone: Any, items: Items, c: FullConfig) -> None
 def _tiles(items: Items, captions: list[str], colours: list[str], c: FullConfig) -> list[Image.Image]:
     """Each image as evaluation cuts it, in a frame and above a caption."""
     c, tiles = replace(c, eval_size=_TILE, eval_resize=_TILE, mean=(0, 0, 0), std=(1, 1, 1)), []
-    for pixels, caption, colour in zip(_plain(items, c), captions, colours, strict=True):
+    squares = torch.cat([x for (x,), _ in items.plain_batches(c, torch.device("cpu"), workers=0)])
+    for pixels, caption, colour in zip(squares, captions, colours, strict=True):
         tiles.append(tile := Image.new("RGB", (_TILE + 8, _TILE + 24), "white"))
         draw = ImageDraw.Draw(tile)
         draw.rectangle((1, 1, _TILE + 6, _TILE + 6), colour)
         tile.paste(to_pil_image(pixels), (4, 4))
-        draw.text((3, _TILE + 8), _fitted(caption, _TILE), colour, _font())
+        draw.text((3, _TILE + 8), _fitted(caption, _TILE), colour, _FONT)
     return tiles
 
 
@@ -98,7 +94,7 @@ def save_confusion(path: Path, counts: np.ndarray, classes: list[str]) -> None:
     involved = counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal()
     shown, cell, left, top = np.sort(np.argsort(-involved, kind="stable")[:40]), 38, 190, 44
     sheet = Image.new("RGB", (left + cell * max(len(shown), 4) + 8, top + cell * len(shown) + 8), "white")
-    write = partial(ImageDraw.Draw(sheet).text, fill="black", font=_font())
+    write = partial(ImageDraw.Draw(sheet).text, fill="black", font=_FONT)
     write((left, 4), "predicted class, by number")
     write((4, top - 18), "true class")
     for i, true in enumerate(shown):
@@ -112,16 +108,11 @@ def save_confusion(path: Path, counts: np.ndarray, classes: list[str]) -> None:
     _save(path, sheet)
 
 
-@cache
-def _font() -> Any:
-    return ImageFont.load_default(12)
-
-
 def _fitted(text: str, width: int) -> str:
     """One line, without its middle if it is too wide."""
     text = " ".join(text.encode("utf-8", "replace").decode().split())
     shortened = (f"{text[: kept // 2]}..{text[-kept // 2 :]}" for kept in range(min(len(text), 60), 1, -1))
-    return next((each for each in chain([text], shortened) if _font().getlength(each) <= width), "")
+    return next((each for each in chain([text], shortened) if _FONT.getlength(each) <= width), "")
 
 
 def _save(path: Path, sheet: Image.Image) -> None:

@@ -1,12 +1,14 @@
 """What `linear_eval.py` evaluates: a backbone, and labelled data that it has not seen."""
 
-import time
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
 import linear_eval
 import loader
@@ -15,11 +17,13 @@ from linear_eval import Embedded
 from loader import stratified
 from twoview import console, flags
 from twoview.cli import Options
-from twoview.console import flag
+from twoview.console import flag, some
 from twoview.data import inputs, survey
+from twoview.data.file_table import class_key
 from twoview.data.history import History, among, keys_of
+from twoview.data.items import Items
 from twoview.data.readers import Reader, locate
-from twoview.data.splitting import Splits, check_labelled, split
+from twoview.data.splitting import Splits, check_labelled, of_unknown_classes, split
 from twoview.data.transforms import with_eval_transform
 from twoview.evaluation.features import embed_checked
 from twoview.evaluation.model import open_to_use
@@ -27,7 +31,7 @@ from twoview.files import check_new_files
 from twoview.full_config import FROM_PYTHON, FullConfig, at_eval_size
 from twoview.weights.checkpoint import INITIAL, Checkpoint, open_checkpoint
 from twoview.weights.custom_backbone import is_custom
-from twoview.weights.loading import load_backbone, load_encoder
+from twoview.weights.loading import load_backbone, load_encoder, load_head
 from utils import UserError
 
 
@@ -36,14 +40,10 @@ class Task(linear_eval.Task):
     data: Splits  # with only those training items whose labels are used
     data_name: str
     history: History  # the backbone's
-    answered: np.ndarray  # its `answered_clusters` of the data
+    untestable: np.ndarray  # its `untestable_clusters` of the data
     untrained: bool
     origin: dict[str, Any]  # the checkpoint; and the method, seed and step of its run, which are None if it has none
-    n_trainings: int = 1  # for the estimate of the time
-
-    @property
-    def is_run(self) -> bool:
-        return self.origin["step"] is not None
+    head: Any = None  # of a saved classifier that is scored as it is
 
     def history_afterwards(self) -> History:
         """That of a classifier from this task. Unlabelled items have had no part in it."""
@@ -57,19 +57,24 @@ class Task(linear_eval.Task):
         return embed_checked(backbone, table, self.config, self.options.workers, precision)
 
     def batches(self, table: Any, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
-        """Custom inputs get their `transform`, and no crop. It says how long all the training will take."""
-        config = replace(self.config, custom_views=self.config.custom_input)  # the views are of the input's kind
-        batches = linear_eval.Task(self.backbone, config, self.options).batches(table, min_crop, batch_size, n_steps)
-        n_trainings = self.n_trainings * (self.options.folds + bool(self.options.save) if self.options.folds else 1)
-        for step, (views, rows) in enumerate(batches):
-            if step == 1:  # the first one warms up
-                then = time.perf_counter()
-            elif step == 4:
-                takes = utils.duration((time.perf_counter() - then) / 3 * n_steps * n_trainings)
-                length = f"{n_steps:,} steps, or {n_steps / (len(table) // batch_size):,.0f} passes over the labels"
-                times = f", {n_trainings} times over" if n_trainings > 1 else ""
-                console.note(f"Training for {length}{times}, takes about {takes}", once="length")
-            yield views[: inputs.for_training(config).tensors_in_a_view], rows
+        """Custom inputs get their `transform`, and no crop. Images that evaluation squeezes are squeezed here too."""
+        c = replace(self.config, custom_views=self.config.custom_input)  # the views are of the input's kind
+        is_square = table.pixels is not None and table.pixels.shape[2] == table.pixels.shape[3]
+        if inputs.are_images(c) and (c.eval_whole or c.eval_squash) and not is_square:
+            table = _Squeezed(**vars(table))
+        console.note(f"Training for {n_steps:,} steps, or {n_steps // (len(table) // batch_size):,} passes", once="n")
+        flat = linear_eval.Task(self.backbone, c, self.options)
+        for views, rows in flat.batches(table, min_crop, batch_size, n_steps):
+            yield views[: inputs.for_training(c).tensors_in_a_view], rows
+
+
+class _Squeezed(Items):
+    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
+        image = Image.fromarray(super().image(row, least_side, keep))
+        return np.asarray(image.resize((math.ceil(min(least_side, max(image.size))),) * 2))
+
+    def in_memory(self, config: Any) -> None:
+        return None
 
 
 def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
@@ -77,23 +82,31 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     _check_options(options)
     is_baseline = options.initial or options.random_init
     if opened is None:
-        checkpoint = open_to_use(options.checkpoint, options.arch, options.image_size, options.backbone, is_baseline)
+        checkpoint = open_to_use(options, is_baseline)
     else:
         checkpoint = replace(opened, config=at_eval_size(opened.config, options.image_size or opened.config.eval_size))
     c, is_run = checkpoint.config, checkpoint.kind == "run"
+    fits_anew = is_baseline or options.folds or options.save or options.neighbours or options.label_fraction < 1
+    options.mode = options.mode or ("saved" if checkpoint.classes and not fits_anew else "linear")
     if options.neighbours and not inputs.are_images(c):
-        raise UserError(f"{flag('neighbours')} shows images, and this backbone takes other inputs: leave it out")
+        raise UserError("--neighbours shows images, and this backbone takes other inputs: leave it out")
 
     untrained, device = options.random_init or (options.initial and not c.init), utils.use_device(options.device)
     backbone = utils.place(_backbone(checkpoint, options, untrained), device)
     data, name, config, history = _labelled_data(options, checkpoint)
     if measures_statistics(options, c):
         linear_eval.measure_statistics(linear_eval.Task(backbone, config, options), data.train)
-    answered = history.answered_clusters(data.train)
+    untestable = history.untestable_clusters(data.train)
+    head = load_head(checkpoint, backbone.width) if options.mode == "saved" else None
     data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
     origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
     origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
-    return Task(backbone, config, options, data, name, history, answered, untrained, origin)
+    return Task(backbone, config, options, data, name, history, untestable, untrained, origin, head and head.to(device))
+
+
+def pools(options: Options) -> bool:
+    """Whether every labelled item may be tested on, whatever its split."""
+    return bool(options.folds) or options.mode == "saved"
 
 
 def measures_statistics(options: Options, config: FullConfig) -> bool:
@@ -106,10 +119,10 @@ def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
     # No seed gives a custom network its first weights again, so its run keeps them.
     takes_initial = (options.initial or options.random_init) if is_custom(c.arch) else options.initial and c.init
     if not is_run and (options.initial or takes_initial):
-        which = flag("initial") if options.initial else f"{flag('random_init')} of your own network"
+        which = "--initial" if options.initial else "--random-init of your own network"
         raise UserError(f"{which} is for a run, and {checkpoint.path} is none: leave it out")
     if options.random_init and c.init:
-        console.warn(f"this run began from pretrained weights, so random ones are no baseline: use {flag('initial')}")
+        console.warn("this run began from pretrained weights, so random ones are no baseline: use --initial")
     if options.features == "projection":
         if takes_initial or not is_run:
             raise UserError(f"{flag('features', 'projection')} needs a run's head, which these weights lack")
@@ -125,8 +138,8 @@ def _backbone(checkpoint: Checkpoint, options: Options, untrained: bool) -> Any:
 def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, str, FullConfig, History]:
     """The data and its name, the settings with any pixel range that was found, and what the model has seen."""
     if options.data is None and not checkpoint.config.data:
-        raise UserError(f"{checkpoint.path} does not say which data it is for: add {flag('data')}")
-    given, pooled = checkpoint.config.data if options.data is None else options.data, bool(options.folds)
+        raise UserError(f"{checkpoint.path} does not say which data it is for: add --data")
+    given, pooled = checkpoint.config.data if options.data is None else options.data, pools(options)
     name = locate(given)
     config = flags.with_data_flags(checkpoint.config, options, name in (checkpoint.config.data, checkpoint.eval_data))
     config, holdout = with_eval_transform(config, options.eval_transform), config.holdout or FullConfig.holdout
@@ -135,8 +148,9 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
     history = checkpoint.history_on(items, name)
     data = split(items, history, holdout, pooled=pooled, group_similar=config.group_similar)
     survey.warn_if_random(items)
-    _check_unseen(history, data, checkpoint, name, pooled)
     check_labelled(data, pooled)
+    data = _new_to(checkpoint, history, data) if options.mode == "saved" else data
+    _check_unseen(history, data, checkpoint, name, pooled)
 
     if inputs.decodes_images(config):
         span = survey.span_of(data.train)
@@ -150,39 +164,54 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
     return data, name, config, history
 
 
+def _new_to(classifier: Checkpoint, history: History, data: Splits) -> Splits:
+    """All the items that can test a saved classifier, with its numbers for their classes."""
+    items, classes = data.train, list(classifier.classes or ())
+    numbers = {class_key(name): number for number, name in enumerate(classes)} | {x: i for i, x in enumerate(classes)}
+    labels = torch.tensor([*(numbers.get(name, numbers.get(class_key(name), -1)) for name in items.classes), -1])
+    labels, is_learnt = labels[items.labels], np.isin(items.clusters, items.clusters[among(items, history.trained)])
+    console.note(f"The saved classifier is scored as it is; {flag('mode', 'linear')} fits a new one")
+    if count := (is_spent := (is_learnt | items.is_typical) & (labels >= 0).numpy()).sum():
+        console.note(f"  left out: {count:,} items that it has learnt, are tied to those by group, or are typical")
+    if (is_unknown := (labels < 0) & (items.labels >= 0)).any():
+        console.note(f"  left out: {of_unknown_classes(items[is_unknown.numpy()])}")
+    if not len(test := replace(items, labels=labels, classes=classes)[~is_spent].labelled()):
+        raise UserError(f"{items.title} has too few items to test on: give new ones of the classes {some(classes)}")
+    return replace(data, train=test, test=test)
+
+
 def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: str, pooled: bool) -> None:
     """What the split cannot see to: items that have been changed, and cross-validation, which tests on everything."""
-    known, labelled = history.everything(), data.train.labelled()
-    may_be_its_data = len(known) and FROM_PYTHON in (name, checkpoint.config.data)
-    if may_be_its_data and not any(among(part, known).any() for part in (data.train, data.test)):
+    known, tested = history.everything(), data.train.labelled() if pooled else data.test
+    knows_none = len(known) and not any(among(part, known).any() for part in (data.train, data.test))
+    has_learnt = (len(history.labelled) or data.train is data.test) and not among(tested, history.held_out).all()
+    if has_learnt or (knows_none and (len(history.taught) or FROM_PYTHON in (name, checkpoint.config.data))):
+        groups = ", and as an export it cannot know groups" if checkpoint.kind == "export" else ""
         console.warn(
-            "the model knows none of these items. If they are its training items in another form, it is tested on "
-            "some that it has seen: give the data as it was, and change it with an eval_transform"
+            f"the model knows its training items only as they were{groups}. If some of these are those, saved again, "
+            "resized or transformed, its accuracy is too high"
         )
-    if pooled and among(labelled, history.labelled).any():
-        fix = f"leave {flag('folds')} out, or give the weights that it began with"
-        raise UserError(f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: {fix}")
-    if pooled and history.incomplete:
+    elif pooled and history.incomplete:
         console.warn("this model does not record all the files that it trained on, so some may be among those tested")
-    if pooled and (history.has_trained_on(labelled) & ~among(labelled, history.taught)).any():
-        console.warn(
-            "this backbone trained on some of these images, though not on their labels. So the figure is for images "
-            "like those that it has seen, such as the rest of this data, and new ones may score lower"
-        )
+    if pooled and among(tested, history.labelled).any():
+        fix = "leave --folds out, or give the weights that it began with"
+        raise UserError(f"{checkpoint.path} may have learnt from some of these labels, so they cannot test it: {fix}")
+    if pooled and (history.has_trained_on(tested) & ~among(tested, history.taught)).any():
+        console.warn("this backbone trained on some of these images, without their labels: new ones may score lower")
 
 
 def _check_options(options: Options) -> None:
     knn = flag("mode", "knn")
     if options.initial and options.random_init:
-        raise UserError(f"{flag('initial')} and {flag('random_init')} are two baselines: give one")
+        raise UserError("--initial and --random-init are two baselines: give one")
     if options.save and options.mode == "knn":
         raise UserError(f"{knn} makes no classifier to save: use {flag('mode', 'linear')}, sgd or finetune")
     linear_eval.check_options(options)
     if options.features == "projection" and (options.save or options.mode == "finetune"):
         raise UserError(f"{flag('features', 'projection')} is for measuring, and a classifier has no such head")
     if options.folds and options.label_fraction < 1:
-        raise UserError(f"{flag('folds')} uses all the labels: leave {flag('label_fraction')} out")
+        raise UserError("--folds uses all the labels: leave --label-fraction out")
     if options.folds and options.neighbours:
-        raise UserError(f"{flag('neighbours')} needs one test split, and {flag('folds')} has several: leave one out")
+        raise UserError("--neighbours needs one test split, and --folds has several: leave one out")
     if utils.is_first_process():  # of a program under torchrun, the only one that writes
         check_new_files(options.save, options.neighbours, options.confusion, options.errors)

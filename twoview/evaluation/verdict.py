@@ -12,12 +12,9 @@ import torch
 from torch import nn
 
 import utils
-from linear_eval import accuracy_interval
 from loader import Data
 from twoview import cli, console
-from twoview.console import flag
 from twoview.data import inputs
-from twoview.data.groups import effective_count
 from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.data.splitting import Splits
@@ -82,7 +79,7 @@ def give_up(folder: Path, config: FullConfig, eval_data: str | None, step: int) 
     """The verdict on a run that has diverged."""
     files = utils.on_rank_zero(lambda: [name for name in (INITIAL, ORIGINAL) if (folder / name).exists()])
     if gets_a_verdict(config) and files:
-        advice = [f"Training diverged: try again with a lower {flag('lr')}"]
+        advice = ["Training diverged: try again with a lower --lr"]
         _announce("worse", advice, _NAMES[files[-1]], folder / files[-1], eval_data, None, diverged_by_step=step)
 
 
@@ -108,7 +105,7 @@ def weigh(
     word, best, advice = decide(training.values()), ahead(starts[0], end), []
     facts |= {name: asdict(change) for name, change in training.items()}
     if word == "worse":
-        advice.append(f"Training did harm: try again with a lower {flag('lr')}")
+        advice.append("Training did harm: try again with a lower --lr")
     elif word != "better" and min(change.reach for change in training.values()) > _WORTH_KNOWING:
         advice.append("The test is too small to tell: label more items")
 
@@ -136,10 +133,8 @@ def _test(
     networks: list[Candidate], seen: History, labelled: Splits, workers: int, timed: bool
 ) -> tuple[dict[str, Answers], dict[str, float]]:
     """Each network's answers and speed, by its name. With few labels, all that can test the run do, by folds."""
-    rng, spared = np.random.default_rng(0), seen.answered_clusters(labelled.train)
-    splits = labelled.train.labelled(), labelled.test
-    bank, queries = (x[np.sort(rng.permutation(len(x))[:_MAX_ITEMS])] for x in splits)
-    sample = Data(bank, queries)
+    rng, spared = np.random.default_rng(0), seen.untestable_clusters(labelled.train)
+    sample = Data(labelled.train.labelled().some(_MAX_ITEMS, rng), labelled.test.some(_MAX_ITEMS, rng))
     are_few = len(labelled.train.labelled()) + len(labelled.test) <= _FEW_LABELS
     pools = are_few and not labelled.is_the_users and not np.isin(sample.train.clusters, spared).all()
     answers, speeds, lines = {}, {}, []
@@ -192,13 +187,3 @@ def warn_if_worse(source: Path) -> None:
             better = source.with_name(facts.get("use", INITIAL))
             which = "its teacher" if better.name == TEACHER else "its initial weights"
             console.warn(f"this run ended worse than it began: use {which}, {better}")
-
-
-def warn_of_harm(start: float, now: float, queries: Items, config: FullConfig) -> None:
-    """When a run's kNN accuracy is below the 95% interval of its start, and by at least two points."""
-    if now < min(accuracy_interval(start, effective_count(np.ones(len(queries)), queries.clusters))[0], start - 2):
-        fix = ("" if config.recipe == "adapt" else f"{flag('recipe', 'adapt')} or ") + f"a lower {flag('lr')}"
-        console.warn(
-            f"the kNN accuracy has fallen from {start:.1f}% to {now:.1f}%, so this run is harming the weights "
-            f"that it began with. Stop it, and try {fix}"
-        )

@@ -18,10 +18,10 @@ def check_given(c: FullConfig, given: dict[str, Any]) -> None:
     if "recipe" in given or not any(method == c.method for _, method in all_recipes()):
         from_recipe(c.method, c.recipe)
     if c.is_a("distill") != bool(c.teacher):
-        refusal = f"{c.method} takes no {flag('teacher')}: leave {flag('method')} out"
-        raise UserError(refusal if c.teacher else f"distill needs a {flag('teacher')}")
+        refusal = f"{c.method} takes no --teacher: leave --method out"
+        raise UserError(refusal if c.teacher else "distill needs a --teacher")
     if c.teacher and "embedding_dim" in given:
-        raise UserError(f"the student's head is as wide as the teacher's features: leave {flag('embedding_dim')} out")
+        raise UserError("the student's head is as wide as the teacher's features: leave --embedding-dim out")
     for name in (name for name in given if c.audio and not c.reads(name)):
         raise UserError(f"{flag(name)} has no meaning for {c.method}: leave it out")
     check_pixel_range(c.pixel_range)
@@ -43,10 +43,10 @@ def check_combination(c: FullConfig, given: dict[str, Any]) -> None:
     if c.arch in AUDIO_BACKBONES and not c.audio:
         raise UserError(f"{c.method} cannot use {flag('arch', c.arch)}: choose from {', '.join(image_archs())}")
     if c.patch_size and is_hub_name(c.arch):
-        raise UserError(f"{flag('patch_size')} is for {', '.join(VITS)}, and the backbone is {c.arch}: leave it out")
+        raise UserError(f"--patch-size is for {', '.join(VITS)}, and the backbone is {c.arch}: leave it out")
     c.check(given)
     if (c.trained_blocks or c.freeze_statistics) and not (c.init or is_custom(c.arch)):
-        console.warn(f"part of the backbone is frozen, and with no {flag('init')} that part stays random")
+        console.warn("part of the backbone is frozen, and with no --init that part stays random")
 
 
 def check_micro_batches(c: FullConfig, processes: int) -> None:
@@ -65,11 +65,8 @@ def check_micro_batches(c: FullConfig, processes: int) -> None:
 def check_unchanged(saved: FullConfig, given: dict[str, Any]) -> None:
     """Refuse settings that would change a resumed experiment. (Data may move, and is checked by its fingerprint.)"""
     if changed := [f"{flag(name, given[name])} (it has {getattr(saved, name)})" for name in changes(saved, given)]:
-        raise UserError(
-            f"{flag('resume')} cannot change the run to {', '.join(changed)}: drop that. To train for longer or "
-            f"otherwise, use a new {flag('out')}, with this run as {flag('like')} for its settings and as "
-            f"{flag('init')} for its weights"
-        )
+        fix = "To train for longer or otherwise, use a new --out with this run as --like and as --init"
+        raise UserError(f"--resume cannot change the run to {', '.join(changed)}: drop that. {fix}")
 
 
 def changes(saved: FullConfig, given: dict[str, Any]) -> list[str]:
@@ -91,14 +88,15 @@ def check_alike(run: Checkpoint, like: FullConfig, given: dict[str, Any]) -> Non
     found |= {"holdout"} if run.eval_data else set()
     found |= {"embedding_dim", "unlabelled_only"} if c.teacher else set()
     if c.init or "arch" in given:
-        found |= {"arch", "small_stem", "patch_size", "mean", "std", "ignore_alpha"}
+        found |= {"arch", "small_stem", "patch_size", "heads", "stem_padding", "mean", "std", "ignore_alpha"}
         found |= {"image_size", "eval_size", "eval_resize"}
     check_unchanged(c, {name: value for name, value in like.in_use().items() if name not in found})
 
 
 def check_same_views(saved: FullConfig, custom_views: str | None) -> None:
-    if custom_views != saved.custom_views:
+    then, now = (str(views) for views in (saved.custom_views, custom_views))
+    if now != then and (saved.data_rules >= 4 or now.split(",")[0] != then.split(",")[0]):  # format 3 tried other items
         raise UserError(
-            f"{flag('resume')} cannot change the data or the views, which were {saved.custom_views or 'ours'} and are "
+            f"--resume cannot change the data or the views, which were {saved.custom_views or 'ours'} and are "
             f"now {custom_views or 'ours'}: give twoview.pretrain the run's own data and transform"
         )

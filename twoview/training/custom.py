@@ -18,7 +18,7 @@ from twoview.data import inputs
 from twoview.data.images import Array, ImageFile, as_numpy, describe, is_path
 from twoview.data.items import Items
 from twoview.data.records import EIGHT_BITS
-from twoview.data.transforms import Transforms, copied, form_of, rms, stacked
+from twoview.data.transforms import Transforms, form_of, rms, stacked
 from twoview.data.unreadable import UnreadableError
 from twoview.full_config import VIEW_SETTINGS, FullConfig
 from twoview.training.reading import Data
@@ -62,10 +62,11 @@ def _for_custom_views(table: Items, c: FullConfig, given: dict[str, Any]) -> dic
     items, transform = _first_items(table), table.transforms.transform
     for name in set(given) & set(VIEW_SETTINGS):
         raise UserError(f"{flag(name)} is for our views, and you give your own: leave it out")
-    if isinstance(items[0], tuple | list) and not _gives_views(items[0], transform):
+    has_parts = isinstance(items[0], tuple | list)
+    if has_parts and len(set(map(form_of, items[0]))) > 1 and (not transform or _steps(transform)):
         raise UserError(
             f"an item holds {' and '.join(map(describe, items[0]))}: make it x, (x, label) or views of one kind, where "
-            "a label is one whole number or a name, and not one-hot. Or give a transform that takes all of those parts"
+            "a label is one whole number or a name, and not one-hot. Or give a function that takes all of those parts"
         )
     mean, std = _normalisation(transform)
     found: dict[str, Any] = {"item_form": _form(items[0], transform), "mean": mean, "std": std}
@@ -75,6 +76,8 @@ def _for_custom_views(table: Items, c: FullConfig, given: dict[str, Any]) -> dic
         views = stacked([transforms.views(x, c.usual_views, c) for x in items])
         is_list = not transform or len(transforms.views(items[0], 1, c)) > 1
     found["custom_views"] = _checksum(views)
+    if is_list and has_parts:
+        console.note(f"  each item's {len(items[0])} parts are taken as its views: leave out any that is a mask")
     found |= _counts(views, c, given) if is_list else {}
 
     shape = views[0].shape[1:]
@@ -97,19 +100,6 @@ def _for_custom_views(table: Items, c: FullConfig, given: dict[str, Any]) -> dic
         )
         return found | {"custom_input": "eval_transform"}
     return found if is_ours else found | {"custom_input": "item", "item_rms": float(f"{rms(values):.2g}")}
-
-
-def _gives_views(parts: Any, transform: Any) -> bool:
-    """Whether an item's parts are of one kind, as they are or after the transform, and so none is a stray label."""
-    if len(set(map(form_of, parts))) == 1:
-        return True
-    try:
-        with randomness.borrowed():
-            made = transform(copied(parts)) if transform else parts
-    except (TypeError, AttributeError, ValueError):
-        return False
-    views = made if isinstance(made, tuple | list) else [made]
-    return len({(form_of(x), getattr(x, "shape", ())[:-2]) for x in views}) == 1  # with the same channels
 
 
 def _is_8_bit(x: Any) -> bool:
@@ -162,7 +152,7 @@ def _checksum(views: list[Tensor]) -> str:
 
 
 def _counts(views: list[Tensor], c: FullConfig, given: dict[str, Any]) -> dict[str, Any]:
-    """Of a list of views, those that lead it in one shape are global, unless `views` says how many are."""
+    """The numbers of global and local views. Those of the first one's shape are global, unless `views` is given."""
     if c.is_a("distill"):
         return {}
     if c.is_a("dim") or len(views) < 2:
@@ -172,12 +162,12 @@ def _counts(views: list[Tensor], c: FullConfig, given: dict[str, Any]) -> dict[s
     leading = next((i for i, view in enumerate(views) if view.shape != views[0].shape), len(views))
     n_global = given.get("views", max(2, leading))
     if n_global > len(views) or given.get("local_views", len(views) - n_global) != len(views) - n_global:
-        raise UserError(f"each item has {len(views)} views: {flag('views')} and {flag('local_views')} must add up")
+        raise UserError(f"each item has {len(views)} views: --views and --local-views must add up")
     return {"views": n_global, "local_views": len(views) - n_global} if c.reads("views") else {}
 
 
 def _if_alike(items: list[Any], views: Tensor, c: FullConfig) -> Tensor | None:
-    """The items' values, if they could stand for their views. A transform that makes or scales the input parts them."""
+    """The items' values, if they could stand for their views. None if the transform changes their type or scale."""
     try:
         plain = [Transforms().plain(x, c) for x in items]
     except (UserError, RuntimeError, ValueError):
@@ -213,8 +203,8 @@ def note_if_from_a_library(module: nn.Module | None, config: FullConfig) -> None
         )
 
 
-def tried_backbone(module: nn.Module | None, data: Data, config: FullConfig) -> CustomBackbone | None:
-    """Meet any misfit of the inputs and the backbone now. Returns the user's, with the first process's weights."""
+def wrap_custom_backbone(module: nn.Module | None, data: Data, config: FullConfig) -> CustomBackbone | None:
+    """Try the backbone on two items. Returns the user's module, wrapped, with the first process's weights."""
     if module is None and not (config.custom_views or config.custom_input):
         return None
     cpu, test = torch.device("cpu"), data.labelled.test

@@ -13,15 +13,17 @@ import loader
 import networks
 import train
 import utils
+from linear_eval import accuracy_interval
 from run import Run, Stopped
 from twoview import batching, console
 from twoview.adapt import LAMB
 from twoview.cli import Options
+from twoview.console import flag
 from twoview.data import inputs, legacy
-from twoview.data.history import History
+from twoview.data.history import TODAYS_FORMAT, History
 from twoview.evaluation import verdict
 from twoview.full_config import FullConfig
-from twoview.training import code, companions, folder
+from twoview.training import baselines, code, folder
 from twoview.training.reading import Data
 from twoview.training.start import Start
 from twoview.weights import hubs
@@ -63,13 +65,14 @@ class FullRun(Run):
         if start.init:
             load_initial_weights(parts[0], start.init, config)
         if start.teacher:
-            theirs = companions.for_the_runs_data(start.teacher.checkpoint.config, config)
+            theirs = baselines.for_the_runs_data(start.teacher.checkpoint.config, config)
             start.teacher = start.teacher._replace(checkpoint=replace(start.teacher.checkpoint, config=theirs))
         saved = start.checkpoint and start.checkpoint.content()
         super().__init__(config, loader.Data(data.train, data.splits.test), parts, options, saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
-        if saved["data_fingerprint"] in legacy.fingerprints(self.data.train, self.config):
+        is_old = self.config.data_rules < TODAYS_FORMAT
+        if is_old and legacy.matches(saved["data_fingerprint"], self.data.train, self._data.earlier):
             self.facts["data_fingerprint"] = saved["data_fingerprint"]
         super().restore(saved)
 
@@ -84,11 +87,10 @@ class FullRun(Run):
 
     def write_first_files(self) -> None:
         if self.is_new:
-            had = folder.forget_first_attempt(self.folder, self.config)
+            folder.clear_failed_start(self.folder, self.config)
             (self.folder / folder.SETTINGS).write_text(json.dumps(asdict(self.config)))  # marks the next files as ours
             history = self._data.earlier.after(History(held_out=self._data.splits.used.held_out))  # the run's test
-            companions.save(self.folder, self._start, self.backbone, self.config, history)
-            folder.keep_targets_if(self.folder, had, self.facts["data_fingerprint"])
+            baselines.save(self.folder, self._start, self.backbone, self.config, history)
         super().write_first_files()
 
     def draw_views(self) -> None:
@@ -113,14 +115,12 @@ class FullRun(Run):
         return super().knn_sample(loader.Data(self._data.labelled.train, self._data.labelled.test))
 
     def check(self) -> dict[str, float]:
-        sample = self.sample
-        if not self.step:  # this check's large images could leave no room in the cache for those that every epoch needs
-            cache = replace(sample.train.cache, gigabytes=sample.train.cache.gigabytes / 4)
-            self.sample = loader.Data(replace(sample.train, cache=cache), replace(sample.test, cache=cache))
-        accuracies, self.sample = super().check(), sample
-        first = next((line["knn_top1"] for line in self.lines if "knn_top1" in line), None)
-        if verdict.adapts(self.config) and accuracies and first:
-            verdict.warn_of_harm(first, accuracies["knn_top1"], sample.test, self.config)
+        accuracies = super().check()
+        first = next((line["knn_top1"] for line in self.lines if "knn_top1" in line), 0)
+        clearly_lower = min(accuracy_interval(first, len(self.sample.test))[0], first - 2)
+        if verdict.adapts(self.config) and accuracies.get("knn_top1", 100) < clearly_lower:
+            fix = "a lower --lr" if self.config.recipe == "adapt" else f"{flag('recipe', 'adapt')} or a lower --lr"
+            console.warn(f"the kNN accuracy has fallen, so this run is harming its initial weights: try {fix}")
         return accuracies
 
     def log(self, metrics: dict[str, float]) -> None:

@@ -70,6 +70,8 @@ def read_data(start: Start, options: Options) -> Data:
     reader, monitors = Reader.of(asked, options), Reader.of(replace(asked, holdout=FullConfig.holdout), options)
     if resumed:
         reader, monitors = legacy.reader_of_a_run(reader), legacy.reader_of_a_run(monitors, for_monitor=True)
+    elif start.given.get("recipe") == "imagenet" and "holdout" not in start.given and not start.like:
+        reader = replace(reader, may_hold_out=False)
     eval_data = None if start.eval_data is None else locate(start.eval_data)
 
     other = None if eval_data is None else monitors.read(start.eval_data)
@@ -79,6 +81,8 @@ def read_data(start: Start, options: Options) -> Data:
     is_the_same = start.data is start.eval_data or (is_path(start.data) and asked.data == eval_data)
     items = other if other is not None and is_the_same and not resumed else reader.read(start.data, has_a_test_to_keep)
     history = legacy.recognising(resumed.seen, items) if resumed else _inherited_history(start, items)
+    if resumed:
+        items = legacy.as_the_run_had_them(items, history, asked, str(resumed.data_fingerprint))
 
     labelled, split_up = None, partial(split, prefer_val=True, group_similar=asked.group_similar)
     if other is not None:  # its test items may lie among the training data too
@@ -91,7 +95,7 @@ def read_data(start: Start, options: Options) -> Data:
     reserved = reserved_in(items, history, other if asked.group_similar and not resumed else None)
     splits = split_up(items, history, asked.holdout, reserved=reserved, may_grow=not resumed)
 
-    first_items = replace(items[np.arange(min(len(items), 160))], looks=None)
+    first_items = replace(items[np.arange(min(len(items), 160))], thumbnails=None)
     span = None if asked.audio else survey.span_of(splits.train)
     return Data(splits, labelled or splits, eval_data, history, first_items, span)
 

@@ -4,20 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import utils
-from augment import MEAN, STD
 from config import default_recipe, override
 from networks import VITS
 from twoview import console
 from twoview.cli import Options
 from twoview.console import flag, some
-from twoview.data import inputs, legacy, survey
+from twoview.data import inputs, survey
 from twoview.flags import is_hub_name
 from twoview.full_config import RELEASED_SETTINGS, FullConfig, all_recipes, from_recipe
 from twoview.training import checks, custom
 from twoview.training.reading import Data
 from twoview.training.start import Start
 from twoview.weights import hubs
-from twoview.weights.checkpoint import Checkpoint
 from twoview.weights.custom_backbone import is_custom
 from utils import UserError
 
@@ -29,7 +27,7 @@ def for_run(start: Start, data: Data, options: Options) -> FullConfig:
 def _resumed(start: Start, data: Data, options: Options) -> FullConfig:
     config = start.asked
     if config.custom_views or options.transform:
-        items = legacy.items_of_the_trial(survey.with_range(data.first_items, config.pixel_range), config)
+        items = survey.with_range(data.first_items, config.pixel_range)
         with console.quiet():
             checks.check_same_views(config, custom.settings_for(items, config, {})["custom_views"])
     return config
@@ -37,7 +35,7 @@ def _resumed(start: Start, data: Data, options: Options) -> FullConfig:
 
 def _new(start: Start, data: Data, options: Options) -> FullConfig:
     given, found = start.given, _found_in_data(start, data)
-    wanted = start.brought | custom.normalisation_of(options.backbone) | found | given
+    wanted = start.from_weights | custom.normalisation_of(options.backbone) | found | given
     is_large = inputs.decodes_images(replace(start.asked, **found)) and survey.are_mostly_large(data.train)
     suited = data.train.source.recipes[is_large]
 
@@ -54,8 +52,11 @@ def _new(start: Start, data: Data, options: Options) -> FullConfig:
     config = replace(config, unlabelled_only=bool(config.teacher) and _can_spare_the_labelled(data, config))
     checks.check_combination(config, given)
     custom.note_if_from_a_library(options.backbone, config)
-    if start.init and start.init.kind == "run" and not start.like:
-        _warn_of_other_settings(start.init.config, config, given)
+    if start.init and start.init.kind == "run" and not start.like:  # which surprises those who want a longer run
+        theirs, ours = start.init.config.in_use(), config.in_use()
+        unasked = (name for name in theirs if name in ours and name not in (*given, *RELEASED_SETTINGS))
+        if changed := [f"{flag(n, ours[n])} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
+            console.warn(f"--init takes only weights, so this run has {some(changed)}: add {flag('like', config.init)}")
     return config
 
 
@@ -101,7 +102,7 @@ def _found_in_data(start: Start, data: Data) -> dict[str, Any]:
 
 
 def _network(base: FullConfig, wanted: dict[str, Any], largest: int, may_grow: bool) -> dict[str, Any]:
-    """What follows from the backbone: its blueprint, its mean and std, and an image size that it takes.
+    """What follows from the backbone: its blueprint, and an image size that it takes.
 
     That size is the `largest` in whole patches. A hub's network that cannot take it gets its own, if it `may_grow`.
     """
@@ -112,9 +113,8 @@ def _network(base: FullConfig, wanted: dict[str, Any], largest: int, may_grow: b
         if is_the_bases and "arch_config" not in wanted:
             return {"arch_config": base.arch_config}
         if not is_hub_name(arch) or "arch_config" in wanted:
-            return {"arch_config": wanted.get("arch_config"), "mean": MEAN, "std": STD}
-        theirs = hubs.describe(arch, size)
-        return {name: theirs[name] for name in ("arch_config", "mean", "std")}
+            return {"arch_config": wanted.get("arch_config")}
+        return {"arch_config": hubs.describe(arch, size)["arch_config"]}
 
     network = described(size or base.image_size)
     network |= {"patch_size": wanted.get("patch_size", base.patch_size if arch in VITS else None)}
@@ -127,26 +127,8 @@ def _network(base: FullConfig, wanted: dict[str, Any], largest: int, may_grow: b
 def _default_recipe(start: Start, suited: str) -> str:
     """`suited` is the one that the data would get."""
     method = start.asked.method
-    if start.init and _is_from_elsewhere(start.init):
+    if start.init and start.init.is_pretrained:
         if ("adapt", method) in all_recipes():
             return "adapt"
         console.warn(f"{method} has no adapt recipe, and one for training from scratch can ruin pretrained weights")
     return default_recipe(method, "quick" if start.asked.audio else suited)
-
-
-def _is_from_elsewhere(init: Checkpoint) -> bool:
-    """Whether these weights were pretrained by others, even if they have passed through our files since."""
-    if init.kind == "foreign" or init.config.recipe == "adapt":
-        return True
-    return init.kind != "run" and is_hub_name(init.config.arch)
-
-
-def _warn_of_other_settings(earlier: FullConfig, config: FullConfig, given: dict[str, Any]) -> None:
-    """`--init RUN` takes weights alone, which surprises those who want to train that run for longer."""
-    theirs, ours = earlier.in_use(), config.in_use()
-    unasked = [name for name in theirs if name in ours and name not in (*given, *RELEASED_SETTINGS)]
-    if differing := [f"{flag(n, ours[n])} (it had {theirs[n]})" for n in unasked if ours[n] != theirs[n]]:
-        console.warn(
-            f"{flag('init')} takes only weights, so this run has {some(differing)}. "
-            f"For its settings, add {flag('like', config.init)}"
-        )

@@ -19,7 +19,7 @@ from twoview.console import flag
 from twoview.data import inputs
 from twoview.data.items import Items
 from twoview.evaluation import features
-from twoview.full_config import FullConfig
+from twoview.full_config import FullConfig, at_eval_size
 from twoview.weights.checkpoint import TEACHER, Checkpoint, open_for_all
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
@@ -35,16 +35,21 @@ class Teacher(NamedTuple):
     backbone: Any
 
 
-def open_teacher(config: FullConfig) -> Teacher:
+def open_teacher(config: FullConfig, opened: Checkpoint | None) -> Teacher:
     """With its own preprocessing, and by default at its own size."""
-    checkpoint = open_for_all(str(config.teacher), config.teacher_arch, config.teacher_size)
-    theirs = checkpoint.config
-    if not inputs.are_images(theirs) or is_custom(theirs.arch):
-        raise UserError(f"the teacher {config.teacher} is for audio, or needs your code: use a network for images")
+    checkpoint = opened or open_for_all(str(config.teacher), config.teacher_arch, config.teacher_size)
+    theirs = at_eval_size(checkpoint.config, config.teacher_size or checkpoint.config.eval_size)
+    if is_custom(theirs.arch):
+        raise UserError(
+            f"{config.teacher} cannot teach, as no file holds your network's code. Add a function that builds it, with "
+            "a `width`, to networks.IMAGE_BACKBONES; then give that name as teacher_arch and its state dict as teacher"
+        )
+    if not inputs.are_images(theirs):
+        raise UserError(f"the teacher {config.teacher} does not take images as they are: use a network that does")
     if theirs.pixel_range and config.pixel_range not in (None, theirs.pixel_range):
         fix = flag("pixel_range", theirs.pixel_range)
         raise UserError(f"the teacher knows images by another range than the student: give {fix}")
-    return Teacher(replace(checkpoint, model={}, optimizer=None), load_backbone(checkpoint))
+    return Teacher(replace(checkpoint, config=theirs, model={}, optimizer=None), load_backbone(checkpoint))
 
 
 def targets(folder: Path, train: Items, device: torch.device, options: Options, opened: Teacher | None) -> Tensor:

@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 import utils
 from config import Schedule
 from twoview import console, flags
-from twoview.console import flag
 from twoview.data import legacy
 from twoview.data.history import History
 from twoview.data.items import Items
@@ -18,7 +18,7 @@ from twoview.flags import is_hub_name
 from twoview.full_config import FullConfig, at_eval_size, class_for, new_config
 from twoview.weights import foreign, hubs
 from twoview.weights.custom_backbone import is_custom
-from twoview.weights.description import history_in, read_description
+from twoview.weights.description import history_in, read_description, settings_beside
 from twoview.weights.tensors import Weights, load_tensors
 from twoview.weights.upgrade import RELATIVES_SETTINGS_OF_FORMAT_4, upgrade
 from utils import FORMAT_VERSION, UserError, save_tensors
@@ -75,14 +75,16 @@ class Checkpoint:
     def is_finished(self) -> bool:
         return self.schedule is None or self.step == self.schedule.total_steps
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether others pretrained these weights, even if they have passed through our files since."""
+        return self.config.recipe == "adapt" or (self.kind != "run" and is_hub_name(self.config.arch))
+
     def history_on(self, items: Items, data: str) -> History:
         """What the model has seen, in keys by which these items of `data` are recognised."""
         if self.seen.oldest_format == 1:
             return legacy.history_of_format_1(self.path, self.config, self.data_fingerprint, data, items)
         return legacy.recognising(self.seen, items)
-
-    def save(self, path: Path) -> None:
-        save_tensors(path, self.content())
 
     def content(self) -> dict[str, Any]:
         """As its file has it."""
@@ -96,7 +98,8 @@ class Checkpoint:
 def save_backbone(path: Path, backbone: Any, config: FullConfig, seen: History, **classifier: Any) -> None:
     """With a `head` and its `classes`, it is a classifier."""
     model, width = backbone.state_dict(prefix=f"{BACKBONE}."), backbone.width
-    Checkpoint(kind="backbone", path=path, config=config, model=model, width=width, seen=seen, **classifier).save(path)
+    saved = Checkpoint(kind="backbone", path=path, config=config, model=model, width=width, seen=seen, **classifier)
+    save_tensors(path, saved.content())
 
 
 def open_checkpoint(source: Path | str, arch: str | None = None, image_size: int | None = None) -> Checkpoint:
@@ -110,7 +113,7 @@ def open_checkpoint(source: Path | str, arch: str | None = None, image_size: int
     else:
         checkpoint = _foreign(foreign.flatten(content), path, arch)
     if arch not in (None, checkpoint.config.arch):
-        raise UserError(f"{source} holds {checkpoint.config.arch}, not {arch}: leave {flag('arch')} out")
+        raise UserError(f"{source} holds {checkpoint.config.arch}, not {arch}: leave --arch out")
     return replace(checkpoint, config=at_eval_size(checkpoint.config, image_size)) if image_size else checkpoint
 
 
@@ -123,7 +126,7 @@ def open_for_all(source: Path | str, arch: str | None = None, image_size: int | 
 
 def _hub_config(name: str, image_size: int | None = None) -> FullConfig:
     settings = hubs.describe(name, image_size)
-    return FullConfig(data="", image_size=settings["eval_size"], **settings)
+    return FullConfig(data="", recipe="adapt", image_size=settings["eval_size"], **settings)
 
 
 def download(config: FullConfig) -> Checkpoint:
@@ -158,6 +161,7 @@ def _ours(content: dict[str, Any], path: Path) -> Checkpoint:
 
 def _exported(tensors: Weights, description: dict[str, Any], path: Path) -> Checkpoint:
     layers = description["head"]  # of a classifier
+    tensors |= {"mask_token": torch.tensor(description["mask_token"])} if "mask_token" in description else {}
     head = next(filter(None, (under(layer, tensors) for layer in layers)), {})
     return Checkpoint(
         kind="export",
@@ -172,14 +176,16 @@ def _exported(tensors: Weights, description: dict[str, Any], path: Path) -> Chec
 
 
 def _foreign(tensors: Weights, path: Path, arch: str | None) -> Checkpoint:
-    if arch and is_hub_name(arch):
+    told = settings_beside(path)
+    if (arch := told.pop("arch", arch)) and is_hub_name(arch):
         config = _hub_config(arch)
     elif (network := foreign.network_of(tensors, arch)) or arch:
         network = network or {"arch": arch, "small_stem": False}  # loading it will say what does not fit
         resize, size = (32, 32) if network["small_stem"] or (network.get("patch_size") or 8) < 8 else (256, 224)
-        config = FullConfig(data="", image_size=size, eval_resize=resize, eval_size=size, **network)
+        config = FullConfig(data="", recipe="adapt", image_size=size, eval_resize=resize, eval_size=size, **network)
     else:
         raise foreign.unknown_network(tensors, path)
+    config = replace(at_eval_size(config, told.get("eval_size", config.eval_size)), **told)
     return Checkpoint(kind="foreign", path=path, config=config, model=tensors, backbone="")
 
 

@@ -25,7 +25,9 @@ from utils import UserError, write_atomically
 
 def write_weights(path: Path, backbone: Any, head: nn.Linear | None, source: Checkpoint, config: FullConfig) -> None:
     """The weights, and beside them their description, which an export in another format may share."""
-    facts = describe(config, backbone.width, source.seen)
+    facts = describe(source, config, backbone.width)
+    if isinstance(backbone, ViT) and backbone.mask_token.any():  # timm would refuse it among the tensors
+        facts["mask_token"] = backbone.mask_token.tolist()
     if head:
         layers = list(dict.fromkeys(name.rpartition(".")[0] for name in _head_tensors(backbone, head)))
         facts |= {"classes": source.classes, "head": layers[0] if len(layers) == 1 else layers}
@@ -63,7 +65,7 @@ def encode(path: Path, backbone: nn.Module, head: nn.Linear | None, config: Full
         return _onnx(backbone, head, config)
     tensors = unwrapped(backbone).state_dict() | (_head_tensors(backbone, head) if head else {})
     if isinstance(backbone, ViT):
-        del tensors["mask_token"]  # which only training uses, and timm would refuse
+        del tensors["mask_token"]
     if suffix == ".safetensors":
         own_copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
         return import_extra("safetensors.torch").save(own_copies, metadata={"format": "pt"})
@@ -108,6 +110,8 @@ def _onnx(backbone: nn.Module, head: nn.Linear | None, config: FullConfig) -> by
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise UserError(f"PyTorch cannot write {config.arch} as ONNX ({cause}): export it as .safetensors") from None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # its stack trace has the user's paths
     content = program.model_proto.SerializeToString()
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from networks import VITS, build_backbone
+from networks import VITS, ViT, build_backbone
 from twoview import console
 from twoview.console import flag
 from twoview.flags import image_archs
@@ -65,10 +65,11 @@ def _whole(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
     found, layers = _candidates(tensors, network), {name.partition(".")[0] for name in network.state_dict()}
     for prefix, weights in found.items():
         copies = tuple(other for other in found if other != prefix and other.startswith(prefix))
-        for name in (
-            key.removeprefix(prefix) for key in tensors if key.startswith(prefix) and not key.startswith(copies)
-        ):
-            if (layer := name.partition(".")[0]) not in layers and not _HEADS.search(layer):
+        inside = (key for key in tensors if key.startswith(prefix) and not key.startswith(copies))
+        for name in (key.removeprefix(prefix) for key in inside):
+            if isinstance(network, ViT) and "mask" in name and tensors[prefix + name].numel() == network.width:
+                weights["mask_token"] = tensors[prefix + name]
+            elif (layer := name.partition(".")[0]) not in layers and not _HEADS.search(layer):
                 weights[name] = tensors[prefix + name]
     return found
 
@@ -131,7 +132,7 @@ def unknown_network(tensors: Weights, path: Path) -> UserError:
     if not tensors:
         return UserError(f"{path} holds no tensors: give a file of weights")
     is_of_transformers = path.with_name("config.json").exists()
-    fix = f"name its network with {flag('arch')}, or a teacher's with {flag('teacher_arch')}"
+    fix = "name its network with --arch, or a teacher's with --teacher-arch"
     fix = f"give hf:{path.parent} in its place" if is_of_transformers else fix
     example = next((name for name, tensor in tensors.items() if tensor.ndim > 1), next(iter(tensors)))
     return UserError(f"{path} holds none of {', '.join(_told_by_shapes())}, but tensors such as {example}: {fix}")
@@ -142,6 +143,9 @@ def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, ar
     network = unwrapped(backbone)
     if isinstance(head := getattr(network, "pretrained_cfg", {}).get("classifier"), str):  # it may lie inside a layer
         tensors = {key: x for key, x in tensors.items() if not f".{key}".endswith((f".{head}.weight", f".{head}.bias"))}
+    tokens = [key for key in tensors if re.search(r"mask(ed)?_?(token|emb)", key)]
+    if tokens and not any("mask" in name for name in network.state_dict()):
+        console.note(f"{path}: {arch} has no mask token, so {tokens[0]} is left out")
     if fitting := _fitting(_whole(tensors, network), network):
         (prefix, weights), *others = fitting.items()
         where = f"under {prefix}" if prefix else "with no prefix"
@@ -160,11 +164,11 @@ def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, ar
         raise UserError(f"{path} does not fit {arch}, as it holds a {found['arch']} ({stem}): leave those flags out")
     if differences := min(near_misses, key=len, default=[]):
         if all(each.endswith("the network has none") for each in differences):
-            fix = f"give {flag('arch')} the network that has it, or if it is part of a head, save the file without it"
+            fix = "give --arch the network that has it, or if it is part of a head, save the file without it"
             raise UserError(f"{path} has {differences[0].split()[1]}, for which {arch} has no place: {fix}")
         if all(re.search("pos_embed|position_embed", each) and "none" not in each for each in differences):
-            fix = f"give {flag('arch')} the variant of {arch} for the file's size"
+            fix = f"give --arch the variant of {arch} for the file's size"
             raise UserError(f"{path} has position embeddings for another image size ({differences[0]}): {fix}")
         raise UserError(f"{path} does not fit {arch}: {differences[0]}, one of {len(differences)}. Check --arch")
     first = next(iter(network.state_dict()))
-    raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check {flag('arch')}")
+    raise UserError(f"{path} does not fit {arch}, as none of its tensors is called {first}: check --arch")

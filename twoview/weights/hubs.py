@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from augment import MEAN, STD
+from networks import HasTokens
 from twoview import console
 from twoview.extras import import_extra
 from twoview.weights.preprocessing import measure_preprocessing
@@ -23,7 +24,7 @@ from utils import UserError
 _DROPPED = ("id2label", "label2id", "auto_map", "dtype", "torch_dtype", "_name_or_path")  # of a transformers config
 
 
-class LibraryBackbone(nn.Module):
+class LibraryBackbone(HasTokens, nn.Module):
     """(N, 3, H, W) -> (N, width): the library's pooled output; or else the class token, or the patches' mean."""
 
     def __init__(self, arch: str, model: Any, size: int, blueprint: dict[str, Any]) -> None:
@@ -53,10 +54,6 @@ class LibraryBackbone(nn.Module):
             patches = output.last_hidden_state[:, 1:].take_along_dim(order[..., None], dim=1)
             return self._pooled(output), self._grid(patches, images)
         return self._pooled(output), self._grid(output.last_hidden_state, images)
-
-    def tokens(self, images: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """As in `networks.HasTokens`."""
-        return self(images, mask, with_tokens=True)
 
     def _grid(self, tokens: Tensor, images: Tensor) -> Tensor:
         """(N, h, w, C), from a feature map; or from a sequence, which may begin with a few tokens that are no patch."""
@@ -213,12 +210,9 @@ def _transformers_config(transformers: Any, blueprint: dict[str, Any]) -> Any:
     return transformers.AutoConfig.for_model(values.pop("model_type"), **values)
 
 
-def build(arch: str, arch_config: str | None = None, size: int | None = None) -> LibraryBackbone:
+def build(arch: str, arch_config: str | None, size: int) -> LibraryBackbone:
     """The untrained network. With an `arch_config` from `describe`, this reads no file and asks no hub."""
-    if arch_config is None or size is None:
-        described = describe(arch, size)
-        arch_config, size = arch_config or described["arch_config"], size or described["eval_size"]
-    blueprint = json.loads(arch_config)
+    blueprint = json.loads(arch_config or describe(arch, size)["arch_config"])
     with _asking(arch) as library:
         if arch.startswith("timm:"):
             model = library.create_model(arch.removeprefix("timm:"), num_classes=0, **blueprint["options"])

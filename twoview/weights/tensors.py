@@ -1,28 +1,18 @@
 """Files of tensors, and loading them into a network."""
 
-import argparse
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from networks import ViT
 from twoview.extras import import_extra
-from utils import UserError
+from utils import UserError, plain_values
 
 Weights = dict[str, Tensor]
-
-
-def _harmless_classes() -> list[Any]:
-    """What other tools save beside their weights: their flags, and NumPy's numbers and arrays."""
-    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
-    builders = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
-    renamed = [(f, f"numpy.{core}.multiarray.{cast(Any, f).__name__}") for f in builders for core in ("core", "_core")]
-    return [argparse.Namespace, np.dtype, np.ndarray, *dtypes, *renamed]
 
 
 def load_tensors(path: Path, mapped: bool = False) -> dict[str, Any]:
@@ -32,9 +22,8 @@ def load_tensors(path: Path, mapped: bool = False) -> dict[str, Any]:
     if path.suffix.lower() == ".onnx":
         raise UserError(f"{path} is ONNX, which twoview only writes: give the file that it was exported from")
     safetensors = import_extra("safetensors.torch") if path.suffix.lower() == ".safetensors" else None
-    lacking = [each for each in _harmless_classes() if each not in torch.serialization.get_safe_globals()]
     try:
-        with torch.serialization.safe_globals(lacking):  # which takes them away again afterwards
+        with plain_values():
             load = partial(torch.load, map_location="cpu", weights_only=True, mmap=mapped)
             content = safetensors.load_file(path) if safetensors else load(path)
     except Exception as error:  # a damaged file can make the unpickler raise almost anything

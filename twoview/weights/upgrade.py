@@ -41,6 +41,8 @@ def upgrade(content: dict[str, Any], path: Path) -> dict[str, Any]:
     rules = settings.get("data_rules", 4)  # a run keeps these, whichever release has saved it since
     settings |= {"range_of_type": rules == 1, "one_window_a_file": rules <= 2, "uneven_micro_batches": rules <= 2}
     settings.setdefault("freezes_unreached", version <= 3)
+    if version <= 4 and settings.get("data") == "":  # others' weights, or an export, which may hold those
+        settings["recipe"] = "adapt"
     settings.pop("fold_groups", None)  # now always on
     content = content | {"format_version": FORMAT_VERSION, "config": settings}
     if version < 4 and "model" in content:

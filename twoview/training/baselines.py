@@ -16,7 +16,7 @@ from twoview.weights.custom_backbone import is_custom
 from twoview.weights.loading import load_backbone
 
 _OF_THE_DATA = (
-    *("data", "holdout", "group_similar", "columns"),
+    *("data", "holdout", "group_similar", "columns", "trust_layout"),
     *("pixel_range", "found_pixel_range", "ignore_alpha", "data_rules"),
 )
 
