@@ -2,9 +2,9 @@
 
 python -m benchmarks.labelling --data CLASS_FOLDERS
 
-Each network embeds the images once. In a draw, 50 of 600 random ones are picked and get their labels, `--folds 5
---save` scores them, and its classifier then names all the images beyond the 600. Beside that stand 50 typical images
-that all test, and 50 random ones.
+Each network embeds 2,000 of the images once. In a draw, 50 of 600 are picked and get their labels, `--folds 5 --save`
+scores them, and its classifier then names all the images beyond the 600. Beside that stand 50 typical images that all
+test, and 50 random ones.
 """
 
 import statistics
@@ -60,11 +60,10 @@ def measure(x: Tensor, labels: Tensor, n_draws: int, pool: int = 600, count: int
 
 
 if __name__ == "__main__":
-    flags = parser(__doc__, data="")
-    flags.add_argument("--data", type=Path, required=True, help="class folders, of which at most 2,000 images are used")
+    flags = parser(__doc__, data=None)
     flags.add_argument("--draws", type=int, default=100)
     args = flags.parse_args()
-    every = sorted(args.data.glob("*/*"))
+    every = sorted(Path(args.data).glob("*/*"))
     files = [every[i] for i in np.random.default_rng(0).permutation(len(every))[:2000]]
     numbers = torch.from_numpy(np.unique([file.parent.name for file in files], return_inverse=True)[1])
     results = Results(args.out, "labelling")

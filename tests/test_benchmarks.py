@@ -158,3 +158,11 @@ def test_a_students_knn_is_the_balanced_accuracy_of_linear_eval(checkpoint, tmp_
     result = evaluate(tmp_path / "student-0", "--mode", "knn")
     assert saved(tmp_path)["student-0"]["kNN"] == round(result["balanced"], 2) != round(result["top1"], 2)
     assert {"initial", "teacher", "verdict", "adapt"} <= set(saved(tmp_path))
+
+
+def test_labelling_on_features_that_tell_the_classes_apart():
+    from benchmarks import labelling
+
+    labels = torch.arange(200) % 2
+    found = labelling.measure(torch.eye(8)[labels] + torch.randn(200, 8) / 10, labels, n_draws=2, pool=60, count=20)
+    assert len(found) == 3 and all(each["true"] > 95 and abs(each["gap"]) < 10 for each in found.values())

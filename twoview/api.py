@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -97,7 +97,8 @@ def load(
     device: Any = "auto",
     image_size: int | None = None,
     pixel_range: tuple[float, float] | None = None,
-    **normalisation: tuple[float, float, float],
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
 ) -> Model:
     """Open a run's folder, a classifier, any tool's weights, `timm:NAME` or `hf:NAME_OR_FOLDER`.
 
@@ -107,7 +108,8 @@ def load(
     with console.call(is_from_python=True):
         keywords = {"checkpoint": _saved(source), "arch": arch, "image_size": image_size, "pixel_range": pixel_range}
         flags.add_source(parser := Parser(None))
-        checkpoint = open_to_use(options := cli.parse_keywords(parser, **keywords, **normalisation, backbone=backbone))
+        options = cli.parse_keywords(parser, **keywords, mean=mean, std=std, backbone=backbone)
+        checkpoint = open_to_use(options)
         config = flags.with_data_flags(checkpoint.config, options, is_its_data=True)
         return as_model(replace(checkpoint, config=config), eval_transform, utils.pick_device(str(device)))
 

@@ -186,6 +186,18 @@ def test_the_subfolders_of_classes_are_groups(patients, checkpoint, capsys):
     assert owners(test) & owners(trained)
 
 
+def test_a_subfolder_on_both_sides_of_your_split_is_asked_about(patients, checkpoint, tmp_path):
+    for file, *_ in patients[1]:
+        (to := tmp_path / ("test" if file.endswith("0.png") else "train") / file).parent.mkdir(
+            exist_ok=True, parents=True
+        )
+        shutil.copy(patients[0] / "data" / file, to)
+    assert re.search(
+        "patient_0.* in training and in testing", refusal(call, linear_eval, checkpoint, "--data", tmp_path)
+    )
+    assert twoview.evaluate(checkpoint, tmp_path, trust_layout=True, **KNN)["n_test"] == 10
+
+
 @pytest.mark.parametrize("heading", ["Patient No.", "slide_id", "participant_id", "x"])
 def test_an_unused_column_whose_values_repeat_within_a_class_must_be_named(heading, patients, checkpoint):
     folder, rows = patients
@@ -376,7 +388,10 @@ def test_a_vits_heads_and_mask_token_pass_through_a_run_and_an_export(images, tm
     assert model.config.mean == (0.5,) * 3
 
 
-def test_a_mask_token_under_another_name_is_kept(tmp_path):
+def test_a_mask_token_under_another_name_is_kept_or_named(tmp_path, capsys):
+    torch.save(networks.build_backbone("quick").state_dict() | {"mask_embed": torch.ones(9)}, tmp_path / "conv.pt")
+    twoview.load(tmp_path / "conv.pt")
+    assert "no place for mask_embed" in capsys.readouterr().err
     weights = {name: x for name, x in networks.build_backbone("vit-quick").state_dict().items() if "mask" not in name}
     torch.save(weights | {"mask_embed": torch.ones(1, 1, 64)}, tmp_path / "theirs.pt")
     assert twoview.load(tmp_path / "theirs.pt", arch="vit-quick").backbone.mask_token.sum() == 64

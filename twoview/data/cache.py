@@ -43,7 +43,7 @@ class Cache:
         return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
 
     def fits(self, n_bytes: int, row: int = -1) -> bool:
-        """Whether to keep this row of a table of that size. Of one that is k times too large, every k-th is kept."""
+        """Whether to keep a table of this size; or one `row` of it, as of one k times too large every k-th is kept."""
         return self.is_on and row % max(1, math.ceil(n_bytes / (self.gigabytes * 1e9 / 2))) == 0
 
     def cached(self, key: object, compute: Callable[[], np.ndarray], keep_if: Callable[..., object]) -> np.ndarray:

@@ -123,7 +123,12 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
             console.warn(f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move any test set")
 
     tables_decide = any(entry.group or entry.label != "" or entry.split != TRAIN for entry in listed.values())
-    groups, entries = _subfolders_as_groups(root, from_class, splits) if grouped and not tables_decide else {}, []
+    groups, entries = _subfolders_as_groups(from_class) if grouped and not tables_decide else {}, []
+    if both := {groups.get(path) for path in splits} & {groups[path] for path in groups.keys() - splits.keys()}:
+        groups, doubt = {}, f"{some(sorted(filter(None, both)))} lie in training and in testing: move or rename groups"
+    elif groups:
+        decline = f"{flag('columns', ['group='])} says that they are none"
+        console.note(f"{root}: the classes' {len(set(groups.values())):,} subfolders are groups; {decline}")
     for file, folder in folders.items():
         entry, rest = listed.get(file, Entry(file, "")), from_class.get(folder)
         label = unicodedata.normalize("NFC", rest[0]) if rest else None
@@ -133,20 +138,12 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
     return file_table(root, root, entries, left_out, doubt)
 
 
-def _subfolders_as_groups(root: str, paths: _Paths, tested: Iterable[str]) -> dict[str, str]:
+def _subfolders_as_groups(paths: _Paths) -> dict[str, str]:
     """Each folder's group, as in CLASS/patient_7/: its name at the first depth where most classes have three."""
     for depth in range(2, 1 + max(map(len, paths.values()))):
         counts = Counter(rest[0] for rest in {rest[:depth] for rest in paths.values() if len(rest) >= depth})
-        if sum(count >= 3 for count in counts.values()) <= len(_tops(paths)) / 2:
-            continue
-        groups = {path: loose("/".join(rest[1:depth])) for path, rest in paths.items() if len(rest) >= depth}
-        in_test = {groups.get(path) for path in tested}
-        if both := sorted({name for path, name in groups.items() if path not in tested and name in in_test}):
-            console.warn(f"{root} has {some(both)} in training and in testing: if those are groups, the test leaks")
-            break
-        decline = f"{flag('columns', ['group='])} says that they are none"
-        console.note(f"{root}: the classes' {len(set(groups.values())):,} subfolders are groups; {decline}")
-        return groups
+        if sum(count >= 3 for count in counts.values()) > len(_tops(paths)) / 2:
+            return {path: loose("/".join(rest[1:depth])) for path, rest in paths.items() if len(rest) >= depth}
     return {}
 
 

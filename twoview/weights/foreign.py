@@ -22,6 +22,7 @@ from utils import UserError
 
 # Where a file holds several copies: DINO's teacher is the one to take, and other momentum encoders are not.
 _FIRST_CHOICE, _LAST_CHOICE = "teacher", r"momentum|encoder_k|key|target|\bema|_ema"
+_MASK = re.compile(r"mask(ed)?_?(token|emb)\w*")  # the names of a mask token
 # What the methods' and the libraries' code call the things beside a backbone: heads, and the state of their training.
 _HEADS = re.compile(
     r"head|^fc\d*$|^\d+$|^cls$|^out|classif|linear|logit|proj|pred|neck|mlp|pooler|decoder|^aux|proto|probe|^text|mask"
@@ -67,7 +68,7 @@ def _whole(tensors: Weights, network: nn.Module) -> dict[str, Weights]:
         copies = tuple(other for other in found if other != prefix and other.startswith(prefix))
         inside = (key for key in tensors if key.startswith(prefix) and not key.startswith(copies))
         for name in (key.removeprefix(prefix) for key in inside):
-            if isinstance(network, ViT) and "mask" in name and tensors[prefix + name].numel() == network.width:
+            if isinstance(network, ViT) and _MASK.match(name) and tensors[prefix + name].numel() == network.width:
                 weights["mask_token"] = tensors[prefix + name]
             elif (layer := name.partition(".")[0]) not in layers and not _HEADS.search(layer):
                 weights[name] = tensors[prefix + name]
@@ -143,9 +144,9 @@ def weights_for(backbone: nn.Module, tensors: Weights, path: Path, arch: str, ar
     network = unwrapped(backbone)
     if isinstance(head := getattr(network, "pretrained_cfg", {}).get("classifier"), str):  # it may lie inside a layer
         tensors = {key: x for key, x in tensors.items() if not f".{key}".endswith((f".{head}.weight", f".{head}.bias"))}
-    tokens = [key for key in tensors if re.search(r"mask(ed)?_?(token|emb)", key)]
-    if tokens and not any("mask" in name for name in network.state_dict()):
-        console.note(f"{path}: {arch} has no mask token, so {tokens[0]} is left out")
+    masks = [{found[0] for found in map(_MASK.search, keys) if found} for keys in (tensors, network.state_dict())]
+    if masks[0] - masks[1] and not isinstance(network, ViT):
+        console.note(f"{path}: {arch} has no place for {min(masks[0] - masks[1])}, which is left out")
     if fitting := _fitting(_whole(tensors, network), network):
         (prefix, weights), *others = fitting.items()
         where = f"under {prefix}" if prefix else "with no prefix"
