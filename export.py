@@ -50,10 +50,11 @@ def export(args: cli.Options) -> None:
         exports.write_weights(args.weights, backbone, head, checkpoint, config)
     backbone = utils.place(backbone, device)
     if args.to_label:
-        count, table = args.to_label
+        (count, table), name = args.to_label, free_name("classifier.pt")
         labelling.write_table(table, count, files, backbone, config, args.workers, precision)
-        next_step = "--data", table, "--folds", 5, "--save", free_name("classifier.pt")
-        console.note("Then: " + utils.command("linear_eval.py", *flags.source_words(args), *next_step))
+        declined = [each for each in config.columns if each.endswith("=")]
+        next_step = ["--data", table, *(declined and ["--columns", *declined]), "--folds", 5]
+        console.note("Then: " + utils.command("linear_eval.py", *flags.source_words(args), *next_step, "--save", name))
     if args.patches:
         sheets.save_patches(args.patches, backbone, files, config)
         utils.print0(f"Drew images beside their tokens' principal components in {args.patches}")

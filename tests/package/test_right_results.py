@@ -122,6 +122,10 @@ def test_a_saved_classifier_is_scored_as_it_is_on_all_that_it_never_learnt(class
     assert twoview.evaluate(classifier, **CPU)["n_test"] == 15
 
 
+def test_a_classifier_that_knows_none_of_the_items_is_scored_on_their_test_split_alone(classifier, images):
+    assert twoview.evaluate(classifier, f"imagefolder:{images}", **CPU)["n_test"] == 15
+
+
 def test_pretrained_weights_get_adapt_after_any_of_our_files(images, checkpoint, tmp_path):
     def recipe(init, name):
         settings = SMALL | dict(max_steps=1, image_size=16, holdout=0)
@@ -211,7 +215,12 @@ def test_an_unused_column_whose_values_repeat_within_a_class_must_be_named(headi
 def test_so_must_one_beside_class_folders_but_no_column_that_says_nothing_of_groups(patients, checkpoint, tmp_path):
     folder, rows = shutil.copytree(patients[0] / "data", tmp_path / "data"), patients[1]
     write_table(folder / "metadata.csv", "file_name,patient_id", [(file, patient) for file, _, patient in rows])
-    assert "patientid looks like a group" in refusal(call, linear_eval, checkpoint, "--data", folder)
+    assert "patient_id looks like a group" in refusal(call, linear_eval, checkpoint, "--data", folder)
+    shutil.copytree(patients[0] / "data", tmp_path / "wrapped" / "images")
+    write_table(tmp_path / "wrapped" / "metadata.csv", "file_name,x", [(f"images/{f}", x) for f, _, x in rows])
+    assert "x looks like a group" in refusal(call, linear_eval, checkpoint, "--data", tmp_path / "wrapped")
+    write_table(folder / "metadata.csv", "file_name,label", [row[:2] for row in rows])
+    assert not set.intersection(*map(owners, files_tested(checkpoint, folder)))
     harmless = [(file, label, i % 5, ord(label), i, "") for i, (file, label, _) in enumerate(rows)]
     assert files_tested(checkpoint, write_table(folder / "t.csv", "path,label,age,code,number,note", harmless))
 
@@ -230,11 +239,14 @@ def test_a_stopped_run_keeps_its_split_where_a_column_or_a_folder_is_now_read(pa
     folder, rows = patients
     rows = [(f"data/{file}", label, "test" if i >= 28 else "train") for i, (file, label, _) in enumerate(rows)]
     table = write_table(folder / "resumed.csv", "path,label,set", rows)
-    for data, name in (table, "split"), (folder / "data", "group"):
-        words = "--columns", f"{name}=", "--eval-every", 1, "--max-steps", 4
-        unbroken = run("simclr", data, tmp_path / f"unbroken-{name}", *words)
+    gap = write_table(folder / "gap.csv", "path,label,set", [(*rows[0][:2], ""), *rows[1:]])
+    monitored = "--eval-data", folder / "data"
+    cases = (table, "split"), (gap, "split"), (folder / "data", "group"), (folder / "data", "group", *monitored)
+    for number, (data, name, *more) in enumerate(cases):
+        words = "--columns", f"{name}=", "--eval-every", 1, "--max-steps", 4, *more
+        unbroken = run("simclr", data, tmp_path / f"unbroken-{number}", *words)
         with stop_at(1), pytest.raises(SystemExit):
-            run("simclr", data, out := tmp_path / name, *words)
+            run("simclr", data, out := tmp_path / str(number), *words)
         saved = torch.load(out / "checkpoint.pt")
         torch.save(saved | {"config": saved["config"] | {"columns": ()}}, out / "checkpoint.pt")
         with stop_at(2), pytest.raises(SystemExit):
@@ -353,6 +365,16 @@ def test_labels_that_were_picked_as_typical_never_test(checkpoint, tmp_path):
     assert set(files_tested(checkpoint, table)[0]) <= {path for path, _, picked in rows if picked == "random"}
 
 
+def test_a_second_round_of_labels_keeps_the_other_columns_and_what_was_declined(patients, checkpoint, tmp_path, capsys):
+    folder, rows = patients
+    rows = [(folder / "data" / file, label * (i < 30), f"={name}") for i, (file, label, name) in enumerate(rows)]
+    table = write_table(tmp_path / "first.csv", "path,label,Scan_Date", rows)
+    call(export, checkpoint, "--data", table, "--columns", "group=", "--to-label", 5, tmp_path / "second.csv")
+    header, *lines = (tmp_path / "second.csv").read_text("utf-8-sig").splitlines()
+    assert header == "path,label,picked,Scan_Date" and all(",'=P" in line for line in lines)
+    assert "--columns group= --folds 5" in capsys.readouterr().err
+
+
 # Other tools' files.
 
 
@@ -363,11 +385,12 @@ def test_what_another_tools_file_cannot_show_is_said_and_can_be_set(tmp_path, ca
     expected = theirs(torchvision.transforms.functional.to_tensor(image.copy())[None]).detach()
     twoview.load(path)
     assert re.search(r"assumed.*32 px.*0\.485.*0\.229.*pads by 1.*theirs.json", capsys.readouterr().err)
-    (tmp_path / "theirs.json").write_text('{"stem_padding": 2}')
+    (tmp_path / "theirs.json").write_text('{"stem_padding": 2.0}')
     call(export, path, "--mean", 0, 0, 0, "--std", 1, 1, 1, "--weights", tmp_path / "ours.pt")
     for model in twoview.load(path, mean=(0, 0, 0), std=(1, 1, 1)), twoview.load(tmp_path / "ours.pt"):
         np.testing.assert_allclose(model.embed(image), expected, atol=1e-4)
-    for text, named in ('{"std": 1}', "1 as std"), ('{"crop": 22.5}', "22.5 as crop"), ('{"heads": 2}', "for our ViTs"):
+    mistakes = {'{"std": 1}': "1 as std", '{"crop": 22.5}': "22.5 as crop", '{"resize": 16}': "less than the crop"}
+    for text, named in (mistakes | {'{"heads": 2}': "for our ViTs"}).items():
         (tmp_path / "theirs.json").write_text(text)
         assert named in refusal(twoview.load, path)
 

@@ -122,7 +122,7 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
         if others := sorted(top for top in tops if not split_name(top).role):
             console.warn(f"{some(others)}, beside {trains[0]}, is pre-trained on without labels: move any test set")
 
-    tables_decide = any(entry.group or entry.label != "" or entry.split != TRAIN for entry in listed.values())
+    tables_decide = any(entry.group or entry.split != TRAIN for entry in listed.values())
     groups, entries = _subfolders_as_groups(from_class) if grouped and not tables_decide else {}, []
     if both := {groups.get(path) for path in splits} & {groups[path] for path in groups.keys() - splits.keys()}:
         groups, doubt = {}, f"{some(sorted(filter(None, both)))} lie in training and in testing: move or rename groups"

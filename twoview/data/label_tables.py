@@ -16,6 +16,7 @@ from twoview.data.table_rows import ONE_HOT, NoHeaderError, Row, read_rows, refu
 from twoview.full_config import FullConfig
 from utils import UserError
 
+BESIDE = "metadata.csv", ONE_HOT  # the tables that are read among a folder's files
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
 
 
@@ -99,7 +100,7 @@ def read_beside(root: str, found: list[str], config: FullConfig) -> dict[str, En
     An entry's label is "" if its table has no classes, so that its folder's class holds.
     """
     listed: dict[str, Entry] = {}
-    for table in (file for file in found if file.rpartition("/")[2] in ("metadata.csv", ONE_HOT)):
+    for table in (file for file in found if file.rpartition("/")[2] in BESIDE):
         path, folder = os.path.join(root, table), table.removesuffix(os.path.basename(table))
         try:
             entries = _entries_of(path, rows_by_file(path, config)[0])
@@ -109,7 +110,8 @@ def read_beside(root: str, found: list[str], config: FullConfig) -> dict[str, En
             rows: dict[str, Row] = {}
             with console.quiet(), suppress(NoHeaderError):
                 rows = rows_by_file(path, config, labelled=False)[0]
-            _check_groups(path, [(row, file.partition("/")[0]) for file, row in rows.items() if "/" in file], config)
+            depth = os.path.commonprefix(list(rows)).count("/")  # of the first folders that differ, which are classes
+            _check_groups(path, [(row, file.split("/")[depth]) for file, row in rows.items()], config)
             entries = [entry._replace(label="") for entry in _entries_of(path, rows)]
         listed |= {folder + entry.file: entry for entry in entries}
     return listed

@@ -20,7 +20,7 @@ from twoview.data.file_table import Entry, file_table
 from twoview.data.folders import read_folder, usable_files, walk
 from twoview.data.images import DecodeOptions, is_path
 from twoview.data.items import LEFT_OUT, TRAIN, Items
-from twoview.data.label_tables import is_table, read_beside, read_table
+from twoview.data.label_tables import BESIDE, is_table, read_beside, read_table
 from twoview.data.masks import refuse_masks
 from twoview.data.named import read_named
 from twoview.data.python_data import read_python
@@ -55,7 +55,7 @@ def list_labelled(name: str, config: FullConfig) -> Items:
     if is_table(name):
         return read_table(name, config)
     found = list(walk(name))
-    files, left_out = usable_files(name, found, config.audio)
+    files, left_out = usable_files(name, [x for x in found if os.path.basename(x) not in BESIDE], config.audio)
     items = read_folder(name, files, left_out, read_beside(name, found, config), "group=" not in config.columns)
     if not config.trust_layout:
         refuse_masks(name, files)
@@ -118,7 +118,12 @@ class Reader:
 
     def _list(self, name: str) -> Items:
         c = self.config
-        items = self.list_files(name, replace(c, trust_layout=c.trust_layout or self.is_resuming))
+        try:
+            items = self.list_files(name, replace(c, trust_layout=c.trust_layout or self.is_resuming))
+        except UserError:
+            if not self.is_resuming or "split=" in c.columns:
+                raise
+            return replace(self, config=replace(c, columns=(*c.columns, "split=")))._list(name)  # it may have had none
         items = replace(items, doubt="") if c.trust_layout or (self.is_resuming and c.holdout) else items
         return items if self.is_resuming and is_table(name) else items[items.splits != LEFT_OUT]
 

@@ -290,7 +290,7 @@ def _describe(splits: Splits, test_name: str, left_out: list[str]) -> None:
     else:
         unlabelled = f", {train[UNLABELLED]:,} of them unlabelled" if train[UNLABELLED] else ""
         tested = f"{len(splits.test):,} to test on ({test_name})"
-        sizes = f"to train on{unlabelled}, and {tested}" if test_name else f"items{unlabelled}, with no test split"
+        sizes = f"to train on{unlabelled}, and {tested}" if test_name else f"items{unlabelled}"
         console.note(f"{title}: {n:,} {sizes}")
         counts = (f"{c} {train[i]:,}" + (f" + {test[i]:,}" if test_name else "") for i, c in enumerate(splits.classes))
         which = " (training + test)" if test_name else ""

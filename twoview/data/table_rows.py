@@ -33,7 +33,7 @@ class Row(NamedTuple):
     split: str
     group: str
     picked: str
-    others: dict[str, str]  # the cells of the unused columns, by heading
+    others: dict[str, str]  # the cells of the unused columns, by their headings as written
 
 
 class NoHeaderError(UserError):
@@ -72,15 +72,15 @@ def read_rows(path: str, columns: tuple[str, ...], labelled: bool, asks: bool) -
 
     ignored = f", and not {some(unused)}" if unused else ""
     console.note(f"{path}: using the columns {some(filter(None, used.values()))}{ignored}")
-    rows = []
+    rows, written = [], dict(zip(header, map(_text, headings), strict=True))
     for line, row in cells:
         if any(values := [_text(row.get(name or "?", "")) for name in used.values()]):
-            rows.append(Row._make([line, *values, {name: _text(row.get(name, "")) for name in unused}]))
+            rows.append(Row._make([line, *values, {written[x]: _text(row.get(x, "")) for x in unused}]))
     return rows
 
 
 def _advice(kind: str, heading: str) -> str:
-    return flag("columns", [f"{kind}={heading}"])
+    return flag("columns", [f"{kind}={_plain(heading)}"])
 
 
 def _are_split_words(cells: set[str]) -> bool:

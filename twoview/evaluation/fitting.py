@@ -89,8 +89,7 @@ def cross_validate(task: Task) -> tuple[Classifier, Embedded, Tensor]:
 def _folds_of(items: Items, task: Task) -> np.ndarray:
     n_folds, count = task.options.folds, len(np.setdiff1d(items.clusters, task.untestable))
     if unscored := np.isin(items.clusters, task.untestable).sum():
-        which = "were picked as typical" if items.is_typical.any() else "have taught this student"
-        why = f"{unscored:,} of the {len(items):,} labelled images {which}, and would flatter a test"
+        why = f"{unscored:,} of the {len(items):,} labels would flatter a test, as typical picks or a teacher's images"
         if not count:
             raise UserError(f"{why}: label some others, at random")
         console.note(f"  {why}, so only the others are tested")

@@ -103,7 +103,7 @@ def write_table(
     chosen, first = candidates.table[[*picks]], {candidates.table.name(row): how for row, how in picks.items()}
 
     headings = ["label", *(each for each in ("split", "group") if any(getattr(row, each) for row in listed.values()))]
-    others = [each for each in written[names[0]].others if each not in ("path", "label", "split", "group")]
+    others = [each for each in written[names[0]].others if each.lower() not in ("path", "label", "split", "group")]
     table = [["path", *headings, "picked", *map(tables.as_text, others)]]
     for name in dict.fromkeys([*first, *sorted(written, key=lambda name: not written[name].label)]):
         row = written[name]._replace(split="train") if name in first or not written[name].split else written[name]

@@ -21,7 +21,7 @@ from twoview.console import flag, some
 from twoview.data import inputs, survey
 from twoview.data.file_table import class_key
 from twoview.data.history import History, among, keys_of
-from twoview.data.items import Items
+from twoview.data.items import TRAIN, Items
 from twoview.data.readers import Reader, locate
 from twoview.data.splitting import Splits, check_labelled, of_unknown_classes, split
 from twoview.data.transforms import with_eval_transform
@@ -146,6 +146,8 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
 
     items = Reader.of(replace(config, holdout=holdout), options).read(given, must_compare=pooled)
     history = checkpoint.history_on(items, name)
+    if options.mode == "saved" and not among(items, history.trained).any() and (items.splits != TRAIN).any():
+        items = items[items.splits != TRAIN]  # the rest may be its own training items, in a form that it cannot know
     data = split(items, history, holdout, pooled=pooled, group_similar=config.group_similar)
     survey.warn_if_random(items)
     check_labelled(data, pooled)
@@ -191,7 +193,7 @@ def _check_unseen(history: History, data: Splits, checkpoint: Checkpoint, name: 
             f"the model knows its training items only as they were{groups}. If some of these are those, saved again, "
             "resized or transformed, its accuracy is too high"
         )
-    elif pooled and history.incomplete:
+    if pooled and history.incomplete:
         console.warn("this model does not record all the files that it trained on, so some may be among those tested")
     if pooled and among(tested, history.labelled).any():
         fix = "leave --folds out, or give the weights that it began with"

@@ -87,7 +87,8 @@ def read_data(start: Start, options: Options) -> Data:
     labelled, split_up = None, partial(split, prefer_val=True, group_similar=asked.group_similar)
     if other is not None:  # its test items may lie among the training data too
         history = legacy.recognising(history, other)
-        labelled = split_up(other, history, FullConfig.holdout)
+        has_its_test = resumed and among(other, history.held_out).any()
+        labelled = split_up(other, history, FullConfig.holdout, may_grow=not has_its_test)
         if options.eval_data is not None or not resumed:  # a stopped run goes on, even if its monitor cannot
             check_labelled(labelled)
         if not resumed:

@@ -186,6 +186,8 @@ def _foreign(tensors: Weights, path: Path, arch: str | None) -> Checkpoint:
     else:
         raise foreign.unknown_network(tensors, path)
     config = replace(at_eval_size(config, told.get("eval_size", config.eval_size)), **told)
+    if config.eval_resize < config.eval_size:
+        raise UserError(f"the resize beside {path} is less than the crop of {config.eval_size}: raise it")
     return Checkpoint(kind="foreign", path=path, config=config, model=tensors, backbone="")
 
 

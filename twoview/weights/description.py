@@ -69,13 +69,15 @@ def settings_beside(weights: Path) -> dict[str, Any]:
     if unknown := facts.keys() - _SETTABLE.keys():
         console.warn(f"{path} is not read, as it has {console.some(sorted(unknown))}: use only {', '.join(_SETTABLE)}")
         return {}
+    settings = {}
     for key, value in facts.items():
         with suppress(ArgumentTypeError, TypeError, ValueError):
-            is_in_range = all(_SETTABLE[key](x) == x for x in np.ravel(value))
-            if is_in_range and np.shape(value) == np.shape(getattr(FullConfig, key, 0)):
+            values = tuple(map(_SETTABLE[key], np.ravel(value)))
+            if values == tuple(np.ravel(value)) and np.shape(value) == np.shape(getattr(FullConfig, key, 0)):
+                settings[_NAMES.get(key, key)] = values if np.ndim(value) else values[0]
                 continue
         raise UserError(f"{path} cannot have {value} as {key}: docs/pretrained.md has an example")
-    return {_NAMES.get(key, key): tuple(x) if isinstance(x, list) else x for key, x in facts.items()}
+    return settings
 
 
 def _read(path: Path) -> dict[str, Any]:
