@@ -24,7 +24,7 @@ modules = {name: importlib.import_module("twoview." + name) for name in sys.argv
 assert config.MINE and set(sys.modules) & set(modules) == {"config"}
 assert modules["train"].Method is modules["models"].Method
 from twoview.data.cache import Cache
-print(Cache().cached("shared", lambda: numpy.zeros(3, "uint8")))
+print(Cache().cached("shared", lambda: numpy.zeros(3, "uint8"), len))
 print(twoview.load("run").embed([numpy.zeros((9, 7, 3), "uint8")]).shape)
 """
 
@@ -52,7 +52,7 @@ def test_the_commands_and_modules_work_from_anywhere(kind, tmp_path):
     (tmp_path / "utils.py").write_text("raise SystemExit('the wrong utils')")
     (tmp_path / "config.py").write_text("MINE = True")
 
-    Cache().cached("shared", lambda: np.array([1, 2, 3], "uint8"))
+    Cache().cached("shared", lambda: np.array([1, 2, 3], "uint8"), keep_if=len)
 
     commands = {
         "twoview-train": ["--max-steps", "1", "--eval-every", "0", "--out", "run"],

@@ -14,7 +14,7 @@ from helpers import ENVIRONMENT, ROOT, in_float64, relative_error, torchrun
 TUTORIAL = ROOT / "examples" / "tutorial.ipynb"
 A_SMALLER_SAMPLE = """
 import numpy
-numpy.load = lambda path, load=numpy.load: load("few.npz")
+numpy.load = lambda path, load=numpy.load: load("few.npz" if "sample.npz" in str(path) else path)
 """
 STOP_BUTTON = """
 import os, signal

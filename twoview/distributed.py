@@ -23,10 +23,6 @@ def check_own_devices(device: torch.device) -> None:
         raise UserError(f"the processes cannot share {device}: under torchrun, use {flag('device', device.type)}")
 
 
-def are_several() -> bool:
-    return side_group.get() is not None
-
-
 def check_same_data(count: int | None, signature: int | None) -> None:
     """The first process splits the data for all, so they must have the same. A process with nothing to add has None."""
     first, *others = gather_objects((count, signature))
@@ -40,7 +36,7 @@ def check_same_data(count: int | None, signature: int | None) -> None:
 @contextmanager
 def on_each_node(path: Path) -> Iterator[Path]:
     """Rank 0's file, where this process can open it. Each other node gets one temporary copy."""
-    nodes, me = gather_objects(_node()), rank() if are_several() else 0
+    nodes, me = gather_objects(_node()), rank() if side_group.get() else 0
     first_here = nodes.index(_node())
     if len(set(nodes)) == 1:
         yield on_rank_zero(path.absolute)

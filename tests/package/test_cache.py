@@ -194,12 +194,12 @@ def test_a_run_is_the_same_with_the_cache_off_small_cold_warm_or_unusable(photos
     assert sorted(photos.rglob("*")) == files
 
 
-def test_training_decodes_an_image_once_and_evaluation_shares_that(photos, tmp_path, decodings):
-    run("simclr", photos, tmp_path, "--max-steps", 7)
-    assert decodings() == 63 + 48  # for its record, and for its pixels
+def test_training_the_monitor_and_evaluation_share_what_they_decode(photos, tmp_path, decodings):
+    run("simclr", photos, tmp_path, "--max-steps", 4, "--eval-every", 1)
+    assert decodings() == 2 * 63  # for its record, and for its pixels
     call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
     call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")
-    assert decodings() == 15  # the test images, whose features are then kept
+    assert decodings() == 0
 
 
 @pytest.mark.slow
@@ -209,7 +209,7 @@ def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path,
         photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))
     run("simclr", tmp_path / "data", tmp_path / "run", "--eval-every", 2, "--cache-gb", 0.0015)
     sizes = Counter(entry.stat().st_size // 1000 for entry in kept(folder))
-    assert sizes[12] == 32 and not sizes[49]  # kB: at 64 px for training, and at 128 px for the monitor
+    assert sizes[12] == 32 and sizes[49] > 0  # kB: at 64 px for training, and at 128 px for the monitor
 
 
 def test_an_image_that_another_program_let_through_truncated_is_not_served(tmp_path):
@@ -239,14 +239,12 @@ def test_a_read_only_cache_still_serves(tmp_path, decodings):
 
 
 @pytest.mark.slow
-def test_export_says_where_features_go_and_follows_the_xdg_convention(
-    checkpoint, photos, tmp_path, monkeypatch, capsys
-):
+def test_export_says_where_images_go_and_follows_the_xdg_convention(checkpoint, photos, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("TWOVIEW_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     call(export, checkpoint, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0)
     folder = tmp_path / "twoview" / "decoded"
-    assert f"The cache is {folder}" in capsys.readouterr().err and any(folder.glob("*/*.npz"))
+    assert f"The cache is {folder}" in capsys.readouterr().err and len(kept(folder)) == 63
 
 
 def test_a_new_file_is_the_only_one_that_is_read_for_its_record(tmp_path, decodings):

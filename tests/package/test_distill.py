@@ -248,7 +248,7 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     backbone = twoview.load(checkpoint).backbone
     expected, batches = frozen(backbone, photos, cache_gb=0), []
     Reader().read(photos)
-    records = list((tmp_path / "cache").rglob("*.pixels"))
+    records = list((tmp_path / "cache").rglob("*.npz"))
     monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=itertools.count(step=3600).__next__))
     hook = backbone.register_forward_pre_hook(
         lambda *_: batches.append(1 / (2 - len(batches)))
@@ -260,15 +260,15 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     assert_identical(frozen(backbone, photos), expected)
     assert len(passes) == 63 - 32
 
-    entries = list((tmp_path / "cache" / "decoded").glob("*/*.pixels"))
+    entries = list((tmp_path / "cache" / "decoded").glob("*/*.npz"))
     entries = [entry for entry in entries if entry not in records]
-    entries[0].write_bytes(entries[0].read_bytes()[:-4] + b"oops")
+    entries[0].write_bytes((content := entries[0].read_bytes())[:999] + b"oops" + content[1003:])
     assert_identical(frozen(backbone, photos), expected)
     assert_identical(frozen(backbone, photos, cache_gb=1e-5), expected)
     assert len(entries) == 2 and not any(entry.exists() for entry in entries)
 
 
-@pytest.mark.parametrize("again", ["bare", "whole", "with other settings", "with another teacher"])
+@pytest.mark.parametrize("again", ["bare", "whole", "with another teacher"])
 def test_a_teachers_pass_that_is_cut_short_goes_on(again, checkpoint, photos, passes, tmp_path, monkeypatch):
     monkeypatch.setattr(teaching, "_FIRST_ROWS", 10)
     words, embed_frozen = ["--teacher", checkpoint, "--teacher-size", 40, "--cache-gb", 0], features.embed_frozen
@@ -290,12 +290,21 @@ def test_a_teachers_pass_that_is_cut_short_goes_on(again, checkpoint, photos, pa
     if again == "bare":
         call(train, "--out", out, "--resume", "--workers", 0, "--cache-gb", 0, "--precision", "fp32", "--eval-every", 0)
     else:
-        more = {"with other settings": ["--batch-size", 8], "with another teacher": ["--teacher-size", 24]}
-        run("distill", photos, out, *words, "--resume", *more.get(again, []))
+        run("distill", photos, out, *words, "--resume", *([] if again == "whole" else ["--teacher-size", 24]))
     if again == "with another teacher":
         assert passes == [24] * 48
         return
     assert passes == [40] * 18 and not (out / "targets.partial").exists()
     assert_identical(torch.load(out / "targets.pt"), torch.load(tmp_path / "unbroken" / "targets.pt"))
-    if again != "with other settings":
-        assert_identical(torch.load(out / "checkpoint.pt")["model"], unbroken["model"])
+    assert_identical(torch.load(out / "checkpoint.pt")["model"], unbroken["model"])
+
+
+def test_a_start_that_ran_out_of_memory_does_not_cost_the_teachers_pass(
+    checkpoint, photos, passes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(verdict, "give", lambda *args: None)
+    words = "--teacher", checkpoint, "--teacher-size", 36, "--resume"
+    with mock.patch("train.train", side_effect=torch.OutOfMemoryError), pytest.raises(SystemExit):
+        run("distill", photos, tmp_path / "run", *words)
+    assert passes == [36] * 48
+    assert run("distill", photos, tmp_path / "run", *words, "--batch-size", 8)["step"] == 3 and len(passes) == 48

@@ -65,17 +65,22 @@ def test_from_a_flat_folder_through_two_tables_to_a_classifier(checkpoint, photo
         filled = [(row["path"], row["label"] or (colour(row) if wanted(i, row) else "")) for i, row in enumerate(rows)]
         return write_table(table, "path,label", filled)
 
-    rows = to_label(flat, first := tmp_path / "tables" / "first.csv", 3)
-    assert len(rows) == 49 and not any(row["label"] for row in rows) and len(set(map(colour, rows[:3]))) == 3
+    def picked(rows, how):
+        return [colour(row) for row in rows if row["picked"] == how]
+
+    rows = to_label(flat, first := tmp_path / "tables" / "first.csv", 5)
+    assert len(rows) == 49 and not any(row["label"] for row in rows) and len(set(picked(rows[:5], "typical"))) == 3
     sheet = np.asarray(Image.open(first.with_suffix(".png")))
     brightest = [
-        ["red", "green", "blue"][tile[10:120, 10:120].mean(axis=(0, 1)).argmax()] for tile in np.split(sheet, 3, axis=1)
+        ["red", "green", "blue"][tile[10:120, 10:120].mean(axis=(0, 1)).argmax()] for tile in np.split(sheet, 5, axis=1)
     ]
-    assert brightest == list(map(colour, rows[:3]))
+    assert brightest == list(map(colour, rows[:5]))
 
     fill_in(first, rows, lambda i, row: "red " in row["path"])  # a single class so far
     rows = to_label(first, second := flat / "second.csv", 8)
-    assert "red" not in map(colour, rows[:8]) and [row["label"] for row in rows[:25]] == [""] * 8 + ["red"] * 16 + [""]
+    assert "red" not in picked(rows, "typical") and [row["label"] for row in rows[:25]] == [""] * 8 + ["red"] * 16 + [
+        ""
+    ]
     assert rows[0]["path"].startswith("'=")
     result = evaluate(
         checkpoint, "--data", fill_in(second, rows, lambda i, row: i < 8), "--folds", 3, "--save", tmp_path / "c.pt"
@@ -179,7 +184,7 @@ def test_the_calibration_error_of_two_bins():
 def probe_of(x, labels, calibrated):
     classes = list(map(str, labels.unique().tolist()))
     items = table_of_pixels(torch.zeros(len(x), 3, 1, 1, dtype=torch.uint8), labels, classes)
-    task = linear_eval.Task(None, None, commands.evaluation_parser().parse_args(["unused"]))
+    task = linear_eval.Task(None, None, commands.evaluation_parser().parse_args(["unused", "--mode", "linear"]))
     return (fitting.fit if calibrated else linear_eval.fit)(task, items, linear_eval.Embedded(items, x)).head
 
 
@@ -213,7 +218,7 @@ def test_a_named_sets_test_split_cannot_test_a_classifier_of_all_its_labels(imag
     model = twoview.pretrain(images, backbone=cheap, image_size=28, out=tmp_path / "run", **SMALL)
     result = twoview.evaluate(model, "sample", folds=2, mode="sgd", epochs=1, lr=0.1, save=tmp_path / "c.pt", workers=0)
     assert result["n_test"] == 12_000
-    with pytest.raises(twoview.UserError, match="test split"):
+    with pytest.raises(twoview.UserError, match="too few"):
         twoview.evaluate(tmp_path / "c.pt", "sample", backbone=cheap)
 
 

@@ -134,7 +134,7 @@ def test_a_group_is_its_name_wherever_the_table_lies(checkpoint, tmp_path, loade
             save_image(tmp_path / month / file, pixels)
         write_table(tmp_path / month / "labels.csv", "path,label,group", rows)
     evaluate(checkpoint, "--data", tmp_path / "jan" / "labels.csv", "--save", tmp_path / "classifier.pt")
-    evaluate(tmp_path / "classifier.pt", "--data", tmp_path / "feb" / "labels.csv")
+    evaluate(tmp_path / "classifier.pt", "--data", tmp_path / "feb" / "labels.csv", "--mode", "linear")
     assert len(loaded[1].test) and not objects(loaded[1].test) & objects(loaded[0].train)
 
 

@@ -197,7 +197,7 @@ def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
     imwrite(path, np.array([[0, 65535]], "u2"), photometric="miniswhite")
     assert read(path, pixel_range=(0, 65535))[0, :, 0].tolist() == [255, 0]
     for values, options, named in [
-        (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "5 channel"),
+        (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "other channels than RGB"),
         (np.zeros((6, 7), "f8"), {}, "64 bits"),
         (np.zeros((5, 6, 7), "u1"), {"photometric": "minisblack"}, "5 pages"),
         (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "16-bit channels"),

@@ -146,7 +146,9 @@ def test_another_transform_network_or_data_cannot_resume_a_run_and_is_another_ro
 
 def test_forked_workers_and_a_thread_change_nothing_and_the_program_is_as_it_was(tmp_path):
     def state():
-        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        handlers = [
+            signal.getsignal(number) for number in signal.valid_signals() - {signal.SIGCHLD}
+        ]  # torch's, for good
         return (
             torch.get_rng_state().tolist(),
             str(np.random.get_state()),
@@ -330,7 +332,7 @@ def test_an_image_is_known_in_every_form_and_a_class_by_its_name(images, tmp_pat
     assert "warning" not in capsys.readouterr().err
     twoview.evaluate(model, [(x * 0.9, label) for x, label in floats[::-1]], **KNN)  # nor in their old places
     np.testing.assert_array_equal(model.embed(augmented), model.embed(augmented))
-    assert re.search("knows none.*augments", capsys.readouterr().err, re.DOTALL)
+    assert re.search("only as they were.*augments", capsys.readouterr().err, re.DOTALL)
     for wrong in floats[0][0] * 255, (floats[0][0] * 255).byte(), Image.new("RGB", (32, 32)):
         with pytest.raises(UserError, match="trained on"):
             model.embed(wrong)

@@ -23,7 +23,6 @@ from helpers import assert_identical, call, metrics, refusal, run, stop_at
 @pytest.mark.slow
 def test_the_online_probe_learns_and_resumes_exactly(method, images, tmp_path):
     words = ["--max-steps", 21, "--eval-every", 7, "--gray-prob", 0, "--micro-batch-size", 8, "--resume"]
-    words += ["--image-size", 8] if method == "simclr" else []
     unbroken = run(method, images, tmp_path / "unbroken", *words)
     with stop_at(8), pytest.raises(SystemExit):
         run(method, images, tmp_path / "broken", *words)

@@ -201,7 +201,7 @@ def test_a_student_is_tested_only_on_images_that_it_never_saw(
 def test_a_student_that_saw_every_label_cannot_be_cross_validated(checkpoint, tmp_path):
     data = write_images(tmp_path / "data", 8, seed=5)
     run("distill", data, tmp_path / "run", "--teacher", checkpoint, "--holdout", 0, "--max-steps", 1)
-    assert "label some that it has not seen" in refusal(call, linear_eval, tmp_path / "run", "--folds", 3)
+    assert "label some others" in refusal(call, linear_eval, tmp_path / "run", "--folds", 3)
     assert "too few items to test on" in refusal(call, linear_eval, tmp_path / "run")
 
 

@@ -176,7 +176,7 @@ def test_a_run_ends_with_a_verdict(more, word, clothes, tmp_path, capsys, monkey
         adapt("simclr", clothes / "data", tmp_path, *words)
     said = capsys.readouterr()
     assert f"Verdict: {word}" in said.out and json.loads((tmp_path / "verdict.json").read_text())["verdict"] == word
-    assert ("is harming the weights" in said.err) == (more == HARMED)
+    assert ("is harming its initial weights" in said.err) == (more == HARMED)
     to_use = {"better": "checkpoint.pt", "worse": "initial.pt"}.get(word, ".pt")
     folds = "" if more[1] == 1e30 else " --folds 5"
     assert said.out.count("Next: ") == 1 and f"{to_use}{folds} --save" in said.out.splitlines()[-1]

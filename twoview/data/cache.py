@@ -42,7 +42,7 @@ class Cache:
     def is_on(self) -> bool:
         return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
 
-    def fits(self, n_bytes: int, row: int = -1) -> bool:
+    def fits(self, n_bytes: float, row: int = -1) -> bool:
         """Whether to keep a table of this size; or one `row` of it, as of one k times too large every k-th is kept."""
         return self.is_on and row % max(1, math.ceil(n_bytes / (self.gigabytes * 1e9 / 2))) == 0
 

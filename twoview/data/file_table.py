@@ -38,7 +38,7 @@ class Files(Source):
     recipes = "cifar", "photos"
 
     def __init__(self, root: str, entries: list[Entry]) -> None:
-        self.root = root
+        self.root, self.size = root, len(entries)
         self.files = np.array([os.fsencode(e.file) for e in entries], dtype=bytes)  # workers would copy a list
         self.groups = np.array([e.group.encode() for e in entries], dtype=bytes)
 

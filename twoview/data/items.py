@@ -32,6 +32,7 @@ class Source:
     """Where a table's items come from. Each reader has its own, which it numbers from 0."""
 
     root = ""  # the folder that the items' names start from, if they are files
+    size = 0  # the number of its items, if those may be files
     recipes = "quick", "photos"  # the defaults for small images or other data, and for larger ones; files have others
 
     def read(self, index: int) -> Any:
@@ -101,8 +102,8 @@ class Items(Table):
     def read(self, row: int) -> Any:
         return self.source.read(int(self.index[row]))
 
-    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
-        """The item as RGB, (H, W, 3) uint8. A large JPEG is reduced as far as leaves it `least_side`."""
+    def image(self, row: int, least_side: float = math.inf, share: float = 1.0) -> np.ndarray:
+        """(H, W, 3) uint8, with a large JPEG reduced as far as leaves it `least_side`. `share` is of the cache."""
         record = self.records[row]
         is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
         if is_at_hand or self.files is not None:
@@ -112,7 +113,7 @@ class Items(Table):
         return self.cache.cached(
             ("pixels", int(record["content"]), reduction(record, least_side), self.options) if is_cached else None,
             lambda: np.array(self.options.rgb(x, least_side)),
-            keep_if=lambda pixels: keep and self.cache.fits(pixels.nbytes * len(self), row),
+            keep_if=lambda pixels: self.cache.fits(pixels.nbytes * self.source.size / share, self.index[row]),
         )
 
     def are_unchanged(self, rows: np.ndarray) -> np.ndarray:

@@ -110,7 +110,7 @@ def read_beside(root: str, found: list[str], config: FullConfig) -> dict[str, En
             rows: dict[str, Row] = {}
             with console.quiet(), suppress(NoHeaderError):
                 rows = rows_by_file(path, config, labelled=False)[0]
-            depth = os.path.commonprefix(list(rows)).count("/")  # of the first folders that differ, which are classes
+            depth = os.path.commonprefix(list(rows)).count("/")  # noqa: RUF071 (of the classes, the first to differ)
             _check_groups(path, [(row, file.split("/")[depth]) for file, row in rows.items()], config)
             entries = [entry._replace(label="") for entry in _entries_of(path, rows)]
         listed |= {folder + entry.file: entry for entry in entries}

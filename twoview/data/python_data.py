@@ -43,14 +43,12 @@ class Collections(Source):
         if "train" not in parts or not set(parts) <= {"train", "val", "test"}:
             raise UserError(f'a dict of data has "train", and may have "val" and "test", but this has {list(parts)}')
         self.parts = {name: _indexable(parts[name]) for name in ("train", "val", "test") if name in parts}
+        self.size = sum(map(len, self.parts.values()))
         # Many a Dataset opens a file or a connection at its first item, and counts on that happening in a worker.
         self._copies = own_copy(self.parts) if has_workers and not is_plain(data) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_copies": None}
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts.values()))
 
     def locate(self, index: int) -> tuple[Any, int]:
         for part in (self._copies if self._copies and not get_worker_info() else self.parts).values():
@@ -80,7 +78,7 @@ class Collections(Source):
             return _hash([(x if with_content else None, label) for x, label in map(self.seeded, self._some())])
 
     def _some(self) -> list[int]:
-        return np.linspace(0, len(self) - 1, 24).astype(int).tolist()
+        return np.linspace(0, self.size - 1, 24).astype(int).tolist()
 
     def seeded(self, index: int) -> tuple[Any, Any]:
         randomness.seed_all(0, 0, randomness.ITEM_STREAM, index)
@@ -139,8 +137,8 @@ def read_python(data: Any, options: DecodeOptions | None, workers: int) -> Items
     """Reads every item once, for its label and its record. Sounds have no `options`."""
     source = Collections(data, has_workers=workers > 0)
     is_random = any(utils.gather_objects(source.is_random()))
-    if distributed.are_several():
-        distributed.check_same_data(len(source), source.signature(with_content=not is_random))
+    if utils.side_group.get():  # there are several processes
+        distributed.check_same_data(source.size, source.signature(with_content=not is_random))
     items = replace(utils.on_rank_zero(lambda: _table(source, options, workers)), source=source)
     items.records["position"] = hash_of(b"position", items.labels.numpy().tobytes()) ^ items.index
     items.records["place"] = items.records["position" if is_random else "id"]  # random pixels are not seen again
@@ -149,8 +147,8 @@ def read_python(data: Any, options: DecodeOptions | None, workers: int) -> Items
 
 def _table(source: Collections, options: DecodeOptions | None, workers: int) -> Items:
     """It lacks its source, which may not be able to travel to the other processes."""
-    examined, given = np.zeros(len(source), EXAMINED), []
-    jobs = [range(start, min(start + _CHUNK, len(source))) for start in range(0, len(source), _CHUNK)]
+    examined, given = np.zeros(source.size, EXAMINED), []
+    jobs = [range(start, min(start + _CHUNK, source.size)) for start in range(0, source.size, _CHUNK)]
     results = stream(partial(_examine_some, source, options), jobs, torch.device("cpu"), workers)
     for job, (_, (chunk, labels)) in zip(jobs, utils.progress(results, total=len(jobs), desc="reading"), strict=True):
         examined[job.start : job.stop] = chunk
@@ -160,7 +158,7 @@ def _table(source: Collections, options: DecodeOptions | None, workers: int) -> 
 
     names, classes = _class_names(source, given)
     number_of = {name: number for number, name in enumerate(classes)}
-    labels = torch.tensor([number_of.get(names.get(index, ""), UNLABELLED) for index in range(len(source))])
+    labels = torch.tensor([number_of.get(names.get(index, ""), UNLABELLED) for index in range(source.size)])
     splits = np.array(list(source.parts), object).repeat(list(map(len, source.parts.values())))
     if len(unlabelled := splits[(splits != TRAIN) & (labels == UNLABELLED).numpy()]):
         raise UserError(f'every item of "{unlabelled[0]}" needs a label: make them (x, label)')

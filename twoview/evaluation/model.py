@@ -147,7 +147,7 @@ def _batches(items: Any, config: FullConfig) -> Iterator[list[Any]]:
     if isinstance(items, torch.utils.data.Dataset) and not isinstance(items, Iterable):
         source = Collections(items)
         survey.warn_if_random(Items.of(source, torch.zeros(1)))
-        items = ((source.read(index), None) for index in range(len(source)))
+        items = ((source.read(index), None) for index in range(source.size))
     elif _is_one(items, config):
         items = [items]
     remaining = (without_label(item)[0] for item in items)
