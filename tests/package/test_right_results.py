@@ -231,6 +231,8 @@ def test_a_column_of_split_words_is_the_split(heading, patients, checkpoint):
     rows = [(f"data/{file}", label, "Test" if i >= 28 else "Training") for i, (file, label, _) in enumerate(rows)]
     test, _ = files_tested(checkpoint, write_table(folder / f"{heading}.csv", f"path,label,{heading}", rows))
     assert sorted(test) == sorted(file for file, *_ in rows[28:])
+    table = write_table(folder / f"{heading}.csv", f"path,label,{heading}", [(*rows[0][:2], "tarin"), *rows[1:]])
+    assert "line 2: the split is tarin" in refusal(call, linear_eval, checkpoint, "--data", table)
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ class SplitName(NamedTuple):
 
 
 def split_name(name: str) -> SplitName:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
     words = [re.sub(f"({'|'.join(FILLERS)})$", "", word) for word in re.findall(r"[^\W\d_]+", spaced)]
     roles = {_ROLES[word] for word in words if word in _ROLES}
     rest = tuple(word for word in words if word and word not in _ROLES)

@@ -84,8 +84,8 @@ def _advice(kind: str, heading: str) -> str:
 
 
 def _are_split_words(cells: set[str]) -> bool:
-    roles = {split_name(cell).role for cell in cells} if len(cells) <= 6 else set()
-    return {"train"} < roles - {"unlabelled"} and None not in roles
+    """A stray word among them, such as a misspelt one, is then refused by its line."""
+    return len(cells) <= 6 and {"train"} < {split_name(cell).role for cell in cells} - {"unlabelled", None}
 
 
 def _text(cell: str) -> str:
