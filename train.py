@@ -130,6 +130,7 @@ def build(config: Config, device: torch.device, precision: str, compiled: bool =
 def prepare(model: Method, device: torch.device, compiled: bool) -> None:
     """Move it to the device. With `compiled`, its networks and losses each become a few fused kernels in training."""
     torch.backends.cudnn.benchmark = True
+    torch.empty(33_000_000, dtype=torch.uint8)  # once it has freed so much, glibc keeps a step's memory for the next
     for network in utils.place(model, device).find_networks():
         if not any(parameter.requires_grad for parameter in network.parameters()):  # a momentum encoder
             networks.turn_off_dropout(network)

@@ -66,7 +66,7 @@ def read(items, row=0):
 
 
 def kept(folder):
-    return [path for path in folder.glob("*.npz") if path.is_file()]
+    return [path for path in folder.glob("*.npy") if path.is_file()]
 
 
 def test_each_reduction_of_a_turned_jpeg_is_decoded_once(tmp_path, decodings):

@@ -248,7 +248,7 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     backbone = twoview.load(checkpoint).backbone
     expected, batches = frozen(backbone, photos, cache_gb=0), []
     Reader().read(photos)
-    records = list((tmp_path / "cache").rglob("*.npz"))
+    records = list((tmp_path / "cache").rglob("*.npy"))
     monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=itertools.count(step=3600).__next__))
     hook = backbone.register_forward_pre_hook(
         lambda *_: batches.append(1 / (2 - len(batches)))
@@ -260,7 +260,7 @@ def test_a_kill_loses_little_and_a_damaged_entry_or_a_full_cache_changes_nothing
     assert_identical(frozen(backbone, photos), expected)
     assert len(passes) == 63 - 32
 
-    entries = list((tmp_path / "cache" / "decoded").glob("*/*.npz"))
+    entries = list((tmp_path / "cache" / "decoded").glob("*/*.npy"))
     entries = [entry for entry in entries if entry not in records]
     entries[0].write_bytes((content := entries[0].read_bytes())[:999] + b"oops" + content[1003:])
     assert_identical(frozen(backbone, photos), expected)

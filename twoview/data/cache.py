@@ -1,6 +1,6 @@
 """Items' records, decoded images and features, kept on disk. No result depends on what is kept.
 
-An entry is an .npz file, which has a checksum. Its name is a hash of a key that holds all that its arrays depend on.
+An entry is a file of arrays and their checksum. Its name is a hash of a key that holds all that they depend on.
 Workers, ranks and runs share the folder without a lock, and it may be deleted at any time.
 """
 
@@ -19,7 +19,7 @@ import numpy as np
 import PIL
 from PIL import ImageFile
 
-from loader import download_folder
+from loader import checksum, download_folder
 from twoview import cli, console
 
 VERSION = 4  # raise it whenever a file comes to be decoded, examined or compared otherwise
@@ -50,10 +50,10 @@ class Cache:
         """The array that `compute` gives, from the disk if it is there. A key of None keeps nothing."""
         if not (path := self._path(key)):
             return compute()
-        if kept := _load(path):
-            return kept["array"]
+        if kept := _load(path, 1):
+            return kept[0]
         if keep_if(array := compute()):
-            self._keep(path, array=array)
+            self._keep(path, array)
         return array
 
     def cached_rows(
@@ -72,13 +72,13 @@ class Cache:
         folder, everyone = self._path(key), np.arange(len(results))
         keys, firsts, kinds = np.unique(row_keys, return_index=True, return_inverse=True)
         original, is_known = np.where(row_keys != 0, firsts[kinds], everyone), np.zeros(len(results), dtype=bool)
-        for kept in filter(None, map(_load, _files_in(folder) if folder else [])):
-            _, ours, theirs = np.intersect1d(keys, kept["keys"], assume_unique=True, return_indices=True)
-            results[firsts[ours]], is_known[firsts[ours]] = kept["results"][theirs], True
+        for its_keys, its_results in filter(None, (_load(path, 2) for path in (_files_in(folder) if folder else []))):
+            _, ours, theirs = np.intersect1d(keys, its_keys, assume_unique=True, return_indices=True)
+            results[firsts[ours]], is_known[firsts[ours]] = its_results[theirs], True
 
         def keep(rows: np.ndarray) -> None:
             if folder and self.fits(results.nbytes) and len(rows := rows[(row_keys[rows] != 0) & (keep_if(rows) > 0)]):
-                self._keep(folder / _name(row_keys[rows].tobytes()), keys=row_keys[rows], results=results[rows])
+                self._keep(folder / _name(row_keys[rows].tobytes()), row_keys[rows], results[rows])
 
         new, since = everyone[:0], time.monotonic()
         for rows, some_results in compute(np.flatnonzero((original == everyone) & ~is_known)):
@@ -113,29 +113,32 @@ class Cache:
         name = _name((key, VERSION, PIL.__version__, ImageFile.LOAD_TRUNCATED_IMAGES))
         return self.folder / name if self.is_on and key is not None else None
 
-    def _keep(self, path: Path, **arrays: np.ndarray) -> None:
+    def _keep(self, path: Path, *arrays: np.ndarray) -> None:
         with suppress(OSError):  # with a full or read-only disk, the work is done again next time
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
-            if shutil.disk_usage(self.folder).free > _SPARE_BYTES + sum(x.nbytes for x in arrays.values()):
+            if shutil.disk_usage(self.folder).free > _SPARE_BYTES + sum(x.nbytes for x in arrays):
                 path.parent.mkdir(exist_ok=True)
-                with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".npz", delete=False) as file:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
+                with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".npy", delete=False) as file:
+                    for array in arrays:
+                        np.save(file, array)
+                    file.write(b"%d" % sum(map(checksum, arrays)))
                 os.replace(file.name, path)
 
 
-def _load(path: Path) -> dict[str, np.ndarray]:
+def _load(path: Path, count: int) -> list[np.ndarray]:
     with suppress(OSError):  # a read-only cache still serves
         os.utime(path)  # for `make_room`
     with suppress(Exception), open(path, "rb") as file:  # it may be missing, or damaged in any way
-        return dict(np.load(file))
-    return {}
+        arrays = [np.load(file) for _ in range(count)]
+        return arrays if int(file.read()) == sum(map(checksum, arrays)) else []
+    return []
 
 
 def _files_in(folder: Path) -> list[Path]:
     """At any depth, with the .pixels of earlier releases. A folder that cannot be read has none."""
     found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in found if path.suffix in (".npz", ".pixels")]
+    return [path for path in found if path.suffix in (".npy", ".pixels")]
 
 
 def _name(key: object) -> str:
-    return hashlib.blake2b(repr(key).encode(), digest_size=16).hexdigest() + ".npz"
+    return hashlib.blake2b(repr(key).encode(), digest_size=16).hexdigest() + ".npy"

@@ -13,13 +13,6 @@ from twoview.evaluation.task import Task
 from utils import write_atomically
 
 
-def confusion_counts(scores: Tensor, labels: Tensor) -> np.ndarray:
-    """(true class, predicted class)."""
-    counts = np.zeros((scores.shape[1],) * 2, dtype=int)
-    np.add.at(counts, (labels.numpy(), scores.argmax(dim=1).cpu().numpy()), 1)
-    return counts
-
-
 def _errors_csv(scores: Tensor, test: Items, classes: list[str], are_votes: bool) -> bytes:
     """The surest come first, as those are the likeliest to be wrongly labelled."""
     fractions = scores / scores.sum(dim=1, keepdim=True) if are_votes else scores.softmax(dim=1)
@@ -39,7 +32,9 @@ def show_mistakes(task: Task, scores: Tensor, test: Embedded, backbone: Any) -> 
         write_atomically(options.errors, _errors_csv(scores, test.table, classes, are_votes=options.mode == "knn"))
         console.note(f"Wrong items are listed in {options.errors}")
     if path := options.confusion:
-        sheets.save_confusion(path, confusion_counts(scores, test.table.labels), classes)
+        counts = np.zeros((len(classes),) * 2, dtype=int)  # by the true class, and then the predicted one
+        np.add.at(counts, (test.table.labels.numpy(), scores.argmax(dim=1).cpu().numpy()), 1)
+        sheets.save_confusion(path, counts, classes)
         console.note(f"The confusion matrix: {path}")
     if path := options.neighbours:
         bank = task.embed(backbone, task.data.train)
