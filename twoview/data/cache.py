@@ -43,7 +43,7 @@ class Cache:
         return self.gigabytes > 0 and self.folder.parts[0] != "~"  # which stays as it is for a user with no home folder
 
     def fits(self, n_bytes: float, row: int = -1) -> bool:
-        """Whether to keep a table of this size; or one `row` of it, as of one k times too large every k-th is kept."""
+        """Whether a table of this size fits. If it is k times too large, every k-th `row` of it does."""
         return self.is_on and row % max(1, math.ceil(n_bytes / (self.gigabytes * 1e9 / 2))) == 0
 
     def cached(self, key: object, compute: Callable[[], np.ndarray], keep_if: Callable[..., object]) -> np.ndarray:

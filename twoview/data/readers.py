@@ -103,7 +103,7 @@ class Reader:
         return replace(items, options=decoder, cache=self.cache, transforms=self.transforms)
 
     def _compare_nodes(self, name: str) -> None:
-        """By their files' names and some sizes. Each node's first process thumbnails, as does any with another path."""
+        """By their files' names and some sizes. Each node's first process looks, as does any with another path."""
         names, count, signature = utils.gather_objects(name), None, None
         is_a_node = os.environ.get("LOCAL_RANK", "0") == "0"
         if sum(utils.gather_objects(is_a_node)) == len(set(names)) == 1:

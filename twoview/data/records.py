@@ -42,7 +42,7 @@ SIDE = 32  # of a thumbnail
 THUMBNAIL = np.dtype(
     [
         ("tone", "f4", 4),  # the means of red, green and blue, and the thumbnail's std, in the item's own units
-        ("gray", "u1", (SIDE, SIDE)),  # gray, stretched from 0 to 255
+        ("gray", "u1", (SIDE, SIDE)),  # stretched from 0 to 255
     ]
 )
 EXAMINED = np.dtype([("record", RECORD), ("thumbnail", THUMBNAIL)])
