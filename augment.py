@@ -25,8 +25,6 @@ STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 _MAX_ASPECT = 4 / 3
 _NUMBERS_PER_EXTRA = 8
-# What --compile fuses. Blur is left out, as it takes another number of images in each step.
-COMPILED = ("resized_crop", "brightness_", "contrast_", "saturation_", "hue_", "solarize", "normalize_")
 
 
 @dataclass(frozen=True)
@@ -130,29 +128,33 @@ def make_view(images: Tensor, policy: Policy, choices: Choices) -> Tensor:
 def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
     """All that follows the crop and the flip. Streamed files join here, as their workers have done those two."""
     colour = to_device(choices.colour, crops.device).to(crops.dtype)
-    amount = _Colour(*colour.T[:, :, None, None, None])  # (N, 1, 1, 1) each
-
-    if policy.jitter_prob:
-        jitter = [
-            (brightness_, amount.brightness),
-            (contrast_, amount.contrast),
-            (saturation_, amount.saturation),
-            (hue_, amount.hue),
-        ]
-        for position in choices.order:
-            operation, strength = jitter[position]
-            operation(crops, strength)
-    if policy.gray_prob:
-        saturation_(crops, 1 - amount.gray)
+    if policy.jitter_prob or policy.gray_prob:
+        crops = recolour_(crops, colour, choices.order if policy.jitter_prob else [])
     if choices.blur_sigma.any():  # the slowest operation, so only the chosen images go through it
         blurred = to_device(np.flatnonzero(choices.blur_sigma), crops.device)
         kernel_size = policy.blur_kernel or _odd_kernel_size(policy.size)
-        crops[blurred] = blur(crops[blurred], amount.blur_sigma[blurred], kernel_size)
+        crops[blurred] = blur(crops[blurred], _by_name(colour[blurred]).blur_sigma, kernel_size)
     if policy.solarize_prob:
-        crops = solarize(crops, amount.solarize == 1)
+        crops = solarize(crops, _by_name(colour).solarize == 1)
     for extra, uniform in zip(policy.extras, choices.extras, strict=True):
         crops = extra(crops, to_device(uniform, crops.device))
     return normalize_(crops, policy.mean, policy.std)
+
+
+def recolour_(images: Tensor, colour: Tensor, order: Any) -> Tensor:
+    """The four operations of colour jitter in this order, and then grayscale."""
+    jitter, amount = [brightness_, contrast_, saturation_, hue_], _by_name(colour)
+    for chosen in order:
+        if isinstance(chosen, int):
+            jitter[chosen](images, amount[chosen])
+        else:  # for --compile, the order is a tensor, so that one graph serves all 24
+            for i, operation in enumerate(jitter):
+                images = torch.where(chosen == i, operation(images.clone(), amount[i]), images)
+    return saturation_(images, 1 - amount.gray)
+
+
+def _by_name(colour: Tensor) -> _Colour:
+    return _Colour(*colour.T[:, :, None, None, None])  # (N, 1, 1, 1) each
 
 
 def _odd_kernel_size(image_size: int) -> int:

@@ -9,12 +9,14 @@ python export.py hf:facebook/dinov2-small --patches patches.png --data FOLDER
 """
 
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.distributed import is_torchelastic_launched
 
 import utils
 from config import Parser
@@ -90,6 +92,8 @@ def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vecto
 
 
 def check_flags(args: cli.Options) -> None:
+    if is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1:
+        raise UserError("export.py is for one process: start it with python, and not with torchrun")
     if not (args.weights or args.embeddings or args.predictions or args.to_label or args.patches):
         raise UserError("nothing to export: add --weights, --embeddings, --predictions, --to-label or --patches")
     if (args.embeddings or args.predictions or args.to_label or args.patches) and not args.data:

@@ -7,11 +7,13 @@ python linear_eval.py runs/simclr-1 --mode sgd    # the papers' protocol, to com
 import copy
 import json
 import math
+import os
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import config as settings
 import loader
@@ -60,10 +63,11 @@ def embed(backbone: Any, table: Table, config: Any, workers: int, precision: str
 
 def in_shards(how: Callable[..., Any], backbone: Any, table: Table, *more: Any) -> Embedded:
     """The processes share the work of `embed`, and each gets all of the result."""
-    mine = utils.my_rows(len(table))
+    mine = utils.my_share(len(table))
     vectors, rows = how(backbone, table[mine], *more)
-    shards, all_rows = zip(*utils.gather_objects((vectors.cpu(), rows + mine.start)), strict=True)
-    return Embedded(table[np.concatenate(all_rows)], torch.cat(shards).to(vectors.device))
+    shards = utils.gather_objects(rows + mine.start)
+    readable = table if sum(map(len, shards)) == len(table) else table[np.concatenate(shards)]
+    return Embedded(readable, utils.gather_uneven(vectors, [len(shard) for shard in shards]))
 
 
 @dataclass(frozen=True)
@@ -73,18 +77,34 @@ class Task:
     backbone: Any
     config: Any
     options: Namespace
+    unfinished: list[Path] = field(default_factory=list, kw_only=True)  # the files that `supervised_loop` may write
 
     def embed(self, backbone: Any, table: Table) -> Embedded:
         precision = utils.pick_precision(self.options.precision or "fp32", utils.device_of(backbone))
-        vectors, _ = embed(backbone, table, self.config, self.options.workers, precision)
+        vectors = in_shards(embed, backbone, table, self.config, self.options.workers, precision).vectors
         return Embedded(table, check_finite(vectors))
 
-    def batches(self, table: Table, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
-        """For each step, one view of each image, and their rows."""
+    def batches(self, table: Table, min_crop: float, batch_size: int, steps: range) -> Iterator[loader.Batch]:
+        """For each step, one view of each image in this process's shard, and their rows."""
         config = replace(self.config, batch_size=batch_size, seed=self.options.seed)
-        batches = TrainingBatches(table, config, policies=[self.view(table, min_crop)])
-        with closing(batches(range(n_steps), utils.device_of(self.backbone), self.options.workers)) as results:
-            yield from utils.progress(results, total=n_steps, desc="training")
+        batches = TrainingBatches(table, config, utils.my_share(batch_size), [self.view(table, min_crop)])
+        with closing(batches(steps, utils.device_of(self.backbone), self.options.workers)) as results:
+            yield from utils.progress(results, initial=steps.start, total=steps.stop, desc="training")
+
+    def file_for(self, table: Table, *settings: object) -> Path | None:
+        """Where a training is saved. The name is a hash of all that decides its result, so no other can find it."""
+        weights = [loader.checksum(x.cpu().numpy()) for x in self.backbone.state_dict().values()]
+        flags = self.options.seed, self.options.flip_prob, self.options.precision
+        facts = weights, self.config, flags, table.fingerprint(with_labels=True), settings, Path(__file__).read_bytes()
+        is_in_a_run = self.options.checkpoint.with_name("metrics.jsonl").exists()
+        folder = self.options.checkpoint.parent if is_in_a_run else loader.download_folder("TWOVIEW_CACHE")
+        self.unfinished.append(folder / f"unfinished-{utils.digest(facts)}.pt")
+        return self.unfinished[-1]
+
+    def finish(self) -> None:
+        for path in self.unfinished:
+            with suppress(OSError):
+                path.unlink()
 
     def view(self, table: Table, min_crop: float) -> Policy:
         """The crop to train on. A flip or a turn can change a label, so only the user or the papers ask for those."""
@@ -112,23 +132,59 @@ class Classifier(NamedTuple):
 # --mode sgd and finetune
 
 
-def supervised_loop(
-    task: Task, backbone: nn.Module, heads: dict[Any, Tensor], optimizer: Any, batches: Any, n_steps: int, warmup: int
-) -> None:
-    """Train each head by cross-entropy on its labels, and the backbone too, unless it is in `eval()` mode."""
-    device = utils.device_of(backbone)
-    precision = "bf16" if utils.pick_precision(task.options.precision or "auto", device) == "bf16" else "fp32"
-    heads = {head: labels.to(device) for head, labels in heads.items()}
-    for step, (view, rows) in enumerate(batches):
-        utils.seed_dropout(task.options.seed, step)
+class Plan(NamedTuple):
+    min_crop: float
+    batch_size: int
+    n_steps: int
+    warmup_steps: int = 0
+
+
+def supervised_loop(task: Task, train: Table, backbone: Any, heads: dict[Any, Any], optimizer: Any, plan: Plan) -> None:
+    """Train each head by cross-entropy on its labels, and the backbone too, unless it is in `eval()` mode.
+
+    Each process runs the backbone on its shard, and then all take the same step with the heads, on the global batch.
+    """
+    device, options, ddp_backbone = utils.device_of(backbone), task.options, backbone
+    precision = "bf16" if utils.pick_precision(options.precision or "auto", device) == "bf16" else "fp32"
+    counts = utils.gather_objects(len(range(plan.batch_size)[utils.my_share(plan.batch_size)]))  # of each process
+    if 0 in counts:
+        raise UserError(f"{len(counts)} processes cannot share a batch of {plan.batch_size}: use fewer")
+    if backbone.training and len(counts) > 1:
+        networks.global_batch_norm(backbone)
+        ddp_backbone = DistributedDataParallel(backbone, **utils.ddp_options(backbone))
+
+    model, rates = nn.ModuleList([*heads, backbone]), [group["peak_lr"] for group in optimizer.param_groups]
+    path = utils.on_rank_zero(lambda: task.file_for(train, plan, rates))
+    steps = range(resume(path, model, optimizer), plan.n_steps)
+    heads, saved_at = {head: labels.to(device) for head, labels in heads.items()}, time.monotonic()
+    for step, (view, rows) in enumerate(task.batches(train, plan.min_crop, plan.batch_size, steps), steps.start):
+        utils.seed_dropout(options.seed, step)
         for group in optimizer.param_groups:
-            group["lr"] = utils.learning_rate(step, n_steps, group["peak_lr"], warmup)
+            group["lr"] = utils.learning_rate(step, plan.n_steps, group["peak_lr"], plan.warmup_steps)
         with torch.set_grad_enabled(backbone.training), utils.autocast(device, precision):
-            x, rows = backbone(*view).to(torch.get_default_dtype()), to_device(rows, device)  # (n, width) and (n,)
-        losses = [F.cross_entropy(head(x), labels[rows], ignore_index=UNLABELLED) for head, labels in heads.items()]
+            x = ddp_backbone(*view).to(torch.get_default_dtype())  # (n, width)
+        x, items = utils.gather_uneven(x, counts), utils.gather_uneven(to_device(rows, device), counts)
+        losses = [F.cross_entropy(head(x), labels[items], ignore_index=UNLABELLED) for head, labels in heads.items()]
         torch.stack(losses).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
+        if path and utils.is_first_process() and time.monotonic() >= saved_at + options.save_every:
+            state = {"step": step + 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            try:
+                utils.save_tensors(path, state)
+            except UserError as error:  # which is no reason to lose the work
+                utils.warn(str(error))
+            saved_at = time.monotonic()
+
+
+def resume(path: Path | None, model: nn.Module, optimizer: Any) -> int:
+    """Load what a stopped `supervised_loop` has saved, if anything. Returns the steps that are done."""
+    if not (saved := utils.on_rank_zero(lambda: path and os.path.exists(path) and torch.load(path))):
+        return 0
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    utils.warn(f"going on after step {saved['step']:,}, from {path}")
+    return saved["step"]
 
 
 def linear_probes(task: Task, train: Table, epochs: int, probes: list[tuple[float, Tensor]]) -> list[nn.Linear]:
@@ -141,9 +197,8 @@ def linear_probes(task: Task, train: Table, epochs: int, probes: list[tuple[floa
         head = zeroed(nn.Linear(backbone.width, len(train.classes), device=utils.device_of(backbone)))
         heads[head] = labels
         groups.append({"params": head.parameters(), "peak_lr": lr * batch_size / 256})
-    n_steps = epochs * (len(train) // batch_size)
-    batches = task.batches(train, 0.08, batch_size, n_steps)
-    supervised_loop(task, backbone, heads, torch.optim.SGD(groups, momentum=0.9), batches, n_steps, warmup=0)
+    plan = Plan(0.08, batch_size, n_steps=epochs * (len(train) // batch_size))
+    supervised_loop(task, train, backbone, heads, torch.optim.SGD(groups, momentum=0.9), plan)
     return [head.requires_grad_(False) for head in heads]
 
 
@@ -154,9 +209,9 @@ def best_linear_probe(task: Task, train: Table, epochs: int, lrs: Sequence[float
     heads = linear_probes(task, train, epochs, [(lr, labels) for labels in (fewer_labels, train.labels) for lr in lrs])
     best, trial = len(lrs) // 2, None
     if held_out.any():
-        x, rows = embed(task.backbone, train[held_out], task.config, task.options.workers)
-        best = max(range(len(lrs)), key=lambda i: merit(heads[i](x), train.labels[held_out][rows]))
-        trial = heads[best](x), train.labels[held_out][rows]
+        tested, x = in_shards(embed, task.backbone, train[held_out], task.config, task.options.workers)
+        best = max(range(len(lrs)), key=lambda i: merit(heads[i](x), tested.labels))
+        trial = heads[best](x), tested.labels
     if not (head := heads[len(lrs) + best]).weight.isfinite().all():
         raise UserError("the probe diverged at every learning rate: try a lower --lr")
     return Classifier(task.backbone, head, len(train), {"epochs": epochs, "rates": list(lrs)}, {"lr": lrs[best]}, trial)
@@ -173,8 +228,8 @@ def finetune(task: Task, train: Table, epochs: int, lr: float) -> tuple[nn.Modul
     groups = [group | {"peak_lr": lr} for group in utils.parameter_groups(backbone, settings.Config())]
     groups += [group | {"peak_lr": 1e-2} for group in utils.parameter_groups(linear, settings.Config())]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
-    heads, batches = {nn.Sequential(norm, linear): train.labels}, task.batches(train, 0.5, batch_size, n_steps)
-    supervised_loop(task, backbone, heads, optimizer, batches, n_steps, warmup=math.ceil(n_steps / 10))
+    plan = Plan(0.5, batch_size, n_steps, warmup_steps=math.ceil(n_steps / 10))
+    supervised_loop(task, train, backbone, {nn.Sequential(norm, linear): train.labels}, optimizer, plan)
     return backbone.eval(), on_raw_features(linear, norm.running_mean, (norm.running_var + norm.eps).sqrt())
 
 
@@ -190,8 +245,8 @@ def best_finetune(task: Task, train: Table, epochs: int, lrs: Sequence[float]) -
 
 def finetune_trial(task: Task, train: Table, held_out: np.ndarray, epochs: int, lr: float) -> tuple[Tensor, Tensor]:
     backbone, head = finetune(task, train[~held_out], epochs, lr)
-    vectors, rows = embed(backbone, train[held_out], task.config, task.options.workers)
-    return head(vectors), train.labels[held_out][rows]
+    tested, vectors = in_shards(embed, backbone, train[held_out], task.config, task.options.workers)
+    return head(vectors), tested.labels
 
 
 # --mode linear and knn, on features that are computed once
@@ -273,6 +328,12 @@ def knn_scores(
     return votes
 
 
+def shared_knn(queries: Tensor, *args: Any, **options: Any) -> Tensor:
+    """`knn_scores`, of which each process computes its share."""
+    votes = knn_scores(queries[utils.my_share(len(queries))], *args, **options)
+    return utils.gather_uneven(votes, utils.gather_objects(len(votes)))
+
+
 def usual_k(labels: Tensor) -> int:
     """200 for plenty of labels. A k beyond a class's size would let the larger classes outvote it everywhere."""
     smallest_class = int(labels.unique(return_counts=True)[1].min())
@@ -289,7 +350,7 @@ def fit(task: Task, train: Table, bank: Embedded | None = None) -> Classifier:
         if (k := options.knn_k or usual_k(train.labels)) > len(train):
             raise UserError(f"--knn-k {k} is more than the {len(train):,} labelled items: use fewer")
         protocol: dict[str, Any] = {"k": k, "temperature": options.knn_temperature or 0.1}
-        vote = partial(knn_scores, bank=vectors, labels=train.labels, n_classes=len(train.classes), **protocol)
+        vote = partial(shared_knn, bank=vectors, labels=train.labels, n_classes=len(train.classes), **protocol)
         return Classifier(backbone, vote, len(train), protocol, {})
     probe, decay, trial = logistic_regression(vectors, train.labels, len(train.classes), train.held_out(options.seed))
     if options.mode == "linear":
@@ -456,7 +517,7 @@ def measure_statistics(task: Task, table: Table) -> None:
     torch.optim.swa_utils.update_bn(batches, task.backbone)
 
 
-def evaluate(options: Namespace, saved: dict[str, Any]) -> dict[str, Any]:
+def evaluate(options: Namespace, saved: dict[str, Any]) -> None:
     c = settings.settings_class(saved["config"]["method"])(**saved["config"])
     torch.default_generator.manual_seed(c.seed)  # as in `models.build_method`, so a random init is the run's own
     backbone = networks.build_backbone(c.arch, c.small_stem, c.zero_init_residual, c.patch_size)
@@ -478,7 +539,10 @@ def evaluate(options: Namespace, saved: dict[str, Any]) -> dict[str, Any]:
         calibrate_(classifier.head, *classifier.trial)
     classifier.protocol.update({"batch_norm": "measured"} if is_measured else {})
     scores = classifier.head(task.embed(classifier.backbone, data.test).vectors)
-    return result_of(task, data, classifier, scores, data.test) | {"step": saved["step"]}
+    result = result_of(task, data, classifier, scores, data.test) | {"step": saved["step"]}
+    print0(json.dumps(result)) if options.json else report(result)
+    record(options.checkpoint, result)
+    utils.on_rank_zero(task.finish)
 
 
 def build_parser() -> Parser:
@@ -493,6 +557,7 @@ def build_parser() -> Parser:
     add("--epochs", type=Range(int, 1), help="the length of sgd (default: 90) or finetune (10)")
     add("--lr", type=positive, nargs="+", help="the learning rates to try (default: ten for sgd; three for finetune)")
     add("--flip-prob", type=Range(float, 0, 1), metavar="X", help="for those modes (default: 0.5; 0 on your own data)")
+    add("--save-every", type=Range(float, 0), default=120, metavar="S", help="so that those resume (default: 120 s)")
     add("--knn-k", type=Range(int, 1), metavar="K", help="neighbours that vote (default: up to 200)")
     add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
     add("--json", action="store_true", help="print the results as one JSON object")
@@ -508,20 +573,20 @@ def check_options(options: Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors(out_of_memory="lower --label-fraction, or use --device cpu"):
-        (options, others), saved = build_parser().parse_known_args(argv), None
-        with suppress(UserError):  # other files are the package's
-            saved = utils.load_checkpoint(options.checkpoint)
-        others += [f"--data {options.data}"] if options.data and not loader.locate(options.data) else []
-        if others or not saved or settings.beyond_the_flat_program(saved["config"]):
-            utils.check_package(others or [str(options.checkpoint)])
-            from twoview import commands
+        options, others = build_parser().parse_known_args(argv)
+        with utils.processes(utils.use_device(options.device)):  # under torchrun, they share the work
+            saved = None
+            with suppress(UserError):  # other files are the package's
+                saved = utils.on_rank_zero(lambda: utils.load_checkpoint(options.checkpoint))
+            others += [f"--data {options.data}"] if options.data and not loader.locate(options.data) else []
+            if others or not saved or settings.beyond_the_flat_program(saved["config"]):
+                utils.check_package(others or [str(options.checkpoint)])
+                from twoview import commands
 
-            return commands.evaluate(argv)
+                return commands.evaluate(argv)
 
-        check_options(options)
-        result = evaluate(options, saved)
-        print0(json.dumps(result)) if options.json else report(result)
-        record(options.checkpoint, result)
+            check_options(options)
+            evaluate(options, saved)
 
 
 if __name__ == "__main__":

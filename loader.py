@@ -217,6 +217,15 @@ def _start_worker(device: torch.device, dtype: torch.dtype, worker: int) -> None
         signal.signal(number, signal.SIG_IGN)
 
 
+def _compiled_operations() -> dict[str, Any]:
+    """Those of augment.py that take many kernels. Blur is left out, as each step gives it another number of images."""
+    recolour = utils.compiled(augment.recolour_)
+    return {
+        "resized_crop": utils.compiled(augment.resized_crop),
+        "recolour_": lambda x, colour, order: recolour(x, colour, augment.to_device(np.array(order, int), x.device)),
+    }
+
+
 @lru_cache(maxsize=1)
 def _order(seed: int, pass_number: int, n: int) -> np.ndarray:
     return np.random.default_rng([seed, pass_number, utils.ORDER_STREAM]).permutation(n)
@@ -233,7 +242,7 @@ class TrainingBatches:
     compiled: bool = False  # for the views that the device makes
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Batches:
-        operations = {name: utils.compiled(getattr(augment, name)) for name in augment.COMPILED if self.compiled}
+        operations = _compiled_operations() if self.compiled else {}
         if (pixels := self.table.in_memory(self.config)) is not None:
             pixels = pixels.to(device)
             for draw in map(self.draw, steps):
@@ -322,15 +331,21 @@ def download_folder(variable: str = "TWOVIEW_DATA") -> Path:
 def _download(name: str) -> tuple[list[Any], list[Any], list[str]]:
     """The images (N, 3, H, W) and the labels of the two splits, and the classes."""
     kind = getattr(torchvision.datasets, name.upper())
-    parts = ("train+unlabeled", "test") if name == "stl10" else (True, False)
+    parts, by_hand = ("train", "test") if name == "stl10" else (True, False), f"put {kind.url} in {download_folder()}"
+    if not (download_folder() / kind.base_folder).exists():
+        utils.logger.info(f"Fetching {name}, which can take an hour. To do that by hand, {by_hand}")
     try:
         with redirect_stdout(sys.stderr):  # torchvision's remarks must not end up in --json
-            sets = [kind(download_folder(), part, download=True) for part in parts]
+            train, test = (kind(download_folder(), part, download=True) for part in parts)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"could not fetch {name} ({error}): put {kind.url} in {download_folder()}") from None
-    if name == "stl10":
-        return [each.data for each in sets], [each.labels for each in sets], list(sets[0].classes)
-    return [each.data.transpose(0, 3, 1, 2) for each in sets], [each.targets for each in sets], list(sets[0].classes)
+        raise UserError(f"could not fetch {name} ({error}): {by_hand}") from None
+    if name != "stl10":
+        return [x.data.transpose(0, 3, 1, 2) for x in (train, test)], [train.targets, test.targets], train.classes
+    # torchvision would hold these 2.8 GB twice.
+    others = np.memmap(download_folder() / kind.base_folder / "unlabeled_X.bin", mode="r").reshape(-1, 3, 96, 96)
+    images = np.empty((len(train) + len(others), 3, 96, 96), np.uint8)
+    images[: len(train)], images[len(train) :] = train.data, others.swapaxes(2, 3)
+    return [images, test.data], [np.append(train.labels, [UNLABELLED] * len(others)), test.labels], train.classes
 
 
 def _arrays(path: Path) -> tuple[list[Any], list[Any], list[str]]:

@@ -10,12 +10,13 @@ from itertools import pairwise, product
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from utils import UserError, gather, import_relative, relatives, world_size
+from utils import UserError, import_relative, relatives, world_size
 
 
 class Encoder(nn.Module):
@@ -148,7 +149,7 @@ def turn_off_dropout(network: nn.Module) -> None:
     layers = [layer for layer in network.modules() if layer is not network and not isinstance(layer, _BatchNorm)]
 
     def as_in_evaluation(network: nn.Module, inputs: Any) -> None:
-        for layer in layers:
+        for layer in (layer for layer in layers if layer.training):
             layer.training = False
 
     network.register_forward_pre_hook(as_in_evaluation)
@@ -196,34 +197,49 @@ class CustomBatchNorm(_BatchNorm):
 
 
 class _GlobalBatchNorm(CustomBatchNorm):
-    """Statistics over all processes: `nn.SyncBatchNorm` for the CPU, which that class refuses."""
+    """Statistics over all processes. Unlike `nn.SyncBatchNorm`, it compiles, runs on a CPU, and waits for no GPU."""
 
-    @torch.compiler.disable
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        values = x.movedim(1, -1).to(self.running_mean.dtype)
-        rows = values.flatten(0, -2)  # (count, C)
-        my_mean = rows.mean(dim=0)
-        means, variances = gather(torch.stack([my_mean, (rows - my_mean).square().mean(dim=0)])[None]).unbind(dim=1)
-        mean = means.mean(dim=0)
-        var = (variances + (means - mean).square()).mean(dim=0)
-        output = (values - mean) * torch.rsqrt(var + self.eps)
-        if self.affine:
-            output = output * self.weight + self.bias
-        count = len(rows) * world_size()
-        return output.to(x.dtype).movedim(-1, 1), mean, var * count / (count - 1)
+        dtype = self.running_mean.dtype
+        var, mean = torch.var_mean(x.detach().to(dtype), dim=(0, *range(2, x.ndim)), correction=0)  # (C,) each
+        # var = E[x^2] - E[x]^2, for the global batch. In float32, that difference would lose a small variance.
+        mean = mean.double()
+        sums = torch.stack([torch.ones_like(mean), mean, var + mean.square()]) * (x.numel() // x.shape[1])
+        dist.all_reduce(sums)
+        count, mean, mean_square = sums[0], sums[1] / sums[0], sums[2] / sums[0]
+        count, mean, var = count.to(dtype), mean.to(dtype), (mean_square - mean.square()).to(dtype)
+        return _Normalize.apply(x, self.weight, self.bias, mean, var, count, self.eps), mean, var * count / (count - 1)
 
 
-def global_batch_norm(model: nn.Module, device: torch.device) -> None:
+class _Normalize(torch.autograd.Function):
+    """y = weight z + bias, where z = (x - mean) / std. Like torch's batch norm, it keeps only x for the gradient:
+
+    dx = weight / std (dy - E[dy] - z E[dy z]), with both means over the global batch
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, count: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight, mean, var, count)
+        ctx.eps = eps
+        return F.batch_norm(x, mean, var, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, weight, mean, var, count = ctx.saved_tensors
+        scale, inverse_std = torch.ones_like(var) if weight is None else weight, (var + ctx.eps).rsqrt()
+        # As if the statistics were constant, this gives weight / std dy, and this process's sums of dy z and of dy.
+        given = dy, x, scale, mean, var, mean, inverse_std
+        dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(*given, False, ctx.eps, [True] * 3)
+        factors = torch.stack([dweight, dbias]) * (scale * inverse_std / count)
+        dist.all_reduce(factors)
+        dx = dx - F.batch_norm(x, mean, var, factors[0], factors[1], eps=ctx.eps)  # factors[0] z + factors[1]
+        return dx, *((None, None) if weight is None else (dweight, dbias)), None, None, None, None
+
+
+def global_batch_norm(model: nn.Module) -> None:
     """Normalise over the batches of all processes together."""
-
-    def replace(layer: _BatchNorm) -> nn.Module:
-        is_plain = not list(layer.children())  # nn.SyncBatchNorm would drop timm's activation
-        if device.type == "cuda" and is_plain:
-            return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
-        return _GlobalBatchNorm(layer)
-
     if world_size() > 1:
-        replace_batch_norm(model, replace)
+        replace_batch_norm(model, _GlobalBatchNorm)
 
 
 class GroupedBatchNorm(CustomBatchNorm):
@@ -276,11 +292,10 @@ def batch_norm_buffers(model: nn.Module) -> list[Tensor]:
     return [buffer for layer in layers for buffer in layer.buffers()]
 
 
-def sync_batch_norm_buffers(model: nn.Module) -> None:
-    """Give every process the mean of all processes' running statistics, which groups and micro-batches set apart."""
-    if world_size() > 1 and (buffers := [b for b in batch_norm_buffers(model) if b.is_floating_point()]):
-        mean = gather(torch.cat(buffers)[None]).mean(dim=0)
-        torch._foreach_copy_(buffers, mean.split([len(b) for b in buffers]))
+def own_statistics(model: nn.Module) -> list[Tensor]:
+    """The running statistics that can differ between the processes: those of MoCo's groups, and of micro-batches."""
+    layers = (m for m in model.modules() if isinstance(m, _BatchNorm) and not isinstance(m, _GlobalBatchNorm))
+    return [x for layer in layers if world_size() > 1 for x in batch_norm_buffers(layer) if x.is_floating_point()]
 
 
 def remember_statistics(model: nn.Module) -> Callable[[], None]:

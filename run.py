@@ -3,7 +3,6 @@
 Every process makes the same calls, and only rank 0 prints and writes. Only a step that is logged waits for the device.
 """
 
-import hashlib
 import itertools
 import json
 import math
@@ -13,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,10 +35,10 @@ from torchvision.utils import save_image
 import utils
 from augment import to_device
 from config import Config, Schedule, flag_of
-from linear_eval import accuracy, embed, guessing, in_shards, knn_scores, zeroed
+from linear_eval import accuracy, embed, guessing, in_shards, shared_knn, zeroed
 from loader import UNLABELLED, Data, TrainingBatches
 from models import Method
-from utils import LOCK, UserError, gather, on_rank_zero, print0
+from utils import LOCK, UserError, digest, gather, on_rank_zero, print0
 
 FILES = ("checkpoint.pt", "settings.json", "code.json", "code.diff", "views.png", "metrics.jsonl", "evaluations.jsonl")
 _OWN_TERMS = "step loss lr images_per_second embedding_std effective_rank knn_top1 probe_top1 probe_train_top1 diverged"
@@ -98,8 +98,9 @@ class Run:
         if options.eval_every is not None:
             self.check_every = round(options.eval_every * self.schedule.steps_per_epoch)
         self.sample = self.knn_sample(data)
-        self.signal, self._next_save = 0, 0.0  # the signal that asks us to stop; when a checkpoint is due
+        self.signal, self._next_save, self._next_poll = 0, 0.0, 0  # what asks us to stop; a time; a step
         self.failure: Exception | None = None
+        self._is_checking, self.device = False, utils.device_of(self.model)
 
     def is_finished(self) -> bool:
         return self.step == self.schedule.total_steps
@@ -164,7 +165,7 @@ class Run:
         if self.was_complete:
             return
         self.start_watching()
-        c, steps, device = self.config, range(self.step, self.schedule.total_steps), utils.device_of(self.model)
+        c, steps, device = self.config, range(self.step, self.schedule.total_steps), self.device
         shard, policies = utils.my_rows(c.batch_size), self.model.view_policies(c)
         loader = TrainingBatches(self.data.train, c, shard, policies, self.options.compile)
         batches = self._open.enter_context(closing(loader(steps, device, self.options.workers)))
@@ -174,17 +175,19 @@ class Run:
             with self.stopping_if_it_fails():  # a step early, so that all processes can still save and stop together
                 upcoming = next(batches, None)
             items, self._labels = to_device(np.stack([rows, self.data.train.labels.numpy()[rows]]), device)
+            self._step_began = time.monotonic()
+            if self.probe:  # in a long run, it learns from only some of the steps
+                self.probe.is_listening = step % min(8, 1 + steps.stop // 2000) == 0
             yield step, views, items, self._labels
 
     def record_step(self, loss: Tensor, lr: float) -> None:
         self.step += 1
+        next(self._sharing, None)
         self.monitor.count(loss, self.probe.learn(self._labels, lr / self.config.lr) if self.probe else None)
         with self.stopping_if_it_fails():
             self.monitor.show_progress(self.step)
-        if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
-            self.signal = self.signal or signal.SIGTERM
 
-        save_due, stop_signal = utils.maxima(int(time.monotonic() >= self._next_save), self.signal)  # so all agree
+        save_due, stop_signal = self.poll() if self.step >= self._next_poll else (0, 0)
         stops = stop_signal > 0 and not self.is_finished()
         saves = save_due or stops or self.is_finished() or self.is_check_due() or self.epoch_to_keep()
         if saves or self.step % (self.options.log_every or self.monitor.usual_interval) == 0:
@@ -199,10 +202,32 @@ class Run:
             self.log(metrics | (self.check() if self.is_check_due() and not stops else {}))
 
         failures = utils.gather_objects(self.failure) if stops or self.is_finished() else []
-        if stops:
+        if stops and any(failures):
             print0(f"Stopped and saved at step {self.step:,}.")
         if stops or any(failures):
             raise next(filter(None, failures), Stopped(128 + stop_signal))
+
+    def poll(self) -> tuple[int, int]:
+        """Whether a save is due, and any signal, as all the processes agree. Quick steps ask only once in twenty."""
+        if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
+            self.signal = self.signal or signal.SIGTERM
+        can_wait = (
+            self.data.train.in_memory(self.config) is not None and utils.world_size() > 1
+        )  # a file can fail in any step
+        is_slow, is_due = time.monotonic() - self._step_began > 0.05, time.monotonic() >= self._next_save
+        save_due, stop_signal, is_urgent = utils.maxima(is_due, self.signal, is_slow or not can_wait)
+        self._next_poll = self.step + (1 if is_urgent else 20)
+        return save_due, stop_signal
+
+    def share_the_cores(self) -> Iterator[None]:
+        """Take one thread for each free core. One that had to share its core would keep all the others waiting."""
+        most, is_ours = torch.get_num_threads(), self.device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ
+        self._open.callback(torch.set_num_threads, most)
+        for i, cores in enumerate(utils.free_cores() if is_ours and sys.platform == "linux" else []):
+            torch.set_num_threads(max(1, min(most, int(cores + 0.35))) if i else most)
+            again = time.monotonic() + 1
+            while time.monotonic() < again:
+                yield
 
     def log(self, metrics: dict[str, float]) -> None:
         self.lines.append({"step": self.step} | {name: x for name, x in metrics.items() if math.isfinite(x)})
@@ -220,11 +245,24 @@ class Run:
         self._open.enter_context(register_optimizer_step_pre_hook(refuse))
         self.monitor = Monitor(self.folder, self.model, self.config.batch_size, self.step, self.schedule.total_steps)
         self._open.callback(self.monitor.close)
-        if self.lacks_its_check():  # the one before training, or one that a kill cut short
+        self._sharing = self.share_the_cores()
+        if self.lacks_its_check():  # the one before training, or one that was cut short
+            if self.device.type == "cpu" and (seconds := self.least_seconds()) > 600:  # so the check is long too
+                print0(time_left("at least", seconds, self.device))
             self.log(self.check())
+
+    def least_seconds(self) -> float:
+        """A guess at the rest of the run, from a few images. A step costs at least three passes over its views."""
+        c, some = self.config, self.sample.train[: max(2, min(32, 2**18 // self.config.eval_size**2))]
+        run = partial(embed, self.backbone, some, c, 0, self.options.precision)
+        pass_seconds = min(timeit.repeat(run, number=1, repeat=2)) / len(some)
+        views = sum((policy.size / c.eval_size) ** 2 for policy in self.model.view_policies(c)) * c.batch_size
+        return 3 * pass_seconds * views / utils.world_size() * (self.schedule.total_steps - self.step)
 
     def _on_signal(self, number: int, frame: Any) -> None:
         self.signal = number
+        if self._is_checking and utils.world_size() == 1:  # which can take minutes, and comes after a save
+            raise Stopped(128 + number)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C ends the run at once
 
     @contextmanager
@@ -259,11 +297,12 @@ class Run:
     def check(self) -> dict[str, float]:
         """The accuracies of the kNN vote and of the online probe."""
         how = self.config, self.options.workers, self.options.precision
-        bank, bank_features = in_shards(embed, self.backbone, self.sample.train, *how)
-        queries, features = in_shards(embed, self.backbone, self.sample.test, *how)
+        with utils.replacing(self, {"_is_checking": True}):
+            bank, bank_features = in_shards(embed, self.backbone, self.sample.train, *how)
+            queries, features = in_shards(embed, self.backbone, self.sample.test, *how)
         if not (len(bank) and len(queries)):  # no file could be read, which is no reason to end the training
             return {}
-        scores = {"knn_top1": knn_scores(features, bank_features, bank.labels, len(bank.classes))}
+        scores = {"knn_top1": shared_knn(features, bank_features, bank.labels, len(bank.classes))}
         if self.probe and self.probe.weight.any() and bank.classes == self.data.train.classes:
             scores["probe_top1"] = self.probe(features)
         return {name: accuracy(each, queries.labels) for name, each in scores.items()}
@@ -284,7 +323,7 @@ class Run:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._open.close()
         if isinstance(error, Stopped):
-            print0(f"To go on, add: --out {self.folder} --resume")
+            print0(f"Stopped and saved at step {self.step:,}.\nTo go on, add: --out {self.folder} --resume")
         elif self.was_complete:
             print0(f"The run in {self.folder} has finished already, and stays as it is")
         elif not error and (checks := [line["knn_top1"] for line in self.lines if "knn_top1" in line]):
@@ -352,7 +391,7 @@ class Run:
             "method": f"{c.method}, with the {c.recipe} recipe and seed {c.seed}",
             "network": f"{c.arch} ({millions:.1f} million weights) on views of {sizes} px",
             "steps": f"{steps:,} of {c.batch_size:,} items, by {c.optimizer} at a learning rate of {c.lr:.3g}",
-            "hardware": f"{utils.world_size()} x {utils.device_of(self.model).type} in {self.options.precision}",
+            "hardware": f"{utils.world_size()} x {self.device.type} in {self.options.precision}",
             "folder": f"{self.folder}" + (f", resuming after step {self.step:,}" if self.step else ""),
         }
         if sample := self.sample:
@@ -397,15 +436,16 @@ class Monitor:
         self._first_step_ended = self._first_step_ended or time.perf_counter()
         timed, left = step - self.steps.start - 1, self.steps.stop - step
         if left and (seconds := time.perf_counter() - self._first_step_ended) >= 3:
-            print0(f"{'time':9}about {utils.duration(seconds / timed * left)} more of training")
+            print0(time_left("about", seconds / timed * left, utils.device_of(self.model)))
             self._first_step_ended = math.inf
 
     def training_metrics(self, step: int) -> dict[str, float]:
         """The mean of each term and the speed since the last log, and the signs of collapse."""
         metrics, n_images = {}, len(self.terms["loss"]) * self.batch_size
+        each = [torch.stack(values).to(utils.device_of(self.model)) for values in self.terms.values()]
+        means = iter(utils.all_reduce_mean(torch.cat(each)).tolist())  # of each term in each step
         for name, values in self.terms.items():
-            means = utils.all_reduce_mean(torch.stack(values).to(utils.device_of(self.model)))  # one for each step
-            finite = list(filter(math.isfinite, means.tolist()))  # a step that overflowed in fp16 was skipped
+            finite = [x for x in itertools.islice(means, len(values)) if math.isfinite(x)]  # fp16 skips some steps
             metrics[name] = sum(finite) / len(finite) if finite else math.nan
         self.terms.clear()
 
@@ -438,6 +478,11 @@ class Monitor:
             self.board.close()
 
 
+def time_left(how_exact: str, seconds: float, device: torch.device) -> str:
+    advice = ". For a CPU, use --recipe speedrun or quick" if device.type == "cpu" and seconds > 86_400 else ""
+    return f"{'time':9}{how_exact} {utils.duration(seconds)} more of training{advice}"
+
+
 class OnlineProbe(nn.Linear):
     """A linear classifier on the detached features of each step's first view. It has no effect on the run.
 
@@ -453,12 +498,12 @@ class OnlineProbe(nn.Linear):
         self.register_buffer("mean", torch.zeros(backbone.width))
         self.register_buffer("variance", torch.ones(backbone.width))
         self.optimizer = torch.optim.Adam(zeroed(self).to(utils.device_of(model)).parameters(), fused=True)
-        self.steps = 0
+        self.steps, self.is_listening = 0, True
         self._seen: list[Tensor] = []  # what the backbone has put out in this step
         getattr(model.encoder, "feature_layer", backbone).register_forward_hook(torch.compiler.disable(self._keep))
 
     def _keep(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if layer.training:
+        if layer.training and self.is_listening:
             x = (output[0] if isinstance(output, tuple) else output).detach()  # the features, before any tokens
             self._seen.append(x.mean(dim=1) if isinstance(layer, nn.GRU) else x)
 
@@ -470,7 +515,7 @@ class OnlineProbe(nn.Linear):
         """Take a step on this batch. Returns the accuracy on it from before."""
         seen, self._seen = list(itertools.takewhile(lambda x: x.shape[1:] == self.mean.shape, self._seen)), []
         if sum(map(len, seen)) < len(labels):
-            return None  # the method does not call its backbone on whole images
+            return None  # it was not listening, or the method does not call its backbone on whole images
         x = gather(torch.cat(seen)[: len(labels)].to(self.mean.dtype)).nan_to_num_(0, 0, 0)  # fp16 can overflow
         labels, self.steps = gather(labels), self.steps + 1
         variance, mean = torch.var_mean(x, dim=0)
@@ -558,10 +603,6 @@ def hashes_of(method: type[Method]) -> dict[str, str]:
         name = file.relative_to(utils.TOP).as_posix() if file.is_relative_to(utils.TOP) else f".../{file.name}"
         hashes[name] = digest(file.read_text("utf-8", "replace"))
     return hashes
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(repr(content).encode()).hexdigest()[:12]
 
 
 def _git(*words: str) -> str:

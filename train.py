@@ -43,7 +43,7 @@ def training_loop(
     ddp_model: nn.Module = model
     if torch.distributed.is_initialized():  # under torchrun, `backward` then averages the processes' gradients
         ddp_model = DistributedDataParallel(model, **utils.ddp_options(model))
-    device = utils.device_of(model)
+    device, statistics = utils.device_of(model), networks.own_statistics(model)
 
     for step, views, items, labels in batches:
         progress = step / schedule.total_steps  # from 0 to 1
@@ -71,7 +71,7 @@ def training_loop(
 
         if not scaler.overflowed:
             model.after_step(progress)  # the EMA, and MoCo's queue
-            networks.sync_batch_norm_buffers(model)  # so that all processes keep the same running statistics
+            utils.average_(statistics)  # so that all processes keep the same model
         yield loss.detach(), lr
 
 
@@ -122,9 +122,9 @@ def settings_and_data(given: dict[str, Any], saved: Any) -> tuple[Config, loader
 def build(config: Config, device: torch.device, precision: str, compiled: bool = False) -> tuple[Any, Any, Any]:
     """The model, its optimiser and the scaler."""
     model = build_method(config)
-    networks.global_batch_norm(model, device)  # over all processes, but for MoCo's, which keeps its groups
+    networks.global_batch_norm(model)  # over all processes, but for MoCo's, which keeps its groups
     prepare(model, device, compiled)
-    return model, build_optimizer(model, config), LossScaler(model, device, enabled=precision == "fp16")
+    return model, build_optimizer(model, config, precision), LossScaler(model, device, enabled=precision == "fp16")
 
 
 def prepare(model: Method, device: torch.device, compiled: bool) -> None:
@@ -166,7 +166,7 @@ def _compiled_loss(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def build_optimizer(model: Method, c: Config) -> Optimizer:
+def build_optimizer(model: Method, c: Config, precision: str = "fp32") -> Optimizer:
     """In the papers, SimCLR and BYOL use LARS, and MoCo SGD. The loop sets the learning rate anew in each step."""
     groups = utils.parameter_groups(model, c, model.parameter_groups())
     if c.optimizer == "lars":
@@ -176,7 +176,7 @@ def build_optimizer(model: Method, c: Config) -> Optimizer:
     if c.optimizer in ("adam", "adamw"):
         adam = torch.optim.Adam if c.optimizer == "adam" else torch.optim.AdamW
         return adam(groups, c.lr, betas=(c.adam_beta1, 0.999), weight_decay=c.weight_decay, fused=True)
-    return utils.Muon(groups, c.lr, c.weight_decay)
+    return utils.Muon(groups, c.lr, c.weight_decay, precision)
 
 
 class LossScaler(torch.amp.GradScaler):

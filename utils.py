@@ -1,6 +1,7 @@
 """What the other files share: processes, the device, random numbers, schedules, optimisers, messages and files."""
 
 import argparse
+import hashlib
 import inspect
 import itertools
 import json
@@ -55,13 +56,16 @@ def gather(x: Tensor) -> Tensor:
     return _Gather.apply(x) if world_size() > 1 else x
 
 
+_all_gather = (
+    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+)  # as older versions of torch call it
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        x = x.contiguous()
-        shards = [torch.empty_like(x) for _ in range(world_size())]
-        dist.all_gather(shards, x)
-        return torch.cat(shards)
+        _all_gather(rows := x.new_empty(world_size() * len(x), *x.shape[1:]), x.contiguous())
+        return rows
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -72,21 +76,34 @@ class _Gather(torch.autograd.Function):
         return gradient[my_rows(len(gradient))]
 
 
+def gather_uneven(x: Tensor, counts: list[int]) -> Tensor:
+    """`gather` for shards with these numbers of rows. With a single count, this process acts alone."""
+    if len(counts) == 1:
+        return x
+    padded = gather(torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])])).split(max(counts))
+    return torch.cat([shard[:count] for shard, count in zip(padded, counts, strict=True)])
+
+
 def all_reduce_mean(x: Tensor) -> Tensor:
     """From each process's mean over its shard, the mean over the global batch."""
     return gather(x[None]).mean(dim=0)
 
 
-def ddp_options(model: nn.Module | None = None) -> dict[str, Any]:
-    """Tells DistributedDataParallel not to broadcast buffers, such as MoCo's queue: each process computes the same.
+def average_(tensors: list[Tensor]) -> None:
+    """Replace each of these vectors by its mean over the processes."""
+    if tensors:
+        torch.split_with_sizes_copy(all_reduce_mean(torch.cat(tensors)), [x.numel() for x in tensors], out=tensors)
 
-    Nor must it wait for the gradient of a weight that only some methods reach, such as a ViT's mask token.
+
+def ddp_options(model: nn.Module | None = None) -> dict[str, Any]:
+    """For DistributedDataParallel. It must not broadcast buffers, such as MoCo's queue: each process computes the same.
+
+    If a module names weights that a step may leave `unreached`, it finds the unused ones once, in the first step.
     """
-    known = inspect.signature(DistributedDataParallel).parameters  # newer versions of torch have renamed the option
-    return {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False,
-        "find_unused_parameters": model is not None and any(getattr(m, "unreached", None) for m in model.modules()),
-    }
+    known = inspect.signature(DistributedDataParallel).parameters  # which depend on the version of torch
+    options = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    options |= {name: True for name in ("gradient_as_bucket_view", "batched_grad_copy") if name in known}  # few copies
+    return options | {"static_graph": model is not None and any(getattr(m, "unreached", ()) for m in model.modules())}
 
 
 # Work between the steps has a group of its own: on the CPU, and patient enough for one process to download a data set.
@@ -131,10 +148,15 @@ def gather_objects(value: Any) -> list[Any]:
     return values
 
 
+def my_share(N: int) -> slice:
+    """`my_rows` inside `processes`. Outside it, a process evaluates alone, and takes all N."""
+    return my_rows(N) if side_group.get() else slice(0, N)
+
+
 def maxima(*values: int) -> list[int]:
     """Each value's maximum over the processes, which wait for each other but not for their GPUs."""
     if group := side_group.get():
-        dist.all_reduce(each := torch.tensor(values), dist.ReduceOp.MAX, group)
+        dist.all_reduce(each := torch.tensor(values, dtype=torch.long), dist.ReduceOp.MAX, group)
         return each.tolist()
     return list(values)
 
@@ -188,6 +210,17 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+
+
+def free_cores() -> Iterator[float]:
+    """How many cores other programs have left to this one since the last value. It needs Linux."""
+    earlier, mine = np.zeros(2), {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    while True:
+        rows = [row for row in map(str.split, Path("/proc/stat").read_text().splitlines()) if row[0] in mine]
+        ticks = sum(int(row[column]) for row in rows for column in (2, 4, 5, 8))  # nice, idle, iowait and steal
+        now = np.array([ticks / os.sysconf("SC_CLK_TCK") + time.process_time(), time.monotonic()])
+        (seconds, elapsed), earlier = now - earlier, now
+        yield seconds / elapsed
 
 
 def pick_device(name: str) -> torch.device:
@@ -255,28 +288,22 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo import config as dynamo  # slow to import
     from torch._functorch import config as autograd
 
-    graph = torch.compile(function, dynamic=False)
-
-    def call(*args: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling():  # one loss calls another
-            return function(*args, **options)
-        # The networks share nn.Sequential's code, and so its limit. The loop's backward pass is outside autocast,
-        # which the compiler must be told, or it would take a loss's gradients to half precision.
-        with dynamo.patch(recompile_limit=64), autograd.patch(backward_pass_autocast="off"):
-            return graph(*args, **options)
-
-    return call
+    # The networks share nn.Sequential's code, and so its limit; and each stays one graph on several processes.
+    graph = dynamo.patch(recompile_limit=64, optimize_ddp=False)(torch.compile(function, dynamic=False))
+    # The loop's backward pass is outside autocast, or the compiler would take a loss's gradients to half precision.
+    graph = autograd.patch(backward_pass_autocast="off")(graph)
+    return lambda *args, **more: (function if torch.compiler.is_compiling() else graph)(*args, **more)  # one may nest
 
 
 @contextmanager
-def replacing(module: Any, functions: dict[str, Any]) -> Iterator[None]:
-    """Meanwhile, the module has these functions in place of its own."""
-    plain = {name: getattr(module, name) for name in functions}
-    vars(module).update(functions)
+def replacing(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """Meanwhile, a module or an object has these attributes in place of its own."""
+    its_own = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
     try:
         yield
     finally:
-        vars(module).update(plain)
+        vars(owner).update(its_own)
 
 
 # Random numbers. They are functions of the seed and the step, so there is no random state to share or to save.
@@ -360,8 +387,9 @@ class Muon(torch.optim.Optimizer):
     Biases and norm layers, which are no matrices, move by the sign of their momentum.
     """
 
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9) -> None:
-        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum))
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, precision: str = "fp32") -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=0.9))
+        self.dtype = None if precision == "fp32" else DTYPES[precision]  # of the matrix products
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -369,7 +397,9 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(velocities, group["momentum"])
             torch._foreach_add_(velocities, grads)
             nesterov = torch._foreach_add(grads, velocities, alpha=group["momentum"])
-            updates = [_orthogonal(u.flatten(1)).reshape_as(u) if u.ndim > 1 else _sign(u) for u in nesterov]
+            updates = [
+                _orthogonal(u.flatten(1), self.dtype).reshape_as(u) if u.ndim > 1 else _sign(u) for u in nesterov
+            ]
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
             torch._foreach_add_(weights, updates, alpha=-0.2 * group["lr"])  # Adam's size
 
@@ -379,15 +409,15 @@ def _sign(x: Tensor) -> Tensor:
     return F.hardshrink(x, 1e-10).sign_()
 
 
-def _orthogonal(matrix: Tensor) -> Tensor:
+def _orthogonal(matrix: Tensor, dtype: torch.dtype | None) -> Tensor:
     """U S V^T -> roughly U V^T, by Newton-Schulz iterations, and scaled so that U V^T's entries have size 1."""
     if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonal(matrix.T).T
-    x = matrix / matrix.norm().clamp(min=1e-12)
+        return _orthogonal(matrix.T, dtype).T
+    x = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype or matrix.dtype)
     for _ in range(3):  # each takes a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x * x.shape[1] ** 0.5
+    return x.to(matrix.dtype) * x.shape[1] ** 0.5
 
 
 def clip_each_gradient(model: nn.Module, max_norm: float) -> None:
@@ -519,6 +549,10 @@ TOP_FILES = ["train", "linear_eval", "losses", "models", "augment", "utils", "ne
 TOP_FILES += ["run", "export", "compare"]
 FORMAT_VERSION = 5  # of a checkpoint
 LOCK = ".twoview-lock"  # marks a run's folder
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:12]
 
 
 def relatives() -> list[str]:

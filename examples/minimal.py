@@ -30,7 +30,7 @@ def main(method: str, steps: int, data_name: str) -> None:
         settings.check_batch(utils.world_size(), len(data.train))
         model = ddp_model = utils.place(models.build_method(settings), device)
         if utils.world_size() > 1:
-            networks.global_batch_norm(model, device)
+            networks.global_batch_norm(model)
             ddp_model = torch.nn.parallel.DistributedDataParallel(model, **utils.ddp_options(model))
         optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], weight_decay=0.05)
         batches = loader.TrainingBatches(data.train, settings, shard=utils.my_rows(settings.batch_size))

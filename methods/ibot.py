@@ -34,12 +34,10 @@ class IBOT(dino.DINO, name="ibot", settings=Settings):
     patch_center: Tensor  # (K,) as `center`, for the patches
 
     def __init__(self, encoder: Any, config: Settings) -> None:
-        backbone = encoder.backbone
-        if not any("mask_token" in name for name, _ in backbone.named_parameters()):
+        if not any("mask_token" in name for name, _ in encoder.backbone.named_parameters()):
             raise UserError(f"ibot needs a ViT with a mask token, such as vit-quick: not {config.arch}")
         if config.patch == 1:
             raise UserError("ibot needs patches of 2 px or more: give their side as --patch-size")
-        backbone.unreached = [name for name in getattr(backbone, "unreached", []) if "mask_token" not in name]
         super().__init__(encoder, config)
         self.register_buffer("patch_center", torch.zeros(config.prototypes))
 
@@ -91,8 +89,11 @@ class IBOT(dino.DINO, name="ibot", settings=Settings):
 
 
 # fmt: off
+# bytedance/ibot, ViT-S/16: lr = 0.0005 batch / 256.
+RECIPES["imagenet", "ibot"] = dict(
+    RECIPES["imagenet", "dino"], prototypes=8192, batch_size=1024, epochs=800, lr=2e-3, min_crop=0.25, local_views=10,
+    local_crop=(0.05, 0.25))
 # DINO's recipes, each with a ViT. The last one's other changes were chosen on held-out training data.
-RECIPES["imagenet", "ibot"] = dict(RECIPES["imagenet", "dino"], prototypes=8192)  # the paper's
 RECIPES["cifar", "ibot"] = dict(RECIPES["cifar", "dino"], arch="vit-tiny", patch_size=4)
 RECIPES["photos", "ibot"] = dict(RECIPES["photos", "dino"], arch="vit-tiny")
 RECIPES["quick", "ibot"] = dict(

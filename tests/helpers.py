@@ -29,6 +29,7 @@ COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (210, 50, 40)}
 PITCHES = {"high": 1500, "low": 200}
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["TWOVIEW_CACHE"] = _CACHE.name  # the tests leave the real cache alone
+os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or a busy machine would change the rounding
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -15,6 +15,7 @@ import export
 import linear_eval
 import train
 import twoview
+from run import Run
 
 import imitated_gpu
 import signals_data
@@ -25,17 +26,15 @@ ON_IT = "--device", "toy:0", "--workers", 0
 in_steps = set()  # the events of second steps, which neither log nor save
 
 
-def watched(loop, place):
-    """The loop, with its batches at this place among its arguments."""
-
-    def noting(batches):
+def watched(batches):
+    def noting(*args):
         counts = []
-        for batch in batches:
+        for batch in batches(*args):
             counts.append(len(EVENTS))
             yield batch
         in_steps.update(EVENTS[counts[1] : counts[2]] if len(counts) > 3 else [])
 
-    return lambda *args, **more: loop(*args[:place], noting(args[place]), *args[place + 1 :], **more)
+    return noting
 
 
 def commands():
@@ -74,8 +73,7 @@ def from_python():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    train.training_loop = watched(train.training_loop, 3)
-    linear_eval.supervised_loop = watched(linear_eval.supervised_loop, 4)
+    Run.batches, linear_eval.Task.batches = watched(Run.batches), watched(linear_eval.Task.batches)
     with imitated_gpu.Rules(), torch.autograd.set_multithreading_enabled(False):
         error = commands()
         from_python()

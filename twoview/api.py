@@ -10,7 +10,7 @@ from torch import nn
 
 import utils
 from config import Parser
-from twoview import calls, cli, commands, console, flags
+from twoview import calls, cli, commands, console, distributed, flags
 from twoview.evaluation.model import Model, as_model, open_to_use
 from twoview.weights.checkpoint import open_checkpoint
 from utils import UserError
@@ -80,7 +80,7 @@ def evaluate(
     with console.call(is_from_python=True):
         flags |= {"checkpoint": _saved(model_or_source), "workers": calls.workers_for(flags)}
         options = cli.parse_keywords(commands.evaluation_parser(), **flags)
-        with calls.leaving_no_trace(utils.pick_device(options.device)):
+        with calls.leaving_no_trace(utils.pick_device(options.device)), distributed.alone():
             results: list[dict[str, Any]] = []
             try:
                 return json.loads(json.dumps(commands.run_evaluation(options, opened, results.append)))

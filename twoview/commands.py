@@ -99,6 +99,7 @@ def _say_what_is_next(run: FullRun, eval_data: str | None) -> None:
 def evaluate(argv: Sequence[str] | None) -> None:
     with cli.command():
         options = evaluation_parser().parse_args(argv)
+        distributed.check_own_devices(utils.pick_device(options.device))
         run_evaluation(options, None, (lambda result: print0(json.dumps(result))) if options.json else scoring.report)
         if options.save:
             predict = ("--predictions", free_name("predictions.csv"), "--data", "FOLDER")
@@ -136,7 +137,9 @@ def run_evaluation(options: cli.Options, opened: Checkpoint | None, show: Callab
     if options.save:  # with the items that the model has seen, so that it is never tested on one of them
         head, classes, seen = classifier.head.state_dict(), task.data.classes, task.history_afterwards()
         save_backbone(options.save, classifier.backbone, task.config, seen, head=head, classes=classes)
-    show_mistakes(task, scores, test, classifier.backbone)
+    task.finish()
+    with distributed.alone():
+        show_mistakes(task, scores, test, classifier.backbone)
     return result
 
 

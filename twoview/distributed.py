@@ -13,6 +13,15 @@ from twoview.console import flag
 from utils import UserError, gather_objects, on_rank_zero, rank, side_group
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    token = side_group.set(None)
+    try:
+        yield
+    finally:
+        side_group.reset(token)
+
+
 def _node() -> tuple[str, str | None]:
     return socket.gethostname(), os.environ.get("GROUP_RANK")
 

@@ -301,7 +301,8 @@ def trained_on(monkeypatch):
     """trained_on(model, data) gives the views of all the steps of an evaluation, as pixels from 0 to 1."""
     views = []
 
-    def noting(task, backbone, heads, optimizer, batches, n_steps, warmup):
+    def noting(task, train, backbone, heads, optimizer, plan):
+        batches = task.batches(train, plan.min_crop, plan.batch_size, range(plan.n_steps))
         views.extend(view[0] for view, _ in batches)
 
     def trained_on(*given, **more):

@@ -123,7 +123,7 @@ class Images(Input):
         return items.crops(row, draw, position)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
-        image = Image.fromarray(items.image(row, 4 * self.config.eval_resize, share=0.25))  # training comes first
+        image = Image.fromarray(items.image(row, 4 * self.config.eval_resize, keep=False))  # it is read only once
         return [[np.asarray(central_square(image, self.config)).transpose(2, 0, 1)]]
 
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:

@@ -63,6 +63,8 @@ class Items(Table):
     clusters: np.ndarray  # (N,) from the split on: equal within a group, and for copies and repeat shots
     is_typical: np.ndarray  # (N,) --to-label chose it as typical of the others, so it would flatter a test
     thumbnails: np.ndarray | None = None  # (N,) of `records.THUMBNAIL`: before the split, in the first process
+    ties: np.ndarray | None = None  # (N, 2) in their place: what `similar.search` found in those for an earlier run
+    listing: int = 0  # a hash of the files' names, labels, sizes and times, by which a run's folder keeps their records
 
     left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
     doubt: str = ""  # why the labels must not be scored, and what to rename
@@ -102,8 +104,8 @@ class Items(Table):
     def read(self, row: int) -> Any:
         return self.source.read(int(self.index[row]))
 
-    def image(self, row: int, least_side: float = math.inf, share: float = 1.0) -> np.ndarray:
-        """(H, W, 3) uint8, with a large JPEG reduced as far as leaves it `least_side`. `share` is of the cache."""
+    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
+        """(H, W, 3) uint8, with a large JPEG reduced as far as leaves it `least_side`. The cache may `keep` it."""
         record = self.records[row]
         is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
         if is_at_hand or self.files is not None:
@@ -113,7 +115,7 @@ class Items(Table):
         return self.cache.cached(
             ("pixels", int(record["content"]), reduction(record, least_side), self.options) if is_cached else None,
             lambda: np.array(self.options.rgb(x, least_side)),
-            keep_if=lambda pixels: self.cache.fits(pixels.nbytes * self.source.size / share, self.index[row]),
+            keep_if=lambda pixels: keep and self.cache.fits(pixels.nbytes * self.source.size, self.index[row]),
         )
 
     def are_unchanged(self, rows: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ import utils
 from twoview import cli, console, distributed
 from twoview.data import records
 from twoview.data.audio import check_audio_extra
-from twoview.data.cache import Cache
+from twoview.data.cache import VERSION, Cache
 from twoview.data.file_table import Entry, file_table
 from twoview.data.folders import read_folder, usable_files, walk
 from twoview.data.images import DecodeOptions, is_path
@@ -31,6 +32,7 @@ from utils import UserError
 
 _MAX_EXAMINED = 1_000_000  # files; of more, those that need no split of ours go by name
 _CHUNK = 256  # files
+RECORDS = "records.npz"  # in a run's folder
 
 
 def locate(data: Any) -> str:
@@ -79,6 +81,7 @@ class Reader:
     list_files: Callable[[str, FullConfig], Items] = list_labelled
     is_resuming: bool = False  # it then refuses nothing that the run once took, and lists every file
     may_hold_out: bool = True
+    run_folder: Any = None  # its RECORDS may spare reading the files
 
     @classmethod
     def of(cls, config: FullConfig, options: cli.Options) -> Self:
@@ -143,11 +146,11 @@ class Reader:
         some = slice(None, None, len(items) // 200)  # which show what the data is like
         items.records[some] = self._examined(items[some]).records
         items.records["id"] = [records.hash_of(os.fsencode(items.name(row))) for row in range(len(items))]
-        items.records["stamp"] = items.records["content"] = [records.stamp_of(items.read(i)) for i in range(len(items))]
+        items.records["stamp"] = items.records["content"] = 0  # nor would their pixels or features fit the cache
         return replace(items, goes_by_name=True)
 
     def _examined(self, items: Items) -> Items:
-        """With its records. The cache keeps them, so a file is read for its record once."""
+        """With its records. The cache keeps them, and so does a run, so a file is read for its record once."""
         options = None if self.config.audio else replace(items.options, ignore_alpha=self.config.ignore_alpha)
 
         def compute(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -156,13 +159,26 @@ class Reader:
             for done, (_, chunk) in zip(jobs, utils.progress(results, total=len(jobs), desc="comparing"), strict=True):
                 yield done, chunk
 
-        stamps = np.array([records.stamp_of(items.read(row), if_settled=True) for row in range(len(items))], np.int64)
-        folder = os.path.commonpath([os.path.dirname(items.read(row)) for row in (0, len(items) - 1)])
-        examined = np.zeros(len(items), records.EXAMINED)
-        self.cache.cached_rows(("records", folder, options), stamps, examined, compute)
-        found = examined["record"].copy()
+        stamps, versions = np.array([records.stamps_of(items.read(row)) for row in range(len(items))], np.int64).T
+        facts = repr((list(map(items.name, range(len(items)))), options, VERSION)).encode(), versions.tobytes()
+        items = replace(items, listing=records.hash_of(*facts, items.labels.numpy().tobytes()))
+        found, ties = self._saved(items.listing)
+        if found is not None and (ties is not None or self.is_resuming):
+            found["content"] = np.where(found["stamp"] == stamps, found["content"], stamps)  # it may be a copy
+            found["stamp"], items = stamps, replace(items, ties=ties)
+        else:
+            folder = os.path.commonpath([os.path.dirname(items.read(row)) for row in (0, len(items) - 1)])
+            examined = np.zeros(len(items), records.EXAMINED)
+            self.cache.cached_rows(("records", folder, options), stamps, examined, compute)
+            found, items = examined["record"].copy(), replace(items, thumbnails=examined["thumbnail"])
         found["place"], found["group"] = items.records["place"], items.records["group"]
-        return replace(items, records=found, thumbnails=examined["thumbnail"])
+        return replace(items, records=found)
+
+    def _saved(self, listing: int) -> tuple[Any, Any]:
+        """The records and the ties that the run's folder has for exactly these files."""
+        with suppress(Exception), np.load(self.run_folder / RECORDS) as saved:  # it may be missing, or damaged
+            return saved[f"records {listing}"], saved.get(f"ties {listing}")
+        return None, None
 
 
 def _examine_files(items: Items, options: DecodeOptions | None, rows: np.ndarray) -> tuple[Any, ...]:

@@ -55,15 +55,22 @@ def hash_of(*parts: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(b"\0".join(parts), digest_size=8).digest(), signed=True)
 
 
-def stamp_of(path: Any, if_settled: bool = False) -> int:
-    """Changes whenever a file does, as no tool can set its ctime back. 0 if there is no such file."""
+def stamps_of(path: Any, if_settled: bool = True) -> tuple[int, int]:
+    """Two hashes that are 0 if there is no such file.
+
+    The first changes whenever the file does, as no tool can set its ctime back. The second survives `rsync -a`.
+    """
     try:
         file = os.stat(path := os.path.expanduser(path))
     except OSError:
-        return 0
-    if if_settled and min(abs(time.time() - file.st_mtime), abs(time.time() - file.st_ctime)) < _SETTLING_SECONDS:
-        return 0
-    return hash_of(os.fsencode(path), b"%d %d %d %d" % (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino))
+        return 0, 0
+    stamp = hash_of(os.fsencode(path), b"%d %d %d %d" % (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino))
+    is_new = min(abs(time.time() - file.st_mtime), abs(time.time() - file.st_ctime)) < _SETTLING_SECONDS
+    return 0 if if_settled and is_new else stamp, hash_of(b"%d %d" % (file.st_size, file.st_mtime_ns))
+
+
+def stamp_of(path: Any) -> int:
+    return stamps_of(path, if_settled=False)[0]
 
 
 def reduction(record: np.void, least_side: float) -> float:

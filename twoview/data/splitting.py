@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class Splits:
     copies: Items  # what was taken out of the user's test split, as copies of training images
     copies_list: Path | None  # a table of those, each beside its training image
     used: History  # what training on these adds to a model's history
+    found: dict[str, Any]  # what reading all the files has shown, for a run to keep as `readers.RECORDS`
 
     @property
     def classes(self) -> list[str]:
@@ -52,6 +53,7 @@ class _Plan(NamedTuple):
     copies_list: Path | None
     test_name: str
     left_out: list[str]
+    ties: np.ndarray | None
 
 
 def split(
@@ -74,7 +76,7 @@ def split(
     may_grow       whether more items may be held out than the history has, which is not so for a run that resumes
     group_similar  whether to search for repeat shots, and for copies that were saved anew
     """
-    items = _without_doubt(items if group_similar else replace(items, thumbnails=None), holdout)
+    items = _without_doubt(items if group_similar else replace(items, thumbnails=None, ties=None), holdout)
     if pooled:
         items = replace(items, splits=np.array([TRAIN], object).repeat(len(items)))
     reserved = np.zeros(len(items), dtype=bool) if reserved is None else reserved
@@ -91,7 +93,10 @@ def split(
     used = History(np.unique(keys[is_trained]), np.unique(keys[~is_trained]))
     used = replace(used, of_pixels=np.unique(items.records["id"][is_trained & ~items.records["is_broken"]]))
     train, test, copies = (items[plan.assignment == role] for role in (_TRAIN, _TEST, _COPY))
-    splits = Splits(train, test, copies, plan.copies_list, History(incomplete=True) if items.goes_by_name else used)
+    found = {f"{name} {items.listing}": x for name, x in [("records", items.records), ("ties", plan.ties)]}
+    found = {name: x for name, x in found.items() if x is not None and items.listing and not items.goes_by_name}
+    used = History(incomplete=True) if items.goes_by_name else used
+    splits = Splits(train, test, copies, plan.copies_list, used, found)
     _describe(splits, plan.test_name, [*items.left_out, *plan.left_out])
     return splits
 
@@ -99,18 +104,13 @@ def split(
 def reserved_in(items: Items, history: History, other: Items | None = None) -> np.ndarray:
     """Which items the history keeps for testing, or are shots of those that it keeps of the `other` data."""
     found = among(items, history.held_out)
-    if (
-        other is None or items.thumbnails is None or other.thumbnails is None
-    ):  # the first process alone has those, and decides
+    if other is None or items.thumbnails is None or other.thumbnails is None:  # the first process alone has those
         return found
-    records, thumbnails = (
-        np.concatenate([other.records, items.records]),
-        np.concatenate([other.thumbnails, items.thumbnails]),
-    )
+    records = np.concatenate([other.records, items.records])
+    thumbnails = np.concatenate([other.thumbnails, items.thumbnails])
     labels = np.concatenate([other.labels.numpy(), np.full(len(items), UNLABELLED)])
-    theirs, ours = np.split(
-        similar.clusters_of(records, *_search(items.cache, records, thumbnails, labels)), [len(other)]
-    )
+    clusters = similar.clusters_of(records, *_search(items.cache, records, thumbnails, labels))
+    theirs, ours = np.split(clusters, [len(other)])
     is_kept = among(other, history.held_out)
     return found | (np.isin(ours, theirs[is_kept]) & ~np.isin(items.records["id"], other.records["id"][~is_kept]))
 
@@ -135,9 +135,10 @@ def _plan(
     left_out = [f"{name} ({size:,} items)" for name, size in sizes.items() if name != test_name]
     makes_a_test = holdout is not None and not test_name and is_labelled.any()
 
-    shots = copies = items.records["id"]
+    ties = items.ties
     if items.thumbnails is not None and (test_name or makes_a_test or pooled):
-        shots, copies = _search(items.cache, items.records, items.thumbnails, items.labels.numpy())
+        ties = _search(items.cache, items.records, items.thumbnails, items.labels.numpy()).T
+    shots, copies = (items.records["id"],) * 2 if ties is None else ties.T
     clusters = similar.clusters_of(items.records, shots, copies)
     _warn_of_two_labels(items.labelled())
 
@@ -162,7 +163,7 @@ def _plan(
     if count := among(items, history.pretrained)[assignment == _TEST].sum():
         seen = f"{count:,} of {(assignment == _TEST).sum():,}"
         console.warn(f"pre-training held nothing out, so it saw these test images unlabelled: {seen}")
-    return _Plan(assignment, clusters, copies_list, test_name, left_out)
+    return _Plan(assignment, clusters, copies_list, test_name, left_out, ties)
 
 
 def of_unknown_classes(items: Items) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import utils
-from linear_eval import Embedded, check_finite, embed
+from linear_eval import Embedded, check_finite, embed, in_shards
 from twoview import console
 from twoview.data import inputs
 from twoview.data.items import Items
@@ -75,11 +75,9 @@ def _key_of(backbone: Any, items: Items, config: FullConfig, precision: str) -> 
 
 
 def embed_checked(backbone: Any, items: Items, config: FullConfig, workers: int, precision: str = "fp32") -> Embedded:
-    vectors, readable = embed_frozen(backbone, items, config, workers, precision)
+    readable, vectors = in_shards(embed_frozen, backbone, items, config, workers, precision)
     if len(readable) == 0:
         raise UserError(f"none of {len(items):,} files in {items.title} can be read: see the warnings above")
-    check_finite(vectors)
-    if len(readable) == len(items):
-        return Embedded(items, vectors)
-    console.warn(f"{len(items) - len(readable):,} of {len(items):,} files cannot be read, and are left out")
-    return Embedded(items[readable], vectors)
+    if len(readable) < len(items):
+        console.warn(f"{len(items) - len(readable):,} of {len(items):,} files cannot be read, and are left out")
+    return Embedded(readable, check_finite(vectors))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,21 +57,27 @@ class Task(linear_eval.Task):
         precision = utils.pick_precision(self.options.precision or "fp32", utils.device_of(backbone))
         return embed_checked(backbone, table, self.config, self.options.workers, precision)
 
-    def batches(self, table: Any, min_crop: float, batch_size: int, n_steps: int) -> Iterator[loader.Batch]:
+    def batches(self, table: Any, min_crop: float, batch_size: int, steps: range) -> Iterator[loader.Batch]:
         """Custom inputs get their `transform`, and no crop. Images that evaluation squeezes are squeezed here too."""
         c = replace(self.config, custom_views=self.config.custom_input)  # the views are of the input's kind
         is_square = table.pixels is not None and table.pixels.shape[2] == table.pixels.shape[3]
         if inputs.are_images(c) and (c.eval_whole or c.eval_squash) and not is_square:
             table = _Squeezed(**vars(table))
-        console.note(f"Training for {n_steps:,} steps, or {n_steps // (len(table) // batch_size):,} passes", once="n")
+        passes = steps.stop // (len(table) // batch_size)
+        console.note(f"Training for {steps.stop:,} steps, or {passes:,} passes", once="n")
         flat = linear_eval.Task(self.backbone, c, self.options)
-        for views, rows in flat.batches(table, min_crop, batch_size, n_steps):
+        for views, rows in flat.batches(table, min_crop, batch_size, steps):
             yield views[: inputs.for_training(c).tensors_in_a_view], rows
+
+    def file_for(self, table: Any, *settings: object) -> Path | None:
+        """None with the user's own code, which no hash covers."""
+        is_custom_code = self.config.custom_input or is_custom(self.config.arch)
+        return None if is_custom_code else super().file_for(table, *settings)
 
 
 class _Squeezed(Items):
-    def image(self, row: int, least_side: float = math.inf, share: float = 1.0) -> np.ndarray:
-        image = Image.fromarray(super().image(row, least_side, share))
+    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
+        image = Image.fromarray(super().image(row, least_side, keep))
         return np.asarray(image.resize((math.ceil(min(least_side, max(image.size))),) * 2))
 
     def in_memory(self, config: Any) -> None:
@@ -99,6 +106,7 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     untestable = history.untestable_clusters(data.train)
     head = load_head(checkpoint, backbone.width) if options.mode == "saved" else None
     data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
+    data = data.map(partial(survey.ready, pixel_range=config.pixel_range)) if inputs.decodes_images(config) else data
     origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
     origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
     return Task(backbone, config, options, data, name, history, untestable, untrained, origin, head and head.to(device))
@@ -144,7 +152,8 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
     config = flags.with_data_flags(checkpoint.config, options, name in (checkpoint.config.data, checkpoint.eval_data))
     config, holdout = with_eval_transform(config, options.eval_transform), config.holdout or FullConfig.holdout
 
-    items = Reader.of(replace(config, holdout=holdout), options).read(given, must_compare=pooled)
+    reader = Reader.of(replace(config, holdout=holdout), options)
+    items = replace(reader, run_folder=checkpoint.path.parent).read(given, must_compare=pooled)
     history = checkpoint.history_on(items, name)
     if options.mode == "saved" and not among(items, history.trained).any() and (items.splits != TRAIN).any():
         items = items[items.splits != TRAIN]  # the rest may be its own training items, in a form that it cannot know
@@ -162,7 +171,7 @@ def _labelled_data(options: Options, checkpoint: Checkpoint) -> tuple[Splits, st
         if checkpoint.kind in ("hub", "foreign") and "ignore_alpha" not in options:  # ours have decided
             survey.refuse_unclear_alpha(data.train)
         survey.warn_of_cut_edges(data.train if pooled else data.test, config)
-        data = data.map(partial(survey.ready, pixel_range=config.pixel_range))
+        data = data.map(partial(survey.with_range, pixel_range=config.pixel_range))
     return data, name, config, history
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from models import Method
-from run import digest, hashes_of
+from run import hashes_of
+from utils import digest
 
 _AT_IMPORT = hashes_of(Method)
 

@@ -10,6 +10,7 @@ from twoview import console
 from twoview.console import flag
 from twoview.data.folders import is_media, walk
 from twoview.data.label_tables import is_table
+from twoview.data.readers import RECORDS
 from twoview.evaluation.verdict import VERDICT
 from twoview.files import check_new_files
 from twoview.full_config import FullConfig
@@ -19,7 +20,7 @@ from twoview.weights.checkpoint import INITIAL, ORIGINAL, TEACHER, Checkpoint, o
 from utils import LOCK, UserError
 
 SETTINGS = "settings.json"
-_FILES = (*FILES, INITIAL, ORIGINAL, TEACHER, TARGETS, UNFINISHED_TARGETS, VERDICT)
+_FILES = (*FILES, INITIAL, ORIGINAL, TEACHER, TARGETS, UNFINISHED_TARGETS, VERDICT, RECORDS)
 
 
 def find_checkpoint(out: Path | None, resume: bool, given: dict[str, Any], is_like: bool) -> Checkpoint | None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 import loader
@@ -21,6 +22,7 @@ from twoview.cli import Options
 from twoview.console import flag
 from twoview.data import inputs, legacy
 from twoview.data.history import TODAYS_FORMAT, History
+from twoview.data.readers import RECORDS
 from twoview.evaluation import verdict
 from twoview.full_config import FullConfig
 from twoview.training import baselines, code, folder
@@ -43,7 +45,7 @@ def build(
     for name in getattr(backbone, "unreached", ()) if config.freezes_unreached else ():
         model.encoder.backbone.get_parameter(name).requires_grad_(False)
     if not config.micro_batch_size:  # a micro-batch is normalised by its own statistics
-        networks.global_batch_norm(model, device)
+        networks.global_batch_norm(model)
     train.prepare(model, device, compiled)
     if config.micro_batch_size:
         for network in model.find_networks():  # the loss and its gathers stay on the whole batch
@@ -54,7 +56,7 @@ def build(
         groups = utils.parameter_groups(model, config, model.parameter_groups())
         optimizer: Any = LAMB(groups, config.lr, config.weight_decay)
     else:
-        optimizer = train.build_optimizer(model, config)
+        optimizer = train.build_optimizer(model, config, precision)
     return model, optimizer, train.LossScaler(model, device, enabled=precision == "fp16")
 
 
@@ -92,6 +94,8 @@ class FullRun(Run):
             history = self._data.earlier.after(History(held_out=self._data.splits.used.held_out))  # the run's test
             baselines.save(self.folder, self._start, self.backbone, self.config, history)
         super().write_first_files()
+        if (found := self._data.labelled.found | self._data.splits.found) and not (self.folder / RECORDS).exists():
+            utils.write_atomically(self.folder / RECORDS, lambda file: np.savez_compressed(file, **found))
 
     def draw_views(self) -> None:
         if inputs.are_images(self.config):
@@ -141,6 +145,7 @@ class FullRun(Run):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, Stopped) and console.from_python.get():
+            utils.print0(f"Stopped and saved at step {self.step:,}.")
             utils.print0(f"To go on, add: out={str(self.folder)!r}, resume=True")
             self._open.close()
         else:

@@ -69,6 +69,7 @@ def read_data(start: Start, options: Options) -> Data:
     asked, resumed = start.asked, start.checkpoint
     reader, monitors = Reader.of(asked, options), Reader.of(replace(asked, holdout=FullConfig.holdout), options)
     if resumed:
+        reader, monitors = (replace(each, run_folder=options.out) for each in (reader, monitors))
         reader, monitors = legacy.reader_of_a_run(reader), legacy.reader_of_a_run(monitors, for_monitor=True)
     elif start.given.get("recipe") == "imagenet" and "holdout" not in start.given and not start.like:
         reader = replace(reader, may_hold_out=False)
