@@ -225,8 +225,9 @@ class Run:
         self._open.callback(torch.set_num_threads, most)
         for i, cores in enumerate(utils.free_cores() if is_ours and sys.platform == "linux" else []):
             torch.set_num_threads(max(1, min(most, int(cores + 0.35))) if i else most)
-            again = time.monotonic() + 1
-            while time.monotonic() < again:
+            next_look = time.monotonic() + 1
+            yield
+            while time.monotonic() < next_look:
                 yield
 
     def log(self, metrics: dict[str, float]) -> None:

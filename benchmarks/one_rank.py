@@ -77,9 +77,15 @@ def use_torchs_batch_norm() -> None:
     mock.patch("torch.nn.modules.batchnorm.torch", takes_a_cpu).start()
     patch(dist, "all_gather_single", lambda gather, out, *args, **options: gather(out.view(-1), *args, **options))
     patch(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
-    for module in list(sys.modules.values()):
-        if "_GlobalBatchNorm" in vars(module):
-            vars(module)["_GlobalBatchNorm"] = nn.SyncBatchNorm.convert_sync_batchnorm
+
+    def replace(ours: Any, model: nn.Module, *more: Any) -> None:
+        with mock.patch.dict(ours.__globals__, _GlobalBatchNorm=nn.SyncBatchNorm.convert_sync_batchnorm):
+            ours(model, *more)
+
+    for module in filter(None, map(sys.modules.get, ["networks", "train", "twoview.batching"])):
+        if "global_batch_norm" in vars(module):
+            patch(module, "global_batch_norm", replace)
+    vars(sys.modules["networks"])["own_statistics"] = lambda model: []  # it too keeps them the same
 
 
 def counts_of(events: Any) -> dict[str, int]:
@@ -99,7 +105,11 @@ def _inside_an_operation(event: Any) -> bool:
 
 
 def report_each_round() -> None:
-    profiler, reads = profile(), mock.patch.object(torch.Tensor, "tolist", record_function("read")(torch.Tensor.tolist))
+    def tolist(x: torch.Tensor, original: Any = torch.Tensor.tolist) -> Any:
+        with record_function("read" if x.is_floating_point() else "the poll, which is on the host"):
+            return original(x)
+
+    profiler, reads = profile(), mock.patch.object(torch.Tensor, "tolist", tolist)
     counts: dict[str, int] = {}
     start, watching = 0.0, ExitStack()
 

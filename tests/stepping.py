@@ -86,13 +86,13 @@ class Operations(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def eager(c: FullConfig) -> tuple[int, int]:
-    """The operations of a whole step, and those of them that are the EMA's: two for each parameter that it moves."""
-    step = whole_stepper(parts := full_run.build(c, CPU, "fp32"), c, CPU)
+def eager(c: FullConfig) -> int:
+    """The operations of a whole step."""
+    step = whole_stepper(full_run.build(c, CPU, "fp32"), c, CPU)
     step()  # this one makes the optimiser's state
     with Operations() as operations:
         step()
-    return operations.count, 2 * len(list(parts[0].encoder.parameters())) if c.method in ("moco", "byol") else 0
+    return operations.count
 
 
 def outside_graphs(c: FullConfig) -> int:

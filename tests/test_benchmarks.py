@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import train
-from benchmarks import common
+from benchmarks import common, rank, scale
 from benchmarks.common import Finished, Results
 from twoview import full_config
 
@@ -166,3 +166,14 @@ def test_labelling_on_features_that_tell_the_classes_apart():
     labels = torch.arange(200) % 2
     found = labelling.measure(torch.eye(8)[labels] + torch.randn(200, 8) / 10, labels, n_draws=2, pool=60, count=20)
     assert len(found) == 3 and all(each["true"] > 95 and abs(each["gap"]) < 10 for each in found.values())
+
+
+def test_the_benchmarks_of_scale_and_of_a_rank(tmp_path):
+    for i in range(64):
+        save_image(tmp_path / "photos" / "a" / f"{i}.jpg", np.asarray(random_image(np.random.default_rng(i))))
+    words = "--data", str(tmp_path / "photos"), "--per-class", "2", "--rounds", "1", "--out", str(tmp_path)
+    scale.main(["streaming", "listing", *words])
+    assert all(
+        saved(tmp_path)[name]["ratio"]["median"] > 0 for name in ("streaming, for a GPU", "listing, imagefolder:")
+    )
+    assert rank.measure({"eager": [common.ROOT, "ours"]}, rounds=1)["eager"]["ms"]["median"] > 0

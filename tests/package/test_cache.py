@@ -23,7 +23,7 @@ from twoview.data.readers import Reader
 from twoview.data.survey import with_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import assert_identical, call, random_image, run, write_images
+from helpers import assert_identical, call, random_image, refusal, run, stop_at, write_images, write_table
 from package_helpers import load
 
 NOW = time.time
@@ -194,22 +194,56 @@ def test_a_run_is_the_same_with_the_cache_off_small_cold_warm_or_unusable(photos
     assert sorted(photos.rglob("*")) == files
 
 
-def test_training_the_monitor_and_evaluation_share_what_they_decode(photos, tmp_path, decodings):
-    run("simclr", photos, tmp_path, "--max-steps", 4, "--eval-every", 1)
-    assert decodings() == 2 * 63  # for its record, and for its pixels
+def test_training_decodes_an_image_once_and_evaluation_keeps_no_pixels(photos, tmp_path, folder, decodings):
+    run("simclr", photos, tmp_path, "--max-steps", 7)
+    assert decodings() == 63 + 48  # for its record, and for its pixels
+    before = {entry for entry in kept(folder) if entry.parent == folder}
     call(linear_eval, tmp_path, "--mode", "knn", "--workers", 0, "--device", "cpu")
+    assert decodings() == 15 and {entry for entry in kept(folder) if entry.parent == folder} == before
     call(export, tmp_path, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0, "--device", "cpu")
-    assert decodings() == 0
+    assert decodings() == 0  # it has their features
 
 
-@pytest.mark.slow
-def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path, folder):
-    for i in range(40):
-        (tmp_path / "data" / str(i % 2)).mkdir(parents=True, exist_ok=True)
-        photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))
-    run("simclr", tmp_path / "data", tmp_path / "run", "--eval-every", 2, "--cache-gb", 0.0015)
-    sizes = Counter(entry.stat().st_size // 1000 for entry in kept(folder))
-    assert sizes[12] == 32 and sizes[49] > 0  # kB: at 64 px for training, and at 128 px for the monitor
+@pytest.mark.parametrize("source", ["a folder", "a table"])
+def test_a_requeued_run_and_a_fraction_of_the_labels_open_only_what_they_use(
+    source, tmp_path, folder, decodings, evaluate
+):
+    """On another node: the cache is empty, and the data is a copy that has kept its times."""
+    data = write_images(tmp_path / "data", 40, mixed_sizes=True)
+    Image.open(data / "red" / "0.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(data / "red" / "mirrored.png")
+    write_table(data / "all.csv", "path,label", [(x.relative_to(data), x.parent.name) for x in data.glob("*/*.png")])
+    data, moved = (each if source == "a folder" else each / "all.csv" for each in (data, tmp_path / "moved"))
+    unbroken = run("simclr", data, tmp_path / "unbroken")
+    with stop_at(2), pytest.raises(SystemExit):
+        run("simclr", data, tmp_path / "run")
+    shutil.copytree(tmp_path / "data", tmp_path / "moved")
+    shutil.rmtree(folder)
+
+    decodings()
+    assert_identical(run("simclr", moved, tmp_path / "run", "--resume")["model"], unbroken["model"])
+    assert decodings() <= 16 + 1
+    result = evaluate(tmp_path / "run", "--label-fraction", 0.1, "--cache-gb", 0)
+    assert decodings() == result["n_train"] + result["n_test"] < 40
+    (tmp_path / "run" / "records.npz").write_text("damaged")
+    assert evaluate(tmp_path / "run", "--label-fraction", 0.1, "--cache-gb", 0) == result and decodings() > 121
+
+
+def test_a_runs_records_do_not_hide_an_edit_of_the_same_size(tmp_path):
+    for i in range(20):
+        photo(tmp_path / f"{i}.bmp", i, (100 + i, 100))
+    with stop_at(1), pytest.raises(SystemExit):
+        run("simclr", tmp_path, tmp_path / "run")
+    photo(tmp_path / "0.bmp", 99, (100, 100))
+    assert "--data has changed" in refusal(run, "simclr", tmp_path, tmp_path / "run", "--resume")
+
+
+def test_of_a_huge_folder_no_file_is_looked_at_but_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("twoview.data.readers._MAX_EXAMINED", 100)
+    photo(first := tmp_path / "0.png", size=(8, 8))
+    for i in range(1, 2000):
+        os.link(first, tmp_path / f"{i}.png")
+    monkeypatch.setattr(os, "stat", stat := mock.Mock(wraps=os.stat))
+    assert len(Reader().read(tmp_path)) == 2000 and stat.call_count < 1000
 
 
 def test_an_image_that_another_program_let_through_truncated_is_not_served(tmp_path):
@@ -244,7 +278,7 @@ def test_export_says_where_images_go_and_follows_the_xdg_convention(checkpoint, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     call(export, checkpoint, "--data", photos, "--embeddings", tmp_path / "e.npz", "--workers", 0)
     folder = tmp_path / "twoview" / "decoded"
-    assert f"The cache is {folder}" in capsys.readouterr().err and len(kept(folder)) == 63
+    assert f"The cache is {folder}" in capsys.readouterr().err and any(folder.rglob("*.npy"))
 
 
 def test_a_new_file_is_the_only_one_that_is_read_for_its_record(tmp_path, decodings):

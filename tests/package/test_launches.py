@@ -29,16 +29,12 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
 def test_the_operations_of_a_whole_cifar_step(method, limit):
-    """The EMA, which is written out, may add two for each of the encoder's parameters.
-
-    A whole step cannot take fewer operations than the forward and backward pass of its network on one view.
-    """
+    """A whole step cannot take fewer operations than the forward and backward pass of its network on one view."""
     c = full_config.resolve(method, "cifar", batch_size=16, image_size=8)
     backbone, view = build_backbone(c.arch, c.small_stem), torch.randn(2, 3, 8, 8)
     with Operations() as one_pass:
         backbone(view).sum().backward()
-    total, ema = eager(c)
-    assert 0 < one_pass.count < total - ema <= limit
+    assert 0 < one_pass.count < eager(c) <= limit
 
 
 def test_a_logging_step_adds_a_few_operations(images, tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ SMALL = ["--image-size", 12, "--hidden-dim", 64]  # float64 is slow
 JOBS = {method: (method, SGD) for method in (*METHODS, "demanding")}
 JOBS |= {"fastsiam": ("simsiam", [*SGD, "--views", 3])}
 JOBS |= {f"crops-{method}": (method, [*SGD, "--local-views", 2]) for method in ("simclr", "moco", "dino", "lejepa")}
-JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1]), "compiled": ("simclr", [*SGD, "--compile"])}
+JOBS |= {"streamed": ("simclr", [*SGD, "--workers", 1])}
+JOBS |= {f"compiled-{method}": (method, [*SGD, "--compile"]) for method in ("simclr", "moco", "byol")}
 JOBS |= {f"micro-{method}": (method, [*SGD, "--micro-batch-size", 4]) for method in MICRO}
 JOBS |= {"distill": ("distill", SGD), "micro-distill": ("distill", [*SGD, "--micro-batch-size", 4])}
 JOBS |= {"dense": ("dense", SGD), "dino-vit": ("dino", [*SGD, "--arch", "vit-quick"])}
@@ -61,7 +62,6 @@ CASES = [
     pytest.param(processes, job, marks=[] if launch == "first" else pytest.mark.slow)
     for launch, (processes, jobs) in LAUNCHES.items()
     for job in jobs
-    if job != "compiled"
 ]
 
 
@@ -116,7 +116,7 @@ def launch(request, tmp_path_factory, images, photos, extra):
 @pytest.mark.parametrize(("processes", "job"), CASES)
 def test_several_processes_train_the_same_model_as_one(processes, job, launch, extra, tmp_path):
     (out, data), (method, more) = launch(processes, job), JOBS[job]
-    more = [*more, *extra(method)]
+    more = [*(word for word in more if word != "--compile"), *extra(method)]
     alone, together = run(method, data, tmp_path, *more), torch.load(out / "checkpoint.pt")
     assert relative_error(together["model"], alone["model"]) < 1e-9
     torch.testing.assert_close(together["probe"]["weight"], alone["probe"]["weight"], rtol=0, atol=1e-7)
@@ -135,12 +135,6 @@ def test_a_signal_to_one_process_saves_a_run_that_another_count_can_resume(metho
     assert torch.load(out / "checkpoint.pt")["step"] == 2
     resumed = run(method, data, out, *SGD, "--resume")
     assert relative_error(resumed["model"], torch.load(launch(2, method)[0] / "checkpoint.pt")["model"]) < 1e-9
-
-
-@pytest.mark.slow
-def test_compiled_and_eager_agree_on_two_processes(launch):
-    compiled, eager = (torch.load(launch(2, job)[0] / "checkpoint.pt")["model"] for job in ("compiled", "simclr"))
-    assert relative_error(compiled, eager) < 1e-9
 
 
 def test_each_process_masks_its_own_rows(launch):

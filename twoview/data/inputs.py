@@ -123,8 +123,10 @@ class Images(Input):
         return items.crops(row, draw, position)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
-        image = Image.fromarray(items.image(row, 4 * self.config.eval_resize, keep=False))  # it is read only once
-        return [[np.asarray(central_square(image, self.config)).transpose(2, 0, 1)]]
+        c, pixels = self.config, items.image(row, 4 * self.config.eval_resize, keep=False)  # it is read only once
+        if {*pixels.shape[:2], c.eval_resize} != {c.eval_size}:
+            pixels = np.asarray(central_square(Image.fromarray(pixels), c))
+        return [[pixels.transpose(2, 0, 1)]]
 
     def finish_plain(self, batch: list[Tensor]) -> list[Tensor]:
         return [augment.normalize_(as_floats(batch[0]), self.config.mean, self.config.std)]

@@ -110,7 +110,8 @@ class Items(Table):
         is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
         if is_at_hand or self.files is not None:
             return super().image(row, least_side)
-        x = self.read(row)
+        if isinstance(x := self.read(row), np.ndarray) and x.dtype == np.uint8 and x.shape[2:] == (3,) and x.size:
+            return x
         is_cached = least_side < math.inf and record["stamp"] and record["stamp"] == stamp_of(x)
         return self.cache.cached(
             ("pixels", int(record["content"]), reduction(record, least_side), self.options) if is_cached else None,
