@@ -50,7 +50,8 @@ def main(argv: Sequence[str]) -> None:
     results, other = Results(args.out, "rank"), args.beside.resolve()
     for method in args.methods:
         entries = {"compiled": [ROOT, "ours", "--compile"], "eager": [ROOT, "ours"]}
-        entries |= {"nn.SyncBatchNorm, compiled": [other, "torch", "--compile"]} if method == "moco" else {}
+        if args.beside != ROOT and method == "moco":  # which has no nn.SyncBatchNorm to break its graphs
+            entries["the other's, compiled"] = [other, "torch", "--compile"]
         entries |= {"nn.SyncBatchNorm": [other, "torch"]}
         given = {name: [*words, "--method", method, "--data", args.data] for name, words in entries.items()}
         for name, figures in measure(dict(given), args.rounds).items():

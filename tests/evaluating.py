@@ -41,6 +41,6 @@ if __name__ == "__main__":
     found = [watched(linear_eval.main, words) for words in jobs]
     with utils.processes(torch.device("cpu")):
         if (rank := utils.rank()) == 1:  # a call that waited for the other process would never end
-            found.append(watched(lambda: twoview.evaluate(jobs[0][0], mode="sgd", epochs=1, device="cpu", workers=0)))
+            found.append(watched(lambda: twoview.evaluate(jobs[0][0], mode="sgd", epochs=1, workers=0, cache_gb=0)))
         utils.gather_objects(None)
     path.with_name(f"found{rank}.json").write_text(json.dumps(found))
