@@ -67,7 +67,7 @@ def in_shards(how: Callable[..., Any], backbone: Any, table: Table, *more: Any) 
     vectors, rows = how(backbone, table[mine], *more)
     shards = utils.gather_objects(rows + mine.start)
     readable = table if sum(map(len, shards)) == len(table) else table[np.concatenate(shards)]
-    return Embedded(readable, utils.gather_uneven(vectors, [len(shard) for shard in shards]))
+    return Embedded(readable, utils.gather(vectors, [len(shard) for shard in shards]))
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ class Task:
     config: Any
     options: Namespace
     unfinished: list[Path] = field(default_factory=list, kw_only=True)  # the files that `supervised_loop` may write
+    began: float = field(default_factory=time.monotonic, kw_only=True)
 
     def embed(self, backbone: Any, table: Table) -> Embedded:
         precision = utils.pick_precision(self.options.precision or "fp32", utils.device_of(backbone))
@@ -151,7 +152,7 @@ def supervised_loop(task: Task, train: Table, backbone: Any, heads: dict[Any, An
         raise UserError(f"{len(counts)} processes cannot share a batch of {plan.batch_size}: use fewer")
     if backbone.training and len(counts) > 1:
         networks.global_batch_norm(backbone)
-        ddp_backbone = DistributedDataParallel(backbone, **utils.ddp_options(backbone))
+        ddp_backbone = DistributedDataParallel(backbone, **utils.ddp_options() | {"static_graph": True})
 
     model, rates = nn.ModuleList([*heads, backbone]), [group["peak_lr"] for group in optimizer.param_groups]
     path = utils.on_rank_zero(lambda: task.file_for(train, plan, rates))
@@ -163,12 +164,13 @@ def supervised_loop(task: Task, train: Table, backbone: Any, heads: dict[Any, An
             group["lr"] = utils.learning_rate(step, plan.n_steps, group["peak_lr"], plan.warmup_steps)
         with torch.set_grad_enabled(backbone.training), utils.autocast(device, precision):
             x = ddp_backbone(*view).to(torch.get_default_dtype())  # (n, width)
-        x, items = utils.gather_uneven(x, counts), utils.gather_uneven(to_device(rows, device), counts)
+        x, items = utils.gather(x, counts), utils.gather(to_device(rows, device), counts)
         losses = [F.cross_entropy(head(x), labels[items], ignore_index=UNLABELLED) for head, labels in heads.items()]
         torch.stack(losses).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if path and utils.is_first_process() and time.monotonic() >= saved_at + options.save_every:
+        since = task.began if step + 1 == plan.n_steps else saved_at  # a search is many trainings, each of them short
+        if path and utils.is_first_process() and time.monotonic() >= since + options.save_every:
             state = {"step": step + 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
             try:
                 utils.save_tensors(path, state)
@@ -331,7 +333,7 @@ def knn_scores(
 def shared_knn(queries: Tensor, *args: Any, **options: Any) -> Tensor:
     """`knn_scores`, of which each process computes its share."""
     votes = knn_scores(queries[utils.my_share(len(queries))], *args, **options)
-    return utils.gather_uneven(votes, utils.gather_objects(len(votes)))
+    return utils.gather(votes, utils.gather_objects(len(votes)))
 
 
 def usual_k(labels: Tensor) -> int:

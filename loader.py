@@ -161,8 +161,6 @@ class Table:
 
 
 def central_square(image: Image.Image, c: Any) -> Image.Image:
-    if {*image.size} == {c.eval_size} == {c.eval_resize}:
-        return image
     return TF.center_crop(TF.resize(image, [c.eval_resize], TF.InterpolationMode(c.interpolation)), [c.eval_size])
 
 

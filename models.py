@@ -239,8 +239,9 @@ def ema_update(target: nn.Module, online: nn.Module, m: float) -> None:
     It moves the parameters alone. The target's batch norm keeps its own running statistics.
     """
     target_weights, online_weights = list[Tensor](target.parameters()), list[Tensor](online.parameters())
-    torch._foreach_mul_(target_weights, m)  # for each of the tensors, in a few GPU kernels and not in hundreds
-    torch._foreach_add_(target_weights, online_weights, alpha=1 - m)
+    if target_weights:  # `_foreach_X` is X on each of the tensors, in a few GPU kernels and not in hundreds
+        torch._foreach_mul_(target_weights, m)
+        torch._foreach_add_(target_weights, online_weights, alpha=1 - m)
 
 
 class BYOL(Method, name="byol"):

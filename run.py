@@ -171,6 +171,8 @@ class Run:
         batches = self._open.enter_context(closing(loader(steps, device, self.options.workers)))
         upcoming: Any = next(batches, None)
         for step in steps:
+            if self.failure:  # between two polls
+                raise self.failure
             views, rows = upcoming
             with self.stopping_if_it_fails():  # a step early, so that all processes can still save and stop together
                 upcoming = next(batches, None)
@@ -211,9 +213,7 @@ class Run:
         """Whether a save is due, and any signal, as all the processes agree. Quick steps ask only once in twenty."""
         if self._launcher and os.getppid() != self._launcher:  # torchrun dies of SIGUSR1, and passes nothing on
             self.signal = self.signal or signal.SIGTERM
-        can_wait = (
-            self.data.train.in_memory(self.config) is not None and utils.world_size() > 1
-        )  # a file can fail in any step
+        can_wait = utils.world_size() > 1 and self.data.train.in_memory(self.config) is not None  # a file can fail
         is_slow, is_due = time.monotonic() - self._step_began > 0.05, time.monotonic() >= self._next_save
         save_due, stop_signal, is_urgent = utils.maxima(is_due, self.signal, is_slow or not can_wait)
         self._next_poll = self.step + (1 if is_urgent else 20)
@@ -255,8 +255,11 @@ class Run:
     def least_seconds(self) -> float:
         """A guess at the rest of the run, from a few images. A step costs at least three passes over its views."""
         c, some = self.config, self.sample.train[: max(2, min(32, 2**18 // self.config.eval_size**2))]
-        run = partial(embed, self.backbone, some, c, 0, self.options.precision)
-        pass_seconds = min(timeit.repeat(run, number=1, repeat=2)) / len(some)
+        pass_seconds = 0.0
+        for batch, rows in itertools.islice(some.plain_batches(c, self.device, workers=0), 1):
+            with torch.no_grad(), utils.autocast(self.device, self.options.precision):
+                pass_seconds = min(timeit.repeat(partial(self.backbone.eval(), *batch), number=1, repeat=2)) / len(rows)
+            self.backbone.train()
         views = sum((policy.size / c.eval_size) ** 2 for policy in self.model.view_policies(c)) * c.batch_size
         return 3 * pass_seconds * views / utils.world_size() * (self.schedule.total_steps - self.step)
 
@@ -299,6 +302,8 @@ class Run:
         """The accuracies of the kNN vote and of the online probe."""
         how = self.config, self.options.workers, self.options.precision
         with utils.replacing(self, {"_is_checking": True}):
+            if self.signal and not self.is_finished():  # it came since the last poll
+                self._on_signal(self.signal, None)
             bank, bank_features = in_shards(embed, self.backbone, self.sample.train, *how)
             queries, features = in_shards(embed, self.backbone, self.sample.test, *how)
         if not (len(bank) and len(queries)):  # no file could be read, which is no reason to end the training

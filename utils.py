@@ -48,40 +48,36 @@ def my_rows(N: int) -> slice:
     return slice(N * rank() // world_size(), N * (rank() + 1) // world_size())
 
 
-def gather(x: Tensor) -> Tensor:
+def gather(x: Tensor, counts: list[int] | None = None) -> Tensor:
     """(n, ...) from each process -> (N, ...), the global batch in rank order. Gradients flow back to their owners.
 
-    n must be the same in every process.
+    n must be the same in every process, unless `counts` has each one's.
     """
-    return _Gather.apply(x) if world_size() > 1 else x
+    counts = counts or [len(x)] * world_size()
+    return _Gather.apply(x, counts) if len(counts) > 1 and any(counts) else x
 
 
-_all_gather = (
-    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-)  # as older versions of torch call it
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        _all_gather(rows := x.new_empty(world_size() * len(x), *x.shape[1:]), x.contiguous())
+    def forward(ctx: Any, x: Tensor, counts: list[int]) -> Tensor:
+        rows, ctx.mine = x.new_empty(sum(counts), *x.shape[1:]), slice(sum(counts[: rank()]), sum(counts[: rank() + 1]))
+        if len(set(counts)) == 1:
+            _all_gather(rows, x.contiguous())
+        else:
+            rows.zero_()[ctx.mine] = x
+            dist.all_reduce(rows)
         return rows
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # Every process's loss depends on our rows, so add up all their gradients before taking ours.
         # DistributedDataParallel then divides by the world size, which gives the gradient of the processes' mean loss.
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(gradient)
-        return gradient[my_rows(len(gradient))]
-
-
-def gather_uneven(x: Tensor, counts: list[int]) -> Tensor:
-    """`gather` for shards with these numbers of rows. With a single count, this process acts alone."""
-    if len(counts) == 1:
-        return x
-    padded = gather(torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])])).split(max(counts))
-    return torch.cat([shard[:count] for shard, count in zip(padded, counts, strict=True)])
+        return gradient[ctx.mine], None
 
 
 def all_reduce_mean(x: Tensor) -> Tensor:

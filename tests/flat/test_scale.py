@@ -64,6 +64,7 @@ def test_the_ema_of_a_resnet_is_two_calls():
     target, online = networks.build_backbone("resnet18"), networks.build_backbone("resnet18")
     with Recording() as recording:
         ema_update(target, online, 0.9)
+        ema_update(nn.Identity(), nn.Identity(), 0.9)
     assert len(recording.calls) == 2
 
 
@@ -183,3 +184,13 @@ def test_the_way_to_fetch_cifar10_by_hand_is_said_before_the_download(tmp_path, 
     monkeypatch.setenv("TWOVIEW_DATA", str(tmp_path))
     monkeypatch.setattr(datasets.cifar, "download_and_extract_archive", offline)
     assert "no network" in refusal(call, train, "--data", "cifar10")
+
+
+def test_a_failure_between_two_polls_never_repeats_a_batch(few, tmp_path, monkeypatch):
+    draw = loader.TrainingBatches.draw
+    monkeypatch.setattr(loader.TrainingBatches, "draw", lambda self, step: draw(self, step) if step < 2 else 1 / 0)
+    monkeypatch.setattr(Run, "poll", lambda self: (0, 0))
+    monkeypatch.setattr(Method, "after_step", after_step := mock.Mock())
+    with pytest.raises(ZeroDivisionError):
+        run("simclr", few, tmp_path, "--max-steps", 9)
+    assert after_step.call_count == 2

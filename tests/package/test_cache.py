@@ -17,6 +17,7 @@ from PIL import Image
 import export
 import linear_eval
 import train
+from twoview.data import records
 from twoview.data.cache import Cache
 from twoview.data.images import DecodeOptions
 from twoview.data.readers import Reader
@@ -343,3 +344,10 @@ def test_a_cache_that_another_user_made_is_done_without(folder):
         os.seteuid(user)
         folder.chmod(0o700)
     assert results.tolist() == [7, 7]
+
+
+def test_a_runs_records_do_not_remember_an_error_that_has_passed(images, tmp_path, evaluate):
+    read = records.read_or_nothing
+    with mock.patch.object(records, "read_or_nothing", lambda x: b"" if x.endswith("test/red/0.png") else read(x)):
+        run("simclr", images, tmp_path, "--cache-gb", 0)
+    assert evaluate(tmp_path, "--mode", "knn")["n_test"] == 15

@@ -124,19 +124,17 @@ class Items(Table):
         stamps = zip(rows.tolist(), self.records["stamp"][rows].tolist(), strict=True)
         return np.array([not stamp or stamp == stamp_of(self.read(row)) for row, stamp in stamps], dtype=bool)
 
-    def in_memory_if_small(self) -> Self:
-        """Decoded, and without any broken file, if the images have one size and fit both limits.
+    def is_small(self) -> bool:
+        """Whether the images have one size and fit both limits. Free memory has no say, so any machine trains alike."""
+        sizes = self.records["size"][~self.records["is_broken"]]
+        is_small = all(0 < side <= _MAX_SIDE_IN_MEMORY for side in sizes[:1].flat) and (sizes == sizes[:1]).all()
+        return bool(is_small) and 3 * int(sizes[:1].prod()) * len(self) <= _MAX_BYTES_IN_MEMORY
 
-        The rule never looks at the free memory, so the same data trains the same on any machine.
-        """
-        if self.pixels is not None or not len(self):
+    def in_memory_if_small(self) -> Self:
+        """Decoded, and without any broken file."""
+        if self.pixels is not None or not len(self) or not self.is_small():
             return self
         is_broken = self.records["is_broken"]
-        sizes = self.records["size"][~is_broken]
-        is_small = all(0 < side <= _MAX_SIDE_IN_MEMORY for side in sizes[:1].flat) and (sizes == sizes[:1]).all()
-        if not is_small or 3 * int(sizes[:1].prod()) * len(self) > _MAX_BYTES_IN_MEMORY:
-            return self
-
         for row in np.flatnonzero(is_broken).tolist():
             with skipping_unreadable():
                 self.options.rgb(self.read(row))  # for the warning that says what is wrong with it

@@ -162,8 +162,8 @@ class Reader:
         stamps, versions = np.array([records.stamps_of(items.read(row)) for row in range(len(items))], np.int64).T
         facts = repr((list(map(items.name, range(len(items)))), options, VERSION)).encode(), versions.tobytes()
         items = replace(items, listing=records.hash_of(*facts, items.labels.numpy().tobytes()))
-        found, ties = self._saved(items.listing)
-        if found is not None and (ties is not None or self.is_resuming):
+        found, ties = self._saved(items, options)
+        if found is not None:
             found["content"] = np.where(found["stamp"] == stamps, found["content"], stamps)  # it may be a copy
             found["stamp"], items = stamps, replace(items, ties=ties)
         else:
@@ -174,10 +174,17 @@ class Reader:
         found["place"], found["group"] = items.records["place"], items.records["group"]
         return replace(items, records=found)
 
-    def _saved(self, listing: int) -> tuple[Any, Any]:
+    def _saved(self, items: Items, options: DecodeOptions | None) -> tuple[Any, Any]:
         """The records and the ties that the run's folder has for exactly these files."""
         with suppress(Exception), np.load(self.run_folder / RECORDS) as saved:  # it may be missing, or damaged
-            return saved[f"records {listing}"], saved.get(f"ties {listing}")
+            found, ties = saved[f"records {items.listing}"], saved.get(f"ties {items.listing}")
+            _, again = _examine_files(items, options, np.flatnonzero(found["is_broken"]))  # an error may have passed
+            if (
+                len(found) == len(items)
+                and again["record"]["is_broken"].all()
+                and (ties is not None or self.is_resuming)
+            ):
+                return found, ties
         return None, None
 
 

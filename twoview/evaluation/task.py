@@ -105,7 +105,10 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
         linear_eval.measure_statistics(linear_eval.Task(backbone, config, options), data.train)
     untestable = history.untestable_clusters(data.train)
     head = load_head(checkpoint, backbone.width) if options.mode == "saved" else None
-    data = replace(data, train=data.train[stratified(data.train.labels, options.label_fraction, options.seed)])
+    is_dropped = data.train.records["is_broken"] & data.train.is_small()  # by `ready`, which names those files
+    is_used = is_dropped.copy()
+    is_used[~is_dropped] = stratified(data.train.labels[~is_dropped], options.label_fraction, options.seed)
+    data = replace(data, train=data.train[is_used])
     data = data.map(partial(survey.ready, pixel_range=config.pixel_range)) if inputs.decodes_images(config) else data
     origin = {"method": c.method if is_run else None, "seed": c.seed if is_run else None}
     origin |= {"checkpoint": str(options.checkpoint), "step": checkpoint.step}
@@ -224,5 +227,5 @@ def _check_options(options: Options) -> None:
         raise UserError("--folds uses all the labels: leave --label-fraction out")
     if options.folds and options.neighbours:
         raise UserError("--neighbours needs one test split, and --folds has several: leave one out")
-    if utils.is_first_process():  # of a program under torchrun, the only one that writes
-        check_new_files(options.save, options.neighbours, options.confusion, options.errors)
+    outputs = options.save, options.neighbours, options.confusion, options.errors
+    utils.on_rank_zero(lambda: check_new_files(*outputs) if utils.is_first_process() else None)  # which alone writes
