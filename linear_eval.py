@@ -152,7 +152,8 @@ def supervised_loop(task: Task, train: Table, backbone: Any, heads: dict[Any, An
         raise UserError(f"{len(counts)} processes cannot share a batch of {plan.batch_size}: use fewer")
     if backbone.training and len(counts) > 1:
         networks.global_batch_norm(backbone)
-        ddp_backbone = DistributedDataParallel(backbone, **utils.ddp_options() | {"static_graph": True})
+        ddp_options: dict[str, Any] = utils.ddp_options() | {"static_graph": True}  # a weight may be unused
+        ddp_backbone = DistributedDataParallel(backbone, **ddp_options)
 
     model, rates = nn.ModuleList([*heads, backbone]), [group["peak_lr"] for group in optimizer.param_groups]
     path = utils.on_rank_zero(lambda: task.file_for(train, plan, rates))

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def streaming(args: Any, scratch: Path) -> dict[str, Any]:
     work = {"for a GPU": for_a_gpu(), "for a CPU": ours(range(10**6), CPU, 0)}
     work["ImageFolder"] = (batch for _ in range(10**6) for batch in theirs)
     with loader.one_thread():
-        return in_turns({name: (lambda each=each: seconds(each, 8)) for name, each in work.items()}, args.rounds)  # type: ignore[misc]
+        return in_turns({name: partial(seconds, each, 8) for name, each in work.items()}, args.rounds)
 
 
 def listing(args: Any, scratch: Path) -> dict[str, Any]:
@@ -101,12 +102,12 @@ def busy(args: Any, scratch: Path) -> dict[str, Any]:
     def step(**environment: str) -> float:
         words = "--max-steps", 81, "--log-every", 40, "--eval-every", 0, "--out", (out := tempfile.mkdtemp(dir=scratch))
         run(command("train.py", *words), **environment)
-        return 1000 * 256 / logged(Path(out), "images_per_second")[2]
+        return 256 / logged(Path(out), "images_per_second")[2]
 
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         try:
-            fixed = {f"{count} thread(s), ms": (lambda count=count: step(OMP_NUM_THREADS=count)) for count in "21"}  # type: ignore[misc]
-            return in_turns({"by default, ms": step} | fixed, args.rounds)
+            fixed = {f"{count} thread(s)": partial(step, OMP_NUM_THREADS=count) for count in "21"}
+            return in_turns({"by default": step, **fixed}, args.rounds)
         finally:
             other.kill()
 
