@@ -44,7 +44,7 @@ def compare(args: argparse.Namespace) -> None:
             raise UserError(f"there is no folder {path}: give the folders that train.py wrote")
     if not runs:
         raise UserError("none of these is a run with a checkpoint: give the folders that train.py wrote")
-    groups = comparison.group(runs)
+    groups = comparison.group(runs, args.ignore_code)
     utils.print0(report.markdown(groups))
     if args.csv:
         write_atomically(args.csv, report.spreadsheet(groups))
@@ -58,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--csv", type=Path, metavar="OUT.csv", help="also write the table for a spreadsheet")
     parser.add_argument("--plot", type=Path, metavar="OUT.png", help="plot a metric against steps and time")
     parser.add_argument("--metric", metavar="NAME", help="loss, or any other key of metrics.jsonl (default: knn_top1)")
+    parser.add_argument("--ignore-code", action="store_true", help="pool runs whose code differs")
     with utils.one_line_errors(out_of_memory="free some memory, as each checkpoint is opened whole"), cli.command():
         compare(parser.parse_args(argv))
 

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import json
 import math
 import os
 from collections.abc import Iterable
@@ -174,6 +175,11 @@ class Config:
         owners = [method for each in names for method in self.__dataclass_fields__[each].metadata["methods"]]
         owners += [method for (_, method), recipe in RECIPES.items() if names & recipe.keys()]
         return not owners or any(map(self.is_a, owners)) or not names.isdisjoint(self.also_reads)
+
+    def for_classes(self, classes: list[str]) -> Self:
+        """A method's setting `n_classes`, if it has one, comes from the data."""
+        found: dict[str, Any] = {"n_classes": len(classes)} if hasattr(self, "n_classes") else {}
+        return replace(self, **found)
 
     def is_a(self, method: str) -> bool:
         """Whether this is that method, or a subclass of it."""
@@ -398,6 +404,11 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
+
+    def added_flags(self, options: argparse.Namespace, ours: Iterable[str]) -> dict[str, Any]:
+        """The values of the flags that a fork has added with a plain `add_argument`, as JSON would have them."""
+        names = {action.dest for action in self._actions} - {*ours, "help", "device", "workers", "precision"}
+        return json.loads(json.dumps({x: getattr(options, x) for x in sorted(names) if x in options}, default=str))
 
     def add_settings(self, settings: Any) -> None:
         """A flag for each of these fields of `Config`, grouped by topic. One that is not given sets no option."""

@@ -20,6 +20,7 @@ from torch.distributed import is_torchelastic_launched
 
 import utils
 from config import Parser
+from loader import UNLABELLED, locate
 from twoview import cli, console, flags, tables
 from twoview.data import readers, survey
 from twoview.data.items import Items
@@ -29,7 +30,7 @@ from twoview.files import check_new_files, free_name
 from twoview.full_config import FullConfig
 from twoview.weights import exports
 from twoview.weights.description import description_path
-from twoview.weights.loading import load_backbone, load_head
+from twoview.weights.loading import load_backbone, load_encoder, load_head
 from utils import UserError, write_atomically
 
 
@@ -38,7 +39,10 @@ def export(args: cli.Options) -> None:
     device = utils.use_device(args.device)
     precision = utils.pick_precision(args.precision or "fp32", device)
     checkpoint = open_to_use(args)
-    backbone, config = load_backbone(checkpoint), flags.with_data_flags(checkpoint.config, args)
+    if args.features == "projection" and checkpoint.kind != "run":
+        raise UserError("--features projection needs a run's head, which these weights lack")
+    backbone = (load_encoder if args.features == "projection" else load_backbone)(checkpoint)
+    config = flags.with_data_flags(checkpoint.config, args)
     if config.custom_input:
         raise UserError(f"{args.checkpoint} takes inputs of your own, and not files: open it with twoview.load")
     if args.patches and not hasattr(backbone, "tokens"):
@@ -64,9 +68,11 @@ def export(args: cli.Options) -> None:
         return
     embedded = features.embed_checked(backbone, files, config, args.workers, precision)
     paths, vectors = list(map(embedded.table.name, range(len(embedded.table)))), embedded.vectors.cpu()
+    if files.pixels is not None:  # arrays, which have their places for names
+        paths = [f"{split}/{row}" for split, row in zip(embedded.table.splits, paths, strict=True)]
     if args.embeddings:
         buffer = io.BytesIO()
-        np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths))
+        np.savez(buffer, embeddings=vectors.numpy(), paths=np.array(paths), **labels_of(embedded.table, config))
         write_atomically(args.embeddings, buffer.getbuffer())
         utils.print0(f"Wrote embeddings of {len(paths):,} of {len(files):,} files to {args.embeddings}")
     if args.predictions and head and checkpoint.classes:
@@ -81,6 +87,22 @@ def read_files(args: cli.Options, config: FullConfig) -> Items:
     survey.warn_of_cut_edges(files, config)
     survey.warn_of_oddities(files, config.pixel_range)
     return files
+
+
+def labels_of(files: Items, config: FullConfig) -> dict[str, Any]:
+    """Each file's place in `classes`, or -1; or nothing, if the data has no labels that could be scored."""
+    if locate(files.title):
+        return {"labels": files.labels.numpy(), "classes": np.array(files.classes)} if files.classes else {}
+    try:  # they were listed whatever their layout
+        with console.quiet():
+            labelled = readers.list_labelled(files.title, config)
+    except UserError:
+        return {}
+    if not labelled.classes or (labelled.doubt and not config.trust_layout):
+        return {}
+    label_of = dict(zip(map(labelled.name, range(len(labelled))), labelled.labels.tolist(), strict=True))
+    labels = [label_of.get(files.name(row), UNLABELLED) for row in range(len(files))]
+    return {"labels": np.array(labels), "classes": np.array(labelled.classes)}
 
 
 def predictions_csv(head: nn.Module, classes: list[str], paths: list[str], vectors: Tensor) -> bytes:
@@ -100,6 +122,10 @@ def check_flags(args: cli.Options) -> None:
         raise UserError("--embeddings, --predictions, --to-label and --patches need files to read: add --data FOLDER")
     if args.precision and not (args.embeddings or args.predictions or args.to_label):
         raise UserError("--precision is not for --weights or --patches: leave it out")
+    if args.features == "projection" and (args.weights or args.predictions or args.to_label or args.patches):
+        raise UserError("--features projection is for --embeddings alone: export the rest by another command")
+    if args.to_label and locate(args.data):
+        raise UserError(f"--to-label writes a table of files, which {args.data} is not: give --data a folder")
     to_label: list[Path] = []
     if args.to_label:
         count, table = args.to_label
@@ -118,11 +144,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags.add_source(parser)
     add = parser.add_argument_group("what to write").add_argument
     add("--weights", type=Path, metavar="OUT", help="the network as .safetensors, .onnx or .pt, with a .json beside it")
-    add("--embeddings", type=Path, metavar="OUT.npz", help="the arrays `embeddings` and `paths`, for --data")
+    add("--embeddings", type=Path, metavar="OUT.npz", help="--data's `embeddings`, `paths`, `labels` and `classes`")
+    add("--features", choices=("backbone", "projection"), help="those before (default) or after a run's head")
     add("--predictions", type=Path, metavar="OUT.csv", help="a classifier's class and confidence for each file")
     add("--to-label", nargs=2, metavar=("N", "OUT.csv"), help="a label table that begins with the N images to label")
     add("--patches", type=Path, metavar="OUT.png", help="some images beside three principal components of their tokens")
-    add("--data", metavar="FOLDER", help="the files to embed, classify, draw or choose from, or a table of them")
+    add("--data", metavar="FOLDER", help="the images to embed, classify, draw or choose from, as for train.py")
     with utils.one_line_errors(out_of_memory="use --device cpu, or export a part of the folder"), cli.command():
         export(parser.parse_args(argv))
 

@@ -466,6 +466,7 @@ def result_of(task: Task, data: Any, classifier: Classifier, scores: Tensor, tes
         "test_data": data.test.fingerprint(with_labels=True),
         "input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize},
     }
+    used |= build_parser().added_flags(options, OUR_FLAGS.split())
     used |= {} if options.flip_prob is None else {"flip_prob": options.flip_prob}
     if options.precision and (options.precision != "fp32" or options.mode in ("sgd", "finetune")):
         used["precision"] = utils.pick_precision(options.precision, scores.device)
@@ -531,6 +532,7 @@ def evaluate(options: Namespace, saved: dict[str, Any]) -> None:
     task = Task(utils.place(backbone, utils.use_device(options.device)), c, options)
 
     data = loader.load(loader.locate(options.data) or c.data)
+    choose_labels(options, c, is_its_data=data.train.fingerprint() == saved["data_fingerprint"] or not options.data)
     data = replace(data, test=data.test.of_the_classes_in(data.train))
     if len(data.train.labelled().labels.unique()) < 2 or not len(data.test):
         raise UserError(f"{data.train.title} lacks two classes of labels or a test split: give other --data")
@@ -554,8 +556,8 @@ def build_parser() -> Parser:
     add("checkpoint", type=settings.checkpoint_path, help="a run's folder, or a checkpoint")
     add("--mode", choices=modes, default="linear", help="default: linear; sgd is the papers' probe")
     add("--data", help="labelled data, as for train.py (default: the checkpoint's)")
-    add("--label-fraction", type=Range(float, 0, 1, True), default=1.0, metavar="X", help="of each class's labels")
-    add("--seed", type=SEED, default=0, help="fixes which training labels are used, and which choose the settings")
+    add("--label-fraction", type=Range(float, 0, 1, True), metavar="X", help="of each class's labels")
+    add("--seed", type=SEED, help="fixes which training labels are used, and which choose the settings")
     add("--random-init", action="store_true", help="take the same network untrained, as a baseline")
     add("--epochs", type=Range(int, 1), help="the length of sgd (default: 90) or finetune (10)")
     add("--lr", type=positive, nargs="+", help="the learning rates to try (default: ten for sgd; three for finetune)")
@@ -565,6 +567,21 @@ def build_parser() -> Parser:
     add("--knn-temperature", type=positive, metavar="T", help="a vote weighs exp(cosine / T) (default: 0.1)")
     add("--json", action="store_true", help="print the results as one JSON object")
     return parser
+
+
+# Any other flag of `build_parser` joins the protocol that a result records.
+OUR_FLAGS = "checkpoint mode data label_fraction seed random_init epochs lr flip_prob knn_k knn_temperature"
+OUR_FLAGS += " save_every json"
+
+
+def choose_labels(options: Namespace, c: Any, is_its_data: bool) -> None:
+    """Fill in --label-fraction and --seed. A supervised run is evaluated with exactly the labels that it has learnt."""
+    learnt = getattr(c, "label_fraction", None) if is_its_data and not options.random_init else None
+    options.label_fraction = options.label_fraction or learnt or 1.0
+    if options.seed is None:
+        options.seed = c.seed if learnt and learnt < 1 else 0
+    if learnt and (options.label_fraction != learnt or (learnt < 1 and options.seed != c.seed)):
+        raise UserError(f"this run has learnt from --label-fraction {learnt:g} with --seed {c.seed}: give the same")
 
 
 def check_options(options: Namespace) -> None:

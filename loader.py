@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -226,9 +226,9 @@ def _compiled_operations() -> dict[str, Any]:
     }
 
 
-@lru_cache(maxsize=1)
-def _order(seed: int, pass_number: int, n: int) -> np.ndarray:
-    return np.random.default_rng([seed, pass_number, utils.ORDER_STREAM]).permutation(n)
+def shuffled(config: Any, labels: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """The sampler: the rows of one pass over the data. Each run of `config.batch_size` of them is a global batch."""
+    return rng.permutation(len(labels))
 
 
 @dataclass(frozen=True)
@@ -240,6 +240,8 @@ class TrainingBatches:
     shard: slice = field(default_factory=lambda: slice(None))
     policies: Sequence[augment.Policy] | None = None  # by default, those of the settings
     compiled: bool = False  # for the views that the device makes
+    order: Callable[..., np.ndarray] = shuffled
+    _latest: dict[int, np.ndarray] = field(default_factory=dict, init=False)  # the order of one pass, by its number
 
     def __call__(self, steps: range, device: torch.device, workers: int) -> Batches:
         operations = _compiled_operations() if self.compiled else {}
@@ -264,7 +266,13 @@ class TrainingBatches:
         positions = range(c.batch_size)[self.shard][part]
         mine = slice(positions.start, positions.stop)
         pass_number, batch = divmod(step, len(self.table) // c.batch_size)  # the last, short batch is left out
-        rows = _order(c.seed, pass_number, len(self.table))[batch * c.batch_size :][mine]
+        if pass_number not in self._latest:
+            self._latest.clear()
+            rng = np.random.default_rng([c.seed, pass_number, utils.ORDER_STREAM])
+            self._latest[pass_number] = order = np.asarray(self.order(c, self.table.labels, rng))
+            if len(order) < len(self.table):
+                raise UserError(f"the sampler gives {len(order):,} rows for a pass: it must give {len(self.table):,}")
+        rows = self._latest[pass_number][batch * c.batch_size :][mine]
         rng = np.random.default_rng([c.seed, step, utils.VIEWS_STREAM])
         return Draw(c, step, positions, rows, policies, [augment.draw(p, rng, c.batch_size, mine) for p in policies])
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import loader
 import losses
 import networks
 import utils
@@ -60,7 +61,7 @@ class Method(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.step_rng = np.random.default_rng(0)  # for the method's own random numbers
-        self.epochs_done, self.has_read_labels = 0.0, False
+        self.epochs_done, self.has_read_labels = 0.0, self.sample_rows is not loader.shuffled  # which gets them
         self.logged_terms: list[tuple[str, Tensor]] = []  # those of the latest forward pass
         self.kept: dict[str, Any] = {}  # see `keep`
         self.saved_states: dict[str, Any] = {}  # a checkpoint's, of what is yet to be kept
@@ -89,6 +90,8 @@ class Method(nn.Module):
 
     def view_policies(self, config: Config) -> list[Policy]:
         return config.view_policies()
+
+    sample_rows = staticmethod(loader.shuffled)  # static, as workers call it ahead of the steps, and have no model
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         """Parameters that `schedule_group` should know by a name. All others are in groups named ""."""

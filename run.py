@@ -3,6 +3,7 @@
 Every process makes the same calls, and only rank 0 prints and writes. Only a step that is logged waits for the device.
 """
 
+import ast
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import timeit
@@ -19,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -93,10 +96,12 @@ class Run:
             self.probe = OnlineProbe(self.model, len(data.train.classes))
         if saved:
             self.restore(saved)
+        self.facts["flags"] = self.facts.get("flags", options.flags)  # those that a fork has added
         self.facts["keep_every"] = options.keep_every or self.facts.get("keep_every")
         self.check_every = math.ceil(self.schedule.total_steps / 4)
-        if options.eval_every is not None:
-            self.check_every = round(options.eval_every * self.schedule.steps_per_epoch)
+        self.facts |= {} if options.eval_every is None else {"eval_every": options.eval_every}
+        if "eval_every" in self.facts:
+            self.check_every = round(self.facts["eval_every"] * self.schedule.steps_per_epoch)
         self.sample = self.knn_sample(data)
         self.signal, self._next_save, self._next_poll = 0, 0.0, 0  # what asks us to stop; a time; a step
         self.failure: Exception | None = None
@@ -167,7 +172,7 @@ class Run:
         self.start_watching()
         c, steps, device = self.config, range(self.step, self.schedule.total_steps), self.device
         shard, policies = utils.my_rows(c.batch_size), self.model.view_policies(c)
-        loader = TrainingBatches(self.data.train, c, shard, policies, self.options.compile)
+        loader = TrainingBatches(self.data.train, c, shard, policies, self.options.compile, self.model.sample_rows)
         batches = self._open.enter_context(closing(loader(steps, device, self.options.workers)))
         upcoming: Any = next(batches, None)
         for step in steps:
@@ -350,7 +355,8 @@ class Run:
         for name in FILES if self.is_new else ():
             (self.folder / name).unlink(missing_ok=True)
         if not (self.folder / "settings.json").exists():
-            (self.folder / "settings.json").write_text(json.dumps(asdict(self.config), indent=2) + "\n")
+            settings = asdict(self.config) | self.facts["flags"]
+            (self.folder / "settings.json").write_text(json.dumps(settings, indent=2) + "\n")
         self.record_code()
         utils.save_tensors(self.folder / "checkpoint.pt", self.state())
         metrics = "".join(json.dumps(line) + "\n" for line in self.lines)
@@ -361,14 +367,19 @@ class Run:
     def draw_views(self) -> None:
         """The first images of the run, each above its views."""
         c, cpu = self.config, torch.device("cpu")
-        ((views, rows),) = TrainingBatches(self.data.train, c, slice(12), self.model.view_policies(c))(range(1), cpu, 0)
+        first = TrainingBatches(
+            self.data.train, c, slice(12), self.model.view_policies(c), order=self.model.sample_rows
+        )
+        ((views, rows),) = first(range(1), cpu, 0)
         plain = torch.cat([x for (x,), _ in self.data.train[rows].plain_batches(c, cpu, 0)])
         tiles = torch.cat([F.interpolate(x, max(64, c.eval_size), mode="nearest-exact") for x in (plain, *views)])
         mean, std = torch.tensor([c.mean, c.std])[:, :, None, None]
         save_image(tiles * std + mean, self.folder / "views.png", nrow=len(rows), pad_value=1)
 
     def code_hashes(self) -> dict[str, str]:
-        return hashes_of(type(self.model))
+        """The flat program, and the files of the model's classes."""
+        kinds = {kind for part in (*self.model.modules(), self.scaler) for kind in type(part).__mro__}
+        return hashes_of(*(kind.__module__ for kind in kinds))  # the scaler's is train.py, which imports the rest
 
     def record_code(self) -> None:
         """Write the code's hashes, and its difference from the commit. Other code on resuming gets further files."""
@@ -384,9 +395,9 @@ class Run:
         (self.folder / f"{stem}.json").write_text(json.dumps(record, indent=2) + "\n")
         if commit:
             diff = "diff", "--no-ext-diff", "--no-color", "--relative"
-            ours = (name for name in hashes if name.startswith(("methods/", "twoview/")))  # a script may hold a secret
+            ours = (name for name in hashes if name.startswith("methods/"))  # a script may hold a secret
             new = "".join(_git(*diff, "--no-index", os.devnull, name) for name in ours if name not in tracked)
-            (self.folder / f"{stem}.diff").write_text(_git(*diff, "HEAD", "--", *hashes) + new, "utf-8")
+            (self.folder / f"{stem}.diff").write_text(_git(*diff, "HEAD", "--", "twoview", *hashes) + new, "utf-8")
 
     def summary(self) -> dict[str, str]:
         c, train, millions = self.config, self.data.train, sum(w.numel() for w in self.backbone.parameters()) / 1e6
@@ -599,16 +610,35 @@ def _new_folder(method: str) -> Path:
     return folder
 
 
-def hashes_of(method: type[Method]) -> dict[str, str]:
-    """Of our source files and the method's own, by names that tell nothing of the user's folders."""
-    files = {*(utils.TOP / f"{name}.py" for name in utils.TOP_FILES), *utils.PACKAGE.rglob("*.py")}
-    modules = (sys.modules.get(kind.__module__) for kind in method.__mro__ if issubclass(kind, Method))
-    files |= {Path(getattr(module, "__file__", "")).resolve() for module in modules}
-    hashes = {}
-    for file in sorted(filter(Path.is_file, files)):
-        name = file.relative_to(utils.TOP).as_posix() if file.is_relative_to(utils.TOP) else f".../{file.name}"
-        hashes[name] = digest(file.read_text("utf-8", "replace"))
-    return hashes
+def hashes_of(*names: str, in_package: bool = False) -> dict[str, str]:
+    """Of these modules' files and those that they import, but for libraries. The names tell nothing of any folder."""
+    hashes, pending, seen = {}, [*names], set()
+    stdlib = Path(sysconfig.get_path("stdlib")).resolve()
+    while pending:
+        module: Any = sys.modules.get(pending.pop())
+        if (file := Path(getattr(module, "__file__", None) or "").resolve()) in seen or not file.is_file():
+            continue
+        seen.add(file)
+        is_ours = file.is_relative_to(utils.PACKAGE) or file.parent in (utils.TOP, utils.TOP / "methods")
+        is_flat = file.parent.name == "methods" or (file.parent == utils.TOP and file.stem in utils.TOP_FILES)
+        is_library = file.is_relative_to(stdlib) or {"site-packages", "dist-packages"} & {*file.parts}
+        is_package = file.is_relative_to(utils.PACKAGE) and not is_flat
+        if (is_library and not is_ours) or file.suffix != ".py" or is_package != in_package:
+            continue
+        name = file.relative_to(utils.TOP).as_posix() if file.is_relative_to(utils.TOP) else f".../{module.__name__}.py"
+        hashes[name] = digest(source := file.read_text("utf-8", "replace"))
+        pending += _imports(source, module.__package__)
+    return dict(sorted(hashes.items()))
+
+
+def _imports(source: str, package: str | None) -> Iterator[str]:
+    with suppress(SyntaxError, ImportError):  # it may be in the middle of an edit
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield (parent := resolve_name("." * node.level + (node.module or ""), package))
+                yield from (f"{parent}.{each.name}" for each in node.names)
 
 
 def _git(*words: str) -> str:

@@ -5,6 +5,8 @@ torchrun --nproc_per_node=8 train.py --data cifar10
 """
 
 import json
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -20,10 +22,11 @@ import loader
 import losses
 import networks
 import utils
-from config import Config, Parser, Range, Schedule
+from config import Config, Parser, Range, Schedule, flag_of
 from models import Method, build_method
 from recipes import RECIPES
 from run import Run, find_checkpoint
+from utils import UserError
 
 
 def training_loop(
@@ -85,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors(out_of_memory="lower --batch-size, or use --micro-batch-size to keep every negative"):
         options, _ = build_parser(add_help=False).parse_known_args(argv)
         method = getattr(options, "method", "simclr")  # read first, as a file in methods/ adds its own flags
-        options, others = build_parser(method).parse_known_args(argv)
+        options, others = (parser := build_parser(method)).parse_known_args(argv)
         given = settings.given_settings(options, settings.settings_class(method).__dataclass_fields__)
         device = utils.use_device(options.device)
         with utils.processes(device):  # init_process_group, under torchrun
@@ -97,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return commands.train(argv, method, device)
 
             saved = utils.on_rank_zero(lambda: find_checkpoint(options.out, options.resume, given))
+            restore_flags(parser, options, argv or sys.argv, saved and saved.get("flags", {}))
             config, data = settings_and_data(given, saved)
             options.precision = utils.pick_precision(options.precision or "auto", device)
             with Run(config, data, build(config, device, options.precision, options.compile), options, saved) as run:
@@ -113,7 +117,7 @@ def settings_and_data(given: dict[str, Any], saved: Any) -> tuple[Config, loader
         config = settings.settings_class(asked["method"])(**asked)
     else:
         asked["recipe"] = given.get("recipe") or settings.default_recipe(asked["method"], data.recipe)
-        config = settings.resolve(**asked)
+        config = settings.resolve(**asked).for_classes(data.train.classes)
         config.check(given)
     config.check_batch(utils.world_size(), len(data.train))
     return config, data
@@ -214,6 +218,24 @@ def build_parser(method: str = "simclr", **options: Any) -> Parser:
     add("--keep-every", type=steps, metavar="EPOCHS", help="also keep a numbered checkpoint this often")
     add("--no-online-probe", action="store_true", help="do not train a linear probe on the labels beside the method")
     return parser
+
+
+# Any other flag of `build_parser` is part of the experiment: it is saved, restored and compared.
+NOT_SETTINGS = "out", "resume", "compile", "save_every", "log_every", "eval_every", "keep_every", "no_online_probe"
+
+
+def restore_flags(parser: Parser, options: Namespace, words: Any, saved: Any, may_change: bool = False) -> None:
+    """A fork's flags that are not among the `words` get their `saved` values. All become `options.flags` too."""
+    ours = *NOT_SETTINGS, *settings.settings_class(getattr(options, "method", "simclr")).__dataclass_fields__
+    values, given = parser.added_flags(options, ours), {word.partition("=")[0] for word in words}
+    for action in (each for each in parser._actions if saved is not None and each.dest in values):
+        name, had = action.dest, saved.get(action.dest, values[action.dest])
+        if given.isdisjoint(action.option_strings):
+            setattr(options, name, action.type(had) if callable(action.type) and isinstance(had, str) else had)
+        elif values[name] != saved.get(name, action.default) and not may_change:
+            change = f"{flag_of(name)} {values[name]} (it has {saved.get(name)})"
+            raise UserError(f"--resume cannot change the run to {change}: drop that, or choose another --out")
+    options.flags = parser.added_flags(options, ours)
 
 
 def needs_the_package(given: dict[str, Any], out: Path | None) -> list[str]:

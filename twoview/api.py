@@ -51,9 +51,11 @@ def pretrain(
     with console.call(is_from_python=True):
         parser = commands.training_parser(method if isinstance(method, str) else "simclr")
         options = cli.parse_keywords(parser, **settings | {"workers": calls.workers_for(settings)})
+        actions = cli.actions_of(parser).items()
+        given = [flag for name, action in actions if settings.get(name) is not None for flag in action.option_strings]
         options.opened, device = opened, utils.pick_device(options.device)
         with calls.leaving_no_trace(device), utils.processes(device):
-            folder = commands.run_training(options, device)
+            folder = commands.run_training(options, device, given)
             checkpoint = utils.on_rank_zero(lambda: open_checkpoint(folder / "checkpoint.pt"))
         return as_model(replace(checkpoint, module=options.backbone), eval_transform, device)
 

@@ -35,7 +35,7 @@ def train(argv: Sequence[str] | None, method: str, device: torch.device) -> None
     if any(word.startswith(("--local-rank", "--local_rank")) for word in argv or sys.argv):
         raise UserError("--local-rank comes from torch.distributed.launch: start the script with torchrun instead")
     with cli.command():
-        run_training(training_parser(method).parse_args(argv), device)
+        run_training(training_parser(method).parse_args(argv), device, argv or sys.argv)
 
 
 def training_parser(method: str = "simclr") -> Parser:
@@ -48,13 +48,15 @@ def training_parser(method: str = "simclr") -> Parser:
     return parser
 
 
-def run_training(options: cli.Options, device: torch.device) -> Path:
-    """A whole run, for the command and for `twoview.pretrain`. Returns its folder."""
+def run_training(options: cli.Options, device: torch.device, words: Sequence[str]) -> Path:
+    """A whole run, for the command and for `twoview.pretrain`, with the flags among the `words`. Returns its folder."""
     distributed.check_own_devices(device)
     options.precision = utils.pick_precision(options.precision or "auto", device)
     given = given_settings(options, every_setting(getattr(options, "method", "simclr")))
     given |= {"data": options.data} if "data" in options else {}  # a program's list stays a list
     start = open_start({"method": "distill"} | given if "teacher" in given else given, options)
+    earlier, parser = start.checkpoint or start.like, flat.build_parser(getattr(options, "method", "simclr"))
+    flat.restore_flags(parser, options, words, earlier and (earlier.flags or {}), may_change=not start.checkpoint)
     data = read_data(start, options)  # a table of the items, split into training and test
     config = settings.for_run(start, data, options)  # a recipe, changed by the weights, the data and the flags
     data = data.ready_for(config)  # small images go into memory

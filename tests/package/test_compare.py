@@ -87,15 +87,15 @@ def test_an_unfinished_run_is_marked_and_its_early_evaluation_never_counts(runs,
     assert table(runs)[0][0]["knn"] == rows[0]["knn"]
 
 
-@pytest.mark.parametrize("change", ["--knn-k", "--image-size", "--label-fraction", "--data", "--random-init"])
+@pytest.mark.parametrize("change", ["--knn-k", "--image-size", "--label-fraction", "--data"])
 def test_another_protocol_or_data_set_gets_its_own_column(change, runs, tmp_path, table):
-    value = {"--knn-k": [2], "--image-size": [24], "--label-fraction": [0.9], "--random-init": []}.get(change)
+    value = {"--knn-k": [2], "--image-size": [24], "--label-fraction": [0.9]}.get(change)
     value = [write_images(tmp_path / "other", 8, seed=5)] if value is None else value
     call(linear_eval, runs / "simclr-0", "--mode", "knn", change, *value)
     rows, notes = table(runs)
-    first, second = (name for name in rows[0] if name.startswith("knn"))
+    first, second = (name for name in rows[0] if "knn" in name)
     assert rows[0][first] == rows[1][first]
-    assert rows[0][second] == ("not evaluated" if change == "--random-init" else "other protocol")
+    assert rows[0][second] == "not evaluated"
     assert f"- {first}: " in notes and f"- {second}: " in notes
 
 
@@ -164,4 +164,4 @@ def test_streamed_data_counts_by_its_pixels_and_not_by_its_names(photos, tmp_pat
     for data in photos, other:
         call(linear_eval, out, "--mode", "knn", "--data", data, "--workers", 0)
     rows, _ = table(tmp_path / "runs")
-    assert [row["seeds"] for row in rows] == ["1", "0"] and {"knn (1)", "knn (2)"} < set(rows[0])
+    assert [row["seeds"] for row in rows] == ["1", "0"] and {f"{photos.name}: knn", "other: knn"} < set(rows[0])

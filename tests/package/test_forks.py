@@ -125,21 +125,22 @@ def test_a_setting_that_no_recipe_names_gets_a_warning_and_its_own_row(images, t
 def test_a_method_with_no_file_is_known_by_its_code():
     hashes = []
     for factor in 1, 1, 2:
-        source = f"class Mine(models.SimCLR, name='mine'):\n  def forward(self, v): return {factor} * v[0].sum()"
+        source = f"def loss(x): return {factor} * x.sum()\n"
+        source += "class Mine(models.SimCLR, name='mine'):\n  def forward(self, v): return loss(v[0])"
         exec(source, {"models": models, "__name__": "a_notebook"})
-        hashes.append(digest(code.in_use(models.METHODS["mine"])))
+        hashes.append(digest(code.in_use({}, models.METHODS["mine"](nn.Identity(), 0.1), None)))
     assert hashes[0] == hashes[1] != hashes[2]
 
 
 def test_earlier_releases_runs_pool_with_each_other_alone(checkpoint, tmp_path, capsys):
     for seed in 1, 2:
         saved = torch.load(shutil.copytree(checkpoint.parent, tmp_path / str(seed)) / "checkpoint.pt")
-        del saved["code"]
+        del saved["code"], saved["package_code"]
         saved["config"] |= {"seed": seed, "queue_size": seed}
         torch.save(saved, tmp_path / str(seed) / "checkpoint.pt")
     rows, _ = rows_of(capsys, checkpoint.parent, tmp_path / "1", tmp_path / "2")
     assert [(row["code"], row["seeds"]) for row in rows] == [
-        (digest(code.in_use(models.SimCLR)), "0"),
+        (torch.load(checkpoint)["code"], "0"),
         ("unrecorded", "1, 2"),
     ]
     assert rows[1]["first run"] == tables.escaped((tmp_path / "1").as_posix())
@@ -147,7 +148,7 @@ def test_earlier_releases_runs_pool_with_each_other_alone(checkpoint, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_run_records_its_code_and_nothing_else_of_the_users(images, tmp_path, capsys):
+def test_a_run_records_its_code_and_nothing_else_of_the_users(checkpoint, images, tmp_path, capsys):
     def git(*words):
         who = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
         return subprocess.check_output(["git", *who, *words], cwd=fork, text=True).strip()
@@ -161,14 +162,14 @@ def test_a_run_records_its_code_and_nothing_else_of_the_users(images, tmp_path, 
     for file in ROOT.glob("*.py"):
         shutil.copy(file, fork)
     copied = trained("copied")
-    assert copied["commit"] is None and copied["hash"] == digest(code.in_use(models.SimCLR))
+    assert copied["commit"] is None and copied["hash"] == torch.load(checkpoint)["code"]
 
     (fork / "private.py").write_text("")
     git("init", "-q"), git("add", "."), git("commit", "-qm", "first")
     (fork / "private.py").write_text("a secret")
     (fork / "notes.txt").write_text("a secret")
     (fork / "losses.py").write_text((fork / "losses.py").read_text("utf-8") + "EDITED = 1\n", "utf-8")
-    (fork / "twoview" / "new.py").write_text("ADDED = 1\n")
+    (fork / "twoview" / "files.py").write_text((fork / "twoview" / "files.py").read_text("utf-8") + "ADDED = 1\n")
     config_text = (fork / "config.py").read_text("utf-8")
     new_setting = '    sharpness: float = _method(1.0, _POSITIVE, "named by no recipe")\n# fmt: on'
     (fork / "config.py").write_text(config_text.replace("# fmt: on", new_setting), "utf-8")
@@ -186,9 +187,9 @@ def test_a_run_records_its_code_and_nothing_else_of_the_users(images, tmp_path, 
 
     rows, notes = rows_of(capsys, *(tmp_path / name for name in ("copied", "edited", "sharper", "resumed")))
     assert [row["sharpness"] for row in rows] == ["", "1", "2", "1"]
-    assert [row["code"] for row in rows] == [
+    assert [row["code"].partition("+")[0] for row in rows] == [
         copied["hash"],
         *[edited["hash"]] * 2,
         f"{copied['hash']}, then {edited['hash']}",
     ]
-    assert "config.py, losses.py, twoview/new.py" in notes
+    assert "config.py, losses.py" in notes

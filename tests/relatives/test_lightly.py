@@ -2,6 +2,19 @@
 
 Ours is the real `train.build` and `train.training_loop`. The other side has lightly's heads, losses, momentum update
 and LARS, joined as in its examples. Each reference states where the two differ by convention.
+
+These conventions differ, and are set equal first:
+
+- SimCLR. Here: batch norm sees both views at once; the last norm has no shift. There: each view apart; a shift.
+- MoCo. Here: a symmetric loss enqueues after both terms. There: between them.
+- BYOL. Here: the sum of 2 - 2 cos; m reaches 1 after the last step. There: the mean of -cos; at the last step.
+- SimSiam. Here: the predictor's learning rate is constant; more than two views share a pass. There: it decays with
+  the rest; a pass each.
+- Barlow Twins, VICReg. Here: no bias in the last layer; Barlow Twins' λ is 0.0051. There: a bias; 0.005.
+- DINO. Here: a pass for each size; the teacher warms up step by step; clipping and a decay schedule. There: a pass
+  for each view; epoch by epoch; neither.
+- LeJEPA. Here: directions from the seed and the step. There: from torch's generator; constants in float32.
+- LARS. Here: divides by |g + decay w|. There: by |g| + decay |w| + 1e-8.
 """
 
 import copy

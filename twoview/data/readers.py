@@ -193,11 +193,9 @@ def _examine_files(items: Items, options: DecodeOptions | None, rows: np.ndarray
 
 
 def read_everything(data: str, config: FullConfig, options: cli.Options) -> Items:
-    """Every file of a folder or a table, without labels."""
-    if loader.locate(data):
-        raise UserError(f"{data} has no files to name: give --data a folder")
+    """Every file of a folder or a table, without labels; or all of a data set of the flat program."""
     items = replace(Reader.of(config, options), list_files=list_everything).read(data)
-    console.note(f"{items.title}: {len(items):,} items, read without labels")
+    console.note(f"{items.title}: {len(items):,} items")
     for phrase in items.left_out:
         console.note(f"  left out: {phrase}")
     return replace(items, thumbnails=None)

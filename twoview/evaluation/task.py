@@ -93,7 +93,7 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     else:
         checkpoint = replace(opened, config=at_eval_size(opened.config, options.image_size or opened.config.eval_size))
     c, is_run = checkpoint.config, checkpoint.kind == "run"
-    fits_anew = is_baseline or options.folds or options.save or options.neighbours or options.label_fraction < 1
+    fits_anew = is_baseline or options.folds or options.save or options.neighbours or (options.label_fraction or 1) < 1
     options.mode = options.mode or ("saved" if checkpoint.classes and not fits_anew else "linear")
     if options.neighbours and not inputs.are_images(c):
         raise UserError("--neighbours shows images, and this backbone takes other inputs: leave it out")
@@ -101,6 +101,8 @@ def load_task(options: Options, opened: Checkpoint | None = None) -> Task:
     untrained, device = options.random_init or (options.initial and not c.init), utils.use_device(options.device)
     backbone = utils.place(_backbone(checkpoint, options, untrained), device)
     data, name, config, history = _labelled_data(options, checkpoint)
+    is_its_data = among(data.train, history.labelled).any() or data.train.fingerprint() == checkpoint.data_fingerprint
+    linear_eval.choose_labels(options, c, is_its_data and options.mode != "saved")
     if measures_statistics(options, c):
         linear_eval.measure_statistics(linear_eval.Task(backbone, config, options), data.train)
     untestable = history.untestable_clusters(data.train)
@@ -223,7 +225,7 @@ def _check_options(options: Options) -> None:
     linear_eval.check_options(options)
     if options.features == "projection" and (options.save or options.mode == "finetune"):
         raise UserError(f"{flag('features', 'projection')} is for measuring, and a classifier has no such head")
-    if options.folds and options.label_fraction < 1:
+    if options.folds and (options.label_fraction or 1) < 1:
         raise UserError("--folds uses all the labels: leave --label-fraction out")
     if options.folds and options.neighbours:
         raise UserError("--neighbours needs one test split, and --folds has several: leave one out")

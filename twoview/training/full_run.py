@@ -71,6 +71,7 @@ class FullRun(Run):
             start.teacher = start.teacher._replace(checkpoint=replace(start.teacher.checkpoint, config=theirs))
         saved = start.checkpoint and start.checkpoint.content()
         super().__init__(config, loader.Data(data.train, data.splits.test), parts, options, saved)
+        self.facts["package_code"] = code.of_the_package(self.facts.get("package_code"))
 
     def restore(self, saved: dict[str, Any]) -> None:
         is_old = self.config.data_rules < TODAYS_FORMAT
@@ -102,7 +103,7 @@ class FullRun(Run):
             super().draw_views()
 
     def code_hashes(self) -> dict[str, str]:
-        return code.in_use(type(self.model))
+        return code.in_use(super().code_hashes(), self.model, self.options.backbone)
 
     def summary(self) -> dict[str, str]:
         lines, c = super().summary(), self.config

@@ -17,35 +17,46 @@ from utils import UserError
 
 
 def _titles(groups: list[list[RunSummary]]) -> dict[Measure, str]:
-    """The columns, in order. Those that would share a title get numbers."""
+    """The columns, in order. A heading has what sets it apart: the data, parts of the protocol, or else a number."""
     found = dict.fromkeys(measure for runs in groups for run in runs if run.finished for measure in run.figures)
-    measures = sorted(found, key=lambda measure: measure == SECONDS)
-    count, numbered = Counter(measure.name for measure in measures), Counter[str]()
-    titles = {}
-    for measure in measures:
-        numbered[measure.name] += 1
-        titles[measure] = measure.name + (f" ({numbered[measure.name]})" if count[measure.name] > 1 else "")
+    measures, tests = sorted(found, key=lambda measure: measure == SECONDS), {each.data for each in found} - {""}
+    titles = {each: f"{each.data}: {each.name}" if each.data and len(tests) > 1 else each.name for each in measures}
+    for title in set(titles.values()):
+        alike = [each for each in measures if titles[each] == title]
+        for each in alike:
+            titles[each] = ", ".join([title, *(x for x in each.details if any(x not in y.details for y in alike))])
+    count, numbered = Counter(titles.values()), Counter[str]()
+    for measure, title in titles.items():
+        numbered[title] += 1
+        titles[measure] += f" ({numbered[title]})" if count[title] > 1 else ""
     return titles
 
 
 def _figures(runs: list[RunSummary], measure: Measure) -> list[float]:
-    return [run.figures[measure] for run in runs if run.finished and measure in run.figures]
+    return [value for run in runs if run.finished for value in run.figures.get(measure, {}).values()]
+
+
+def _draw(run: RunSummary) -> tuple[int, float]:
+    """A supervised row has a run of each seed for each fraction of the labels."""
+    return run.config.seed, 1 if run.is_untrained else getattr(run.config, "label_fraction", 1)
 
 
 def _seeds(runs: list[RunSummary]) -> str:
-    return " ".join(f"{run.config.seed}{'' if run.finished else f' ({run.state})'}," for run in runs).rstrip(",")
+    seeds = [f"{run.config.seed}{'' if run.finished else f' ({run.state})'}" for run in runs]
+    return ", ".join(dict.fromkeys(seeds) if len({_draw(run)[1] for run in runs}) > 1 else seeds)
 
 
 def _cell(runs: list[RunSummary], measure: Measure) -> str:
-    values, finished = _figures(runs, measure), sum(run.finished for run in runs)
-    if not values and any(each.name == measure.name for run in runs if run.finished for each in run.figures):
-        return "other protocol"
-    if not values:
-        return "not evaluated" if finished else " or ".join(sorted({run.state for run in runs}))
+    if not (values := _figures(runs, measure)):
+        if runs[0].is_untrained and not measure.data:  # a figure of training
+            return ""
+        return "not evaluated" if any(run.finished for run in runs) else " or ".join(sorted({x.state for x in runs}))
     digits = 0 if measure == SECONDS and min(values) >= 10 else 1
     text = f"{statistics.mean(values):.{digits}f}"
     text += f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return text + (f" ({len(values)} of {len(runs)})" if len(values) < len(runs) else "")
+    have = sum(run.finished and measure in run.figures for run in runs)
+    most = max(Counter(_draw(run)[1] for run in runs).values())
+    return text + (f" ({have} of {most})" if have < most else "")
 
 
 def markdown(groups: list[list[RunSummary]]) -> str:
@@ -57,20 +68,20 @@ def markdown(groups: list[list[RunSummary]]) -> str:
     guesses = {m: f"; always guessing gives {x:.1f}" for runs in groups for run in runs for m, x in run.guesses.items()}
     notes = [f"{title}: {each.protocol}{guesses.get(each, '')}" for each, title in titles.items() if each.protocol]
     if "code" in columns and (files := code.differing_files([runs[0].folder for runs in groups])):
-        notes.append(f"The code differs in {some(files, 12)}: see each run's code.json, and any code.diff")
+        notes.append(f"The code differs in {some(files, 12)}: see code.json and code.diff, or add --ignore-code")
     for runs in groups:
-        seeds = Counter(run.config.seed for run in runs)
+        seeds = Counter(map(_draw, runs))
         for run in runs:
             if not run.finished:
                 notes.append(f"{run.folder} is {run.state}, at step {run.step:,} of {run.total_steps:,}, and left out")
             elif not set(run.figures) - {SECONDS}:
                 notes.append(f"{run.folder} is not evaluated: run linear_eval.py on it")
-            if seeds[run.config.seed] > 1:
+            if seeds[_draw(run)] > 1:
                 notes.append(f"{run.folder} has the seed of another run in its row, so the std is too small")
             if run.verdict:
                 notes.append(f"{run.folder}: the verdict on its training is {run.verdict}")
     table = tables.as_markdown([*columns, "seeds", *titles.values()], rows)
-    legend = "Top-1 accuracy in per cent, as the mean ± the standard deviation of the seeds."
+    legend = "Top-1 accuracy in per cent, as the mean ± the standard deviation over the seeds and the draws of labels."
     return "\n".join([table, "", legend, "", *(f"- {tables.escaped(note)}" for note in notes)]).rstrip()
 
 

@@ -48,7 +48,7 @@ def _new(start: Start, data: Data, options: Options) -> FullConfig:
     if is_unknown and not start.base and not {"eval_size", "eval_resize"} & set(given):
         wanted["eval_size"] = wanted["image_size"]  # a network that we do not know may take one size alone
 
-    config = override(base, **wanted)
+    config = override(base, **wanted).for_classes(data.train.classes)
     config = replace(config, unlabelled_only=bool(config.teacher) and _can_spare_the_labelled(data, config))
     checks.check_combination(config, given)
     custom.note_if_from_a_library(options.backbone, config)

@@ -56,12 +56,15 @@ class Checkpoint:
     scaler: dict[str, Any] | None = None
     kept: dict[str, Any] | None = None
     has_read_labels: bool | None = None
+    flags: dict[str, Any] | None = None
     code: str | None = None
+    package_code: str | None = None
     data_fingerprint: str | None = None
     eval_data: str | None = None
     probe: dict[str, Any] | None = None
     monitor: str | None = None
     guess: float | None = None
+    eval_every: int | None = None
     keep_every: int | None = None
     kept_epoch_steps: float | None = None  # the epoch that `keep_every` counts, if it is not the schedule's
 
