@@ -247,6 +247,16 @@ def test_of_a_huge_folder_no_file_is_looked_at_but_a_sample(tmp_path, monkeypatc
     assert len(Reader().read(tmp_path)) == 2000 and stat.call_count < 1000
 
 
+@pytest.mark.slow
+def test_the_check_before_training_leaves_room_for_the_training_images(tmp_path, folder):
+    for i in range(40):
+        (tmp_path / "data" / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        photo(tmp_path / "data" / str(i % 2) / f"{i}.jpg", i, (512, 512))
+    run("simclr", tmp_path / "data", tmp_path / "run", "--eval-every", 2, "--cache-gb", 0.0015)
+    sizes = Counter(entry.stat().st_size // 1000 for entry in kept(folder))
+    assert sizes[12] == 32 and sizes[49] > 0  # kB: at 64 px for training, and at 128 px for the monitor
+
+
 def test_an_image_that_another_program_let_through_truncated_is_not_served(tmp_path):
     photo(tmp_path / "a.jpg")
     os.truncate(tmp_path / "a.jpg", 3000)

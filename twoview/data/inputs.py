@@ -123,7 +123,8 @@ class Images(Input):
         return items.crops(row, draw, position)
 
     def plain(self, items: Items, row: int, *piece: Any) -> list[Sample]:
-        c, pixels = self.config, items.image(row, 4 * self.config.eval_resize, keep=False)  # it is read only once
+        c = self.config
+        pixels = items.image(row, 4 * c.eval_resize, share=0.25 * items.is_reread)  # training comes first
         if {*pixels.shape[:2], c.eval_resize} != {c.eval_size}:
             pixels = np.asarray(central_square(Image.fromarray(pixels), c))
         return [[pixels.transpose(2, 0, 1)]]

@@ -69,6 +69,7 @@ class Items(Table):
     left_out: tuple[str, ...] = ()  # what the reader passed over, in phrases for the user
     doubt: str = ""  # why the labels must not be scored, and what to rename
     goes_by_name: bool = False  # there are too many files to read them all first
+    is_reread: bool = False  # as a run's checks do, where an evaluation reads each image once
 
     options: DecodeOptions = field(default_factory=DecodeOptions)
     transforms: Transforms = field(default_factory=Transforms)
@@ -104,8 +105,8 @@ class Items(Table):
     def read(self, row: int) -> Any:
         return self.source.read(int(self.index[row]))
 
-    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
-        """(H, W, 3) uint8, with a large JPEG reduced as far as leaves it `least_side`. The cache may `keep` it."""
+    def image(self, row: int, least_side: float = math.inf, share: float = 1.0) -> np.ndarray:
+        """(H, W, 3) uint8, with a large JPEG reduced as far as leaves it `least_side`. `share` is of the cache."""
         record = self.records[row]
         is_at_hand = self.pixels is not None and reduction(record, least_side) == reduction(record, math.inf)
         if is_at_hand or self.files is not None:
@@ -116,7 +117,7 @@ class Items(Table):
         return self.cache.cached(
             ("pixels", int(record["content"]), reduction(record, least_side), self.options) if is_cached else None,
             lambda: np.array(self.options.rgb(x, least_side)),
-            keep_if=lambda pixels: keep and self.cache.fits(pixels.nbytes * self.source.size, self.index[row]),
+            keep_if=lambda pixels: share and self.cache.fits(pixels.nbytes * self.source.size / share, self.index[row]),
         )
 
     def are_unchanged(self, rows: np.ndarray) -> np.ndarray:

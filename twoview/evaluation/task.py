@@ -76,8 +76,8 @@ class Task(linear_eval.Task):
 
 
 class _Squeezed(Items):
-    def image(self, row: int, least_side: float = math.inf, keep: bool = True) -> np.ndarray:
-        image = Image.fromarray(super().image(row, least_side, keep))
+    def image(self, row: int, least_side: float = math.inf, share: float = 1.0) -> np.ndarray:
+        image = Image.fromarray(super().image(row, least_side, share))
         return np.asarray(image.resize((math.ceil(min(least_side, max(image.size))),) * 2))
 
     def in_memory(self, config: Any) -> None:

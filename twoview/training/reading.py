@@ -62,7 +62,7 @@ def _decoded(splits: Splits, span: survey.Range | None, config: FullConfig) -> S
     survey.check_range(span, config)
     is_settled = splits.train.options.range_of_type  # as it is for a run of an earlier release
     pixel_range = config.pixel_range if is_settled else survey.range_for(splits.train, span, config)
-    return splits.map(partial(survey.ready, pixel_range=pixel_range))
+    return splits.map(lambda items: survey.ready(replace(items, is_reread=True), pixel_range))
 
 
 def read_data(start: Start, options: Options) -> Data:
