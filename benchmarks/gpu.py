@@ -116,7 +116,8 @@ class Benchmark:
     def methods(self) -> None:
         """Images or clips a second at each recipe's own batch size, and the share of a run that its logs take."""
         full_config.relatives_settings()  # so that RECIPES has theirs
-        for recipe, method in [*(row for row in RECIPES if row[0] == "cifar"), *_OTHER_RECIPES]:
+        on_cifar = [row for row in RECIPES if row[0] == "cifar" and row[1] != "supervised"]
+        for recipe, method in [*on_cifar, *_OTHER_RECIPES]:
             c = self._settings(method, recipe)
             training = self._on_noise(c) if c.audio else self._ours(c)
             speed = self._speed(training.steps, c, steps=10)

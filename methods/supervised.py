@@ -22,7 +22,7 @@ class Settings(Config):
     label_fraction: float = setting(
         1.0, _AREA, "of each class's labels: those that linear_eval.py takes for this --seed"
     )
-    n_classes: int = setting(2, None, "the data's")
+    n_classes: int = setting(2, None, "the number of classes, which the data gives")
 
     def faults(self) -> dict[str, Any]:
         return super().faults() | {"supervised needs two classes of labels: give other --data": self.n_classes < 2}

@@ -63,7 +63,7 @@ def test_every_recipe_takes_real_steps(recipe, method):
     for seed in 0, 1:
         sounds = c.audio and [torch.randn(4, c.window) / 20, torch.full((4,), c.window)]
         batch = sounds if c.audio else augment.random_views(images, c.view_policies(), np.random.default_rng(seed))
-        loss = step(batch, torch.arange(4))
+        loss = step(batch, torch.arange(4), torch.arange(4) % 2)
     assert loss.isfinite() and loss != 0
     for name, parameter in model.encoder.backbone.named_parameters():
         is_trained = parameter.requires_grad and (name != "mask_token" or method == "ibot")

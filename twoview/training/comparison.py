@@ -113,7 +113,7 @@ def read_run(checkpoint: Path) -> RunSummary:
             curves[name].append((line["step"], seconds[line["step"]], line[name]))
     progress = step, saved.schedule.total_steps, diverged, facts.get("verdict")
     forks = saved.code, saved.package_code, saved.fork_settings | (saved.flags or {})
-    return RunSummary(folder, config, data, *forks, *progress, figures, untrained, guesses, dict(curves))
+    return RunSummary(folder, config, data, *(*forks, *progress), figures, untrained, guesses, dict(curves))
 
 
 def _of_verdict(facts: dict[str, Any], data: str) -> Figures:
