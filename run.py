@@ -623,7 +623,8 @@ def hashes_of(*names: str, in_package: bool = False) -> dict[str, str]:
         is_flat = file.parent.name == "methods" or (file.parent == utils.TOP and file.stem in utils.TOP_FILES)
         is_library = file.is_relative_to(stdlib) or {"site-packages", "dist-packages"} & {*file.parts}
         is_package = file.is_relative_to(utils.PACKAGE) and not is_flat
-        if (is_library and not is_ours) or file.suffix != ".py" or is_package != in_package:
+        is_skipped = file.suffix != ".py" or file == utils.PACKAGE / "__init__.py"  # whose imports depend on the caller
+        if (is_library and not is_ours) or is_skipped or is_package != in_package:
             continue
         name = file.relative_to(utils.TOP).as_posix() if file.is_relative_to(utils.TOP) else f".../{module.__name__}.py"
         hashes[name] = digest(source := file.read_text("utf-8", "replace"))

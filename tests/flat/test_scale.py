@@ -23,7 +23,7 @@ import utils
 from models import Method, build_method, ema_update
 from run import Run
 
-from helpers import assert_identical, call, metrics, refusal, run, stop_at
+from helpers import assert_identical, call, metrics, refusal, run, slow, stop_at
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_muon_multiplies_in_the_runs_precision_and_takes_nearly_the_same_step():
     assert train.build(config.resolve(), torch.device("cpu"), "bf16")[1].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("words", [["sgd", "--epochs", 6], ["finetune", "--epochs", 1, "--lr", 1e-3, 1e-2]])
+@pytest.mark.parametrize("words", [["sgd", "--epochs", 6], slow(["finetune", "--epochs", 1, "--lr", 1e-3, 1e-2])])
 def test_a_killed_evaluation_resumes_to_the_same_classifier(words, few, tmp_path, monkeypatch, evaluate):
     run("simclr", few, tmp_path, "--image-size", 8)
     fitted, steps, fit = [], [], linear_eval.fit

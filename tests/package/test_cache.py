@@ -24,7 +24,7 @@ from twoview.data.readers import Reader
 from twoview.data.survey import with_range
 from twoview.data.unreadable import UnreadableError
 
-from helpers import assert_identical, call, random_image, refusal, run, stop_at, write_images, write_table
+from helpers import assert_identical, call, random_image, refusal, run, slow, stop_at, write_images, write_table
 from package_helpers import load
 
 NOW = time.time
@@ -205,7 +205,7 @@ def test_training_decodes_an_image_once_and_evaluation_keeps_no_pixels(photos, t
     assert decodings() == 0  # it has their features
 
 
-@pytest.mark.parametrize("source", ["a folder", "a table"])
+@pytest.mark.parametrize("source", ["a folder", slow("a table")])
 def test_a_requeued_run_and_a_fraction_of_the_labels_open_only_what_they_use(
     source, tmp_path, folder, decodings, evaluate
 ):

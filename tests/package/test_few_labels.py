@@ -184,7 +184,7 @@ def test_the_calibration_error_of_two_bins():
 def probe_of(x, labels, calibrated):
     classes = list(map(str, labels.unique().tolist()))
     items = table_of_pixels(torch.zeros(len(x), 3, 1, 1, dtype=torch.uint8), labels, classes)
-    task = linear_eval.Task(None, None, commands.evaluation_parser().parse_args(["unused", "--mode", "linear"]))
+    task = linear_eval.Task(None, None, commands.evaluation_parser().parse_args(["-", "--mode=linear", "--seed=0"]))
     return (fitting.fit if calibrated else linear_eval.fit)(task, items, linear_eval.Embedded(items, x)).head
 
 

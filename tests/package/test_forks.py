@@ -193,3 +193,11 @@ def test_a_run_records_its_code_and_nothing_else_of_the_users(checkpoint, images
         f"{copied['hash']}, then {edited['hash']}",
     ]
     assert "config.py, losses.py" in notes
+
+
+def test_the_packages_hash_is_the_same_from_a_command_and_from_python():
+    import twoview.api  # noqa: F401
+
+    with mock.patch.dict(sys.modules, {"twoview.api": None}):
+        of_a_command = code.of_the_package(None)
+    assert code.of_the_package(None) == of_a_command != digest({})

@@ -34,6 +34,7 @@ from helpers import (
     refusal,
     relative_error,
     run,
+    slow,
     stop_at,
     torchrun,
     write_images,
@@ -169,6 +170,7 @@ def test_two_own_backbones_of_one_shape_are_kept_apart(three, tmp_path, table):
     assert [row["seeds"] for row in table(*(tmp_path / name for name in "012"))] == ["0, 1", "2"]
 
 
+@pytest.mark.slow
 def test_draws_of_the_labels_share_a_column_and_headings_name_the_data(three, tmp_path, table, evaluate):
     for seed in 0, 1:
         run("simclr", three, tmp_path / str(seed), "--seed", seed, "--max-steps", 1, "--image-size", 12)
@@ -183,7 +185,7 @@ def test_draws_of_the_labels_share_a_column_and_headings_name_the_data(three, tm
     assert (untrained["method"], untrained[column], byol[column]) == ("untrained", f"{before:.1f}", "not evaluated")
 
 
-@pytest.mark.parametrize("source", ["arrays", "a folder"])
+@pytest.mark.parametrize("source", ["arrays", slow("a folder")])
 def test_supervised_learns_the_probes_labels_in_as_many_steps(source, three, tmp_path, monkeypatch, evaluate):
     data = three if source == "arrays" else write_images(tmp_path / "images", 50)
     learnt, probed, set_batch, fit = [], [], Method.set_batch, linear_eval.fit
@@ -248,6 +250,7 @@ def test_the_mixup_and_sampler_examples_resume_exactly_and_agree_on_two_processe
     assert labels[sample_rows(None, labels, np.random.default_rng(0))].float().mean() == pytest.approx(0.5, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_sampler_gives_the_same_batches_with_workers_and_a_short_one_is_refused(photos, tmp_path, monkeypatch):
     data, words = f"imagefolder:{photos}", ["--label-fraction", 0.25, "--max-steps", 4, "--resume"]
     unbroken = run("supervised", data, tmp_path / "unbroken", *words)
