@@ -70,10 +70,6 @@ class Choices:
     order: list[int]  # of the four jitter operations, shared by the batch
     extras: tuple[np.ndarray, ...] = ()  # (N, 8) uniform numbers for each of the policy's extras
 
-    @property
-    def blur_sigma(self) -> np.ndarray:
-        return _Colour(*self.colour.T).blur_sigma
-
     def __getitem__(self, rows: slice) -> "Choices":
         extras = tuple(each[rows] for each in self.extras)
         return Choices(self.crop[rows], self.flip[rows], self.colour[rows], self.order, extras)
@@ -130,9 +126,9 @@ def finish_view_(crops: Tensor, policy: Policy, choices: Choices) -> Tensor:
     colour = to_device(choices.colour, crops.device).to(crops.dtype)
     if policy.jitter_prob or policy.gray_prob:
         crops = recolour_(crops, colour, choices.order if policy.jitter_prob else [])
-    if choices.blur_sigma.any():  # the slowest operation, so only the chosen images go through it
-        blurred = to_device(np.flatnonzero(choices.blur_sigma), crops.device)
-        kernel_size = policy.blur_kernel or _odd_kernel_size(policy.size)
+    if (sigma := _Colour(*choices.colour.T).blur_sigma).any():  # the slowest operation, so only for the chosen images
+        blurred = to_device(np.flatnonzero(sigma), crops.device)
+        kernel_size = policy.blur_kernel or max(3, policy.size // 20 * 2 + 1)  # SimCLR's: a tenth of the side, made odd
         crops[blurred] = blur(crops[blurred], _by_name(colour[blurred]).blur_sigma, kernel_size)
     if policy.solarize_prob:
         crops = solarize(crops, _by_name(colour).solarize == 1)
@@ -155,12 +151,6 @@ def recolour_(images: Tensor, colour: Tensor, order: Any) -> Tensor:
 
 def _by_name(colour: Tensor) -> _Colour:
     return _Colour(*colour.T[:, :, None, None, None])  # (N, 1, 1, 1) each
-
-
-def _odd_kernel_size(image_size: int) -> int:
-    """SimCLR's blur kernel: a tenth of the image's side, made odd, and at least 3."""
-    tenth = image_size // 10
-    return max(3, tenth if tenth % 2 else tenth + 1)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -95,7 +95,7 @@ class Task:
     def file_for(self, table: Table, *settings: object) -> Path | None:
         """Where a training is saved. The name is a hash of all that decides its result, so no other can find it."""
         weights = [loader.checksum(x.cpu().numpy()) for x in self.backbone.state_dict().values()]
-        flags = self.options.seed, self.options.flip_prob, self.options.precision
+        flags = self.options.seed, self.options.flip_prob, self.options.precision, added_flags(self.options)
         facts = weights, self.config, flags, table.fingerprint(with_labels=True), settings, Path(__file__).read_bytes()
         is_in_a_run = self.options.checkpoint.with_name("metrics.jsonl").exists()
         folder = self.options.checkpoint.parent if is_in_a_run else loader.download_folder("TWOVIEW_CACHE")
@@ -358,7 +358,7 @@ def fit(task: Task, train: Table, bank: Embedded | None = None) -> Classifier:
     probe, decay, trial = logistic_regression(vectors, train.labels, len(train.classes), train.held_out(options.seed))
     if options.mode == "linear":
         return Classifier(backbone, probe, len(train), {}, {"weight_decay": decay}, trial)
-    lrs = TRANSFORMER_LRS if isinstance(backbone, networks.ViT) else FINETUNE_LRS
+    lrs = TRANSFORMER_LRS if getattr(backbone, "needs_small_steps", False) else FINETUNE_LRS
     return best_finetune(task, train, options.epochs or 10, options.lr or lrs)._replace(probe=probe)
 
 
@@ -466,7 +466,7 @@ def result_of(task: Task, data: Any, classifier: Classifier, scores: Tensor, tes
         "test_data": data.test.fingerprint(with_labels=True),
         "input": {"method": c.method, "eval_size": c.eval_size, "eval_resize": c.eval_resize},
     }
-    used |= build_parser().added_flags(options, OUR_FLAGS.split())
+    used |= added_flags(options)
     used |= {} if options.flip_prob is None else {"flip_prob": options.flip_prob}
     if options.precision and (options.precision != "fp32" or options.mode in ("sgd", "finetune")):
         used["precision"] = utils.pick_precision(options.precision, scores.device)
@@ -569,9 +569,10 @@ def build_parser() -> Parser:
     return parser
 
 
-# Any other flag of `build_parser` joins the protocol that a result records.
-OUR_FLAGS = "checkpoint mode data label_fraction seed random_init epochs lr flip_prob knn_k knn_temperature"
-OUR_FLAGS += " save_every json"
+def added_flags(options: Namespace) -> dict[str, Any]:
+    """Those that a fork has added to `build_parser`. They join the protocol that a result records."""
+    ours = "checkpoint mode data label_fraction seed random_init epochs lr flip_prob save_every knn_k knn_temperature"
+    return build_parser().added_flags(options, [*ours.split(), "json"])
 
 
 def choose_labels(options: Namespace, c: Any, is_its_data: bool) -> None:
@@ -585,7 +586,7 @@ def choose_labels(options: Namespace, c: Any, is_its_data: bool) -> None:
 
 
 def check_options(options: Namespace) -> None:
-    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr or options.flip_prob):
+    if options.mode not in ("sgd", "finetune") and (options.epochs or options.lr or options.flip_prob is not None):
         raise UserError("--epochs, --lr and --flip-prob are for --mode finetune and sgd: leave them out")
     if options.mode != "knn" and (options.knn_k or options.knn_temperature):
         raise UserError("--knn-k and --knn-temperature are for --mode knn: leave them out")

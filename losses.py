@@ -95,7 +95,7 @@ def simsiam(prediction: Tensor, target: Tensor) -> Tensor:
 
         loss_i = -cos(p_i, z_i)
 
-    prediction, target: (N, D). The stop-gradient on the target is the caller's: see `models.SimSiam`.
+    prediction, target: (N, D). The stop-gradient on the target is the caller's: see methods/simsiam.py.
     """
     cosine = (F.normalize(prediction, dim=1) * F.normalize(target, dim=1)).sum(dim=1)
     return -cosine.mean()
@@ -175,7 +175,7 @@ def dino(student_scores: Tensor, teacher_probabilities: Tensor, temperature: flo
         loss_{g,v} = -sum_k P_teacher(k | view g) log softmax(student_scores of view v / T)_k      mean over g != v
 
     student_scores: (V, N, K). teacher_probabilities: (G, N, K), for the first G of the V views, which are global.
-    Centring and sharpening the teacher is the caller's: see `models.DINO`.
+    Centring and sharpening the teacher is the caller's: see methods/dino.py.
     """
     G, N, _ = teacher_probabilities.shape
     V = len(student_scores)

@@ -319,6 +319,7 @@ class ViT(HasTokens, nn.Module):
     """
 
     unreached = ("mask_token",)  # by a plain pass; see `utils.ddp_options`
+    needs_small_steps = True  # in fine-tuning: it is batch norm that makes a network tolerant of large ones
 
     def __init__(self, width: int, depth: int, heads: int, patch_size: int) -> None:
         super().__init__()

@@ -192,7 +192,7 @@ class Run:
         next(self._sharing, None)
         self.monitor.count(loss, self.probe.learn(self._labels, lr / self.config.lr) if self.probe else None)
         with self.stopping_if_it_fails():
-            self.monitor.show_progress(self.step)
+            self.monitor.bar.update()
 
         save_due, stop_signal = self.poll() if self.step >= self._next_poll else (0, 0)
         stops = stop_signal > 0 and not self.is_finished()
@@ -253,8 +253,9 @@ class Run:
         self._open.callback(self.monitor.close)
         self._sharing = self.share_the_cores()
         if self.lacks_its_check():  # the one before training, or one that was cut short
-            if self.device.type == "cpu" and (seconds := self.least_seconds()) > 600:  # so the check is long too
-                print0(time_left("at least", seconds, self.device))
+            if self.device.type == "cpu" and (hours := self.least_seconds() / 3600) > 0.2:  # so the check is long too
+                advice = ". For a CPU, use --recipe speedrun or quick" if hours > 24 else ""
+                print0(f"{'time':9}at least {hours:,.1f} hours more of training{advice}")
             self.log(self.check())
 
     def least_seconds(self) -> float:
@@ -366,10 +367,8 @@ class Run:
 
     def draw_views(self) -> None:
         """The first images of the run, each above its views."""
-        c, cpu = self.config, torch.device("cpu")
-        first = TrainingBatches(
-            self.data.train, c, slice(12), self.model.view_policies(c), order=self.model.sample_rows
-        )
+        c, cpu, policies = self.config, torch.device("cpu"), self.model.view_policies(self.config)
+        first = TrainingBatches(self.data.train, c, slice(12), policies, order=self.model.sample_rows)
         ((views, rows),) = first(range(1), cpu, 0)
         plain = torch.cat([x for (x,), _ in self.data.train[rows].plain_batches(c, cpu, 0)])
         tiles = torch.cat([F.interpolate(x, max(64, c.eval_size), mode="nearest-exact") for x in (plain, *views)])
@@ -421,14 +420,14 @@ class Monitor:
     """The progress bar, metrics.jsonl and TensorBoard. It collects each step's terms without waiting for the device."""
 
     def __init__(self, folder: Path, model: Method, batch_size: int, step: int, total_steps: int) -> None:
-        self.folder, self.model, self.batch_size, self.steps = folder, model, batch_size, range(step, total_steps)
+        self.folder, self.model, self.batch_size = folder, model, batch_size
         self.usual_interval = 100 if utils.device_of(model).type == "cuda" else 20  # a log costs a small network's step
         self.terms: dict[str, list[Tensor]] = defaultdict(list)  # since the last log
         self.embeddings: Tensor | None = None  # of the latest step
         self.warnings: set[Any] = set()  # of the latest log
         self.board = SummaryWriter(str(folder), purge_step=step and step + 1) if utils.rank() == 0 else None
         self.bar = utils.progress(delay=0, initial=step, total=total_steps, desc="training", unit="step")
-        self._clock, self._first_step_ended = time.perf_counter(), 0.0
+        self._clock = time.perf_counter()
         # The last of these to run in a step gives the embeddings, whether a method calls the encoder or its parts.
         for network in getattr(model.encoder, "backbone", None), getattr(model.encoder, "head", None), model.encoder:
             if network is not None:
@@ -446,15 +445,6 @@ class Monitor:
             if name in _OWN_TERMS.split():
                 raise UserError(f"the monitor logs {name} itself: give the method's term another name")
             self.terms[name].append(value)
-
-    def show_progress(self, step: int) -> None:
-        """Say once how long the run will take. The first step, which warms up and may compile, is left out."""
-        self.bar.update()
-        self._first_step_ended = self._first_step_ended or time.perf_counter()
-        timed, left = step - self.steps.start - 1, self.steps.stop - step
-        if left and (seconds := time.perf_counter() - self._first_step_ended) >= 3:
-            print0(time_left("about", seconds / timed * left, utils.device_of(self.model)))
-            self._first_step_ended = math.inf
 
     def training_metrics(self, step: int) -> dict[str, float]:
         """The mean of each term and the speed since the last log, and the signs of collapse."""
@@ -493,11 +483,6 @@ class Monitor:
         self.bar.close()
         if self.board:
             self.board.close()
-
-
-def time_left(how_exact: str, seconds: float, device: torch.device) -> str:
-    advice = ". For a CPU, use --recipe speedrun or quick" if device.type == "cpu" and seconds > 86_400 else ""
-    return f"{'time':9}{how_exact} {utils.duration(seconds)} more of training{advice}"
 
 
 class OnlineProbe(nn.Linear):

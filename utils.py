@@ -307,11 +307,6 @@ def replacing(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
 ORDER_STREAM, VIEWS_STREAM, METHOD_STREAM, DROPOUT_STREAM = range(4)  # one for each use
 
 
-def step_rng(seed: int, step: int) -> np.random.Generator:
-    """A method's own random numbers, which are the same in every process and after resuming."""
-    return np.random.default_rng([seed, step, METHOD_STREAM])
-
-
 def seed_dropout(seed: int, step: int) -> None:
     """Seed torch's own generators, which dropout and drop-path use, by the step and this process's rank."""
     value = int(np.random.SeedSequence([seed, step, DROPOUT_STREAM, rank()]).generate_state(1)[0])
@@ -499,13 +494,6 @@ def progress(iterable: Any = None, delay: float = 2, **options: Any) -> tqdm:
     """A progress bar, which short passes never show and which goes easy on log files."""
     options |= {"disable": not is_first_process(), "mininterval": 0.2 if sys.stderr.isatty() else 10}
     return tqdm(iterable, delay=delay, leave=False, dynamic_ncols=True, **options)
-
-
-def duration(seconds: float) -> str:
-    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{math.ceil(seconds / 5) * 5} seconds"
 
 
 def command(script: str, *arguments: object) -> str:

@@ -19,9 +19,7 @@ from recipes import RECIPES
 class Settings(Config):
     also_reads = ("views",)
 
-    label_fraction: float = setting(
-        1.0, _AREA, "of each class's labels: those that linear_eval.py takes for this --seed"
-    )
+    label_fraction: float = setting(1.0, _AREA, "of each class's labels: linear_eval.py's for this --seed")
     n_classes: int = setting(2, None, "the number of classes, which the data gives")
 
     def faults(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """The package's tables, for its tests."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import loader
+from config import override
 from twoview import full_config
 from twoview.data import inputs, named, survey
 from twoview.data.cache import Cache
@@ -10,6 +13,7 @@ from twoview.data.history import History
 from twoview.data.readers import Reader
 from twoview.data.splitting import split
 from twoview.full_config import FullConfig
+from twoview.training import checks, settings
 
 
 def load(data, c=None, holdout=0.2, cache_gb=10, workers=0):
@@ -35,3 +39,12 @@ def every_recipe():
     """Of the three methods, their relatives and the package."""
     full_config.relatives_settings()
     return full_config.all_recipes()
+
+
+def of_recipe(method="simclr", recipe="quick", **given):
+    """The settings that a new run gets before it sees any data, after the package's checks."""
+    base, given = full_config.from_recipe(method, recipe), checks.own_settings(method, given)
+    checks.check_given(replace(base, **given), given)
+    c = override(base, **settings._network(base, given, base.image_size, may_grow=False) | given)
+    checks.check_combination(c, given)
+    return c

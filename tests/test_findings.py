@@ -15,10 +15,10 @@ import models
 from config import given_settings
 from recipes import RECIPES
 from twoview import commands, full_config
-from twoview.training import settings
 from utils import read_lines
 
 from helpers import ROOT, metrics, stop_at
+from package_helpers import of_recipe
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_every_variant_is_another_experiment_in_another_folder(findings, tmp_pat
     parser, experiments = commands.training_parser(), set()
     for variant in variants:
         args = parser.parse_args([*findings.COMMON.split(), "--method", *variant.split()])
-        experiments.add(settings.of_recipe(**given_settings(args, full_config.every_setting(args.method))))
+        experiments.add(of_recipe(**given_settings(args, full_config.every_setting(args.method))))
     assert len(experiments) == len({findings.folder_of(tmp_path, variant, 0) for variant in variants}) == len(variants)
 
 

@@ -28,6 +28,7 @@ ADAPT_RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("adapt", "dino"): dict(_ADAPT | _DINO),
     ("adapt", "ibot"): dict(_ADAPT | _DINO, arch="vit-small"),
     ("adapt", "lejepa"): dict(_ADAPT, embedding_dim=32, sigreg_weight=0.05, directions=128),
+    ("adapt", "supervised"): _ADAPT,
     ("adapt", "distill"): dict(
         arch="resnet18", image_size=64, eval_resize=64, eval_size=64, batch_size=64, epochs=9, min_steps=150,
         optimizer="lamb", lr=2e-2, lr_exponent=0.5, weight_decay=0.0, warmup_epochs=0.6, spare_norm_and_bias=False,

@@ -107,8 +107,10 @@ def test_a_killed_evaluation_resumes_to_the_same_classifier(words, few, tmp_path
     with dying, pytest.raises(MemoryError):
         evaluate(*words)
     evaluate(*words, "--seed", 1)  # another evaluation neither takes that one's progress nor deletes it
-    assert len(steps) == 2 * total and list(tmp_path.glob("unfinished-*"))
-    assert evaluate(*words) == unbroken and len(steps) == 2 * total + 2 and not list(tmp_path.glob("unfinished-*"))
+    with mock.patch("linear_eval.added_flags", return_value={"smoothing": 0.5}):  # nor one with a fork's other flag
+        evaluate(*words)
+    assert len(steps) == 3 * total and list(tmp_path.glob("unfinished-*"))
+    assert evaluate(*words) == unbroken and len(steps) == 3 * total + 2 and not list(tmp_path.glob("unfinished-*"))
     assert_identical(*([part.state_dict() for part in each[:2]] for each in (fitted[0], fitted[-1])))
 
 
@@ -121,7 +123,7 @@ def test_the_estimate_of_a_long_run_comes_before_its_check_which_a_signal_ends(f
     with mock.patch("run.in_shards", signalling), pytest.raises(SystemExit, match="143"):
         run("simclr", few, tmp_path, *words)
     said = capsys.readouterr().out
-    assert "days more of training. For a CPU, use --recipe speedrun" in said and "saved at step 0" in said
+    assert "hours more of training. For a CPU, use --recipe speedrun" in said and "saved at step 0" in said
     monkeypatch.setattr(Run, "record_step", mock.Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         run("simclr", few, tmp_path, *words)

@@ -15,10 +15,11 @@ import train
 import twoview
 from recipes import RECIPES
 from twoview import full_config
-from twoview.training import full_run, settings
+from twoview.training import full_run
 
 import demanding
 from helpers import assert_identical, call, flags, metrics, refusal, run, slow, stop_at
+from package_helpers import of_recipe
 
 
 @pytest.fixture(autouse=True)
@@ -78,9 +79,9 @@ def test_each_step_has_other_dropout_masks():
 
 
 def test_a_method_has_the_settings_that_its_recipes_name(capsys):
-    assert "temperature" in settings.of_recipe("demanding", temperature=0.3).in_use()
+    assert "temperature" in of_recipe("demanding", temperature=0.3).in_use()
     assert not capsys.readouterr().err
-    assert len(settings.of_recipe("demanding", views=3).view_policies()) == 2
+    assert len(of_recipe("demanding", views=3).view_policies()) == 2
     assert "--views is not a setting of demanding" in capsys.readouterr().err
 
 
@@ -117,5 +118,5 @@ def test_a_subclass_has_its_parents_settings(capsys, monkeypatch):
         pass
 
     monkeypatch.setitem(RECIPES, ("quick", "child"), RECIPES["quick", "byol"])
-    assert settings.of_recipe("child", rising_momentum=False).in_use()["rising_momentum"] is False
+    assert of_recipe("child", rising_momentum=False).in_use()["rising_momentum"] is False
     assert not capsys.readouterr().err

@@ -17,9 +17,10 @@ import train
 from recipes import RECIPES
 from run import digest
 from twoview import full_config, tables
-from twoview.training import code, full_run, settings
+from twoview.training import code, full_run
 
 from helpers import ROOT, assert_identical, call, flags, importing_from, in_float64, refusal, run, stop_at
+from package_helpers import of_recipe
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +119,7 @@ def test_a_setting_that_no_recipe_names_gets_a_warning_and_its_own_row(images, t
     assert "--momentum is not a setting of mine" in capsys.readouterr().err
     rows, _ = rows_of(capsys, *sorted(tmp_path.iterdir()))
     assert [(row["momentum"], row["seeds"]) for row in rows] == [("", "0"), ("0.5", "1, 2")]
-    settings.of_recipe("mine", queue_size=9)
+    of_recipe("mine", queue_size=9)
     assert "--queue-size is not a setting of mine" in capsys.readouterr().err
 
 

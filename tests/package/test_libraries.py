@@ -2,7 +2,10 @@
 
 import json
 import re
+from argparse import Namespace
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,15 +15,15 @@ from torchvision.transforms.functional import pil_to_tensor
 
 import export
 import linear_eval
+import loader
 import twoview
 from networks import build_backbone
-from twoview.evaluation.fitting import finetune_lrs
 from twoview.full_config import FullConfig
-from twoview.training import full_run, settings
+from twoview.training import full_run
 from twoview.weights.preprocessing import measure_preprocessing
 
 from helpers import adapt, call, random_image, refusal
-from package_helpers import table_of_pixels
+from package_helpers import of_recipe, table_of_pixels
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -161,13 +164,17 @@ def test_the_default_size_is_one_that_the_network_takes(t, images, tmp_path):
 @pytest.mark.parametrize(("method", "name"), [("byol", "target"), ("dino", "teacher")])
 def test_a_momentum_encoder_has_no_drop_path_and_a_vit_gets_small_learning_rates(method, name, t, tmp_path):
     t.Dinov2Config(**VIT, drop_path_rate=0.5, attention_probs_dropout_prob=0.5).save_pretrained(tmp_path)
-    model = (
-        full_run.build(settings.of_recipe(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
-    )
+    model = full_run.build(of_recipe(method, arch=f"hf:{tmp_path}"), torch.device("cpu"), "fp32")[0].eval().train()
     x, slow_encoder = torch.randn(8, 3, 24, 24), getattr(model, name)
     assert torch.equal(slow_encoder(x), slow_encoder(x)) and not torch.equal(model.encoder(x), model.encoder(x))
     assert all(layer.training for layer in slow_encoder.modules() if isinstance(layer, nn.BatchNorm1d))
-    assert min(finetune_lrs(model.encoder.backbone)) < 1e-5 < min(finetune_lrs(build_backbone("quick")))
+    task = linear_eval.Task(None, None, Namespace(mode="finetune", seed=0, epochs=1, lr=None))
+    table = loader.Table(labels=torch.arange(8) % 2, classes=["a", "b"])
+    with mock.patch("linear_eval.best_finetune") as tuning:
+        for backbone in model.encoder.backbone, build_backbone("quick"):
+            linear_eval.fit(replace(task, backbone=backbone), table, linear_eval.Embedded(table, torch.randn(8, 2)))
+    for_the_vit, with_batch_norm = (min(each.args[3]) for each in tuning.call_args_list)
+    assert for_the_vit < 1e-5 < with_batch_norm
 
 
 class Pooled(nn.Module):

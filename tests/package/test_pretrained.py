@@ -21,10 +21,11 @@ import twoview
 from config import Schedule
 from twoview import full_config
 from twoview.adapt import LAMB
-from twoview.training import full_run, settings
+from twoview.training import full_run
 from twoview.weights.loading import build_method
 
 from helpers import adapt, assert_identical, call, flags, refusal, stop_at
+from package_helpers import of_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -267,7 +268,7 @@ def test_position_embeddings_and_tokens_get_no_decay_and_what_gets_no_gradient_i
     pytest.importorskip("timm")
     of_transformers = {"cls_token", "position_embeddings", "mask_token"}
     for arch, names in (VIT, {"cls_token", "pos_embed"}), (f"hf:{hf_folder}", of_transformers):
-        c = settings.of_recipe(arch=arch, spare_norm_and_bias=exclude)
+        c = of_recipe(arch=arch, spare_norm_and_bias=exclude)
         model, optimizer, _ = full_run.build(c, CPU, "fp32")
         excluded = {p for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
         assert {key.split(".")[-1] for key, p in model.named_parameters() if p in excluded and p.ndim > 1} == names

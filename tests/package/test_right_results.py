@@ -366,6 +366,8 @@ def test_labels_that_were_picked_as_typical_never_test(checkpoint, tmp_path):
     result = twoview.evaluate(checkpoint, table, folds=5, **CPU)
     assert (result["n_train"], result["n_test"]) == (20, 8)
     assert set(files_tested(checkpoint, table)[0]) <= {path for path, _, picked in rows if picked == "random"}
+    write_table(tmp_path / "photos" / "metadata.csv", ",".join(header), [(Path(x).name, *rest) for x, *rest in rows])
+    assert twoview.evaluate(checkpoint, tmp_path / "photos", folds=5, **CPU)["n_test"] == 8
 
 
 def test_a_second_round_of_labels_keeps_the_other_columns_and_what_was_declined(patients, checkpoint, tmp_path, capsys):

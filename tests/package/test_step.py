@@ -15,11 +15,11 @@ import train
 from config import Schedule
 from train import LossScaler
 from twoview import batching, full_config
-from twoview.training import full_run, settings
+from twoview.training import full_run
 from twoview.weights.loading import build_method
 
 from helpers import IMAGE_METHODS, METHODS, assert_identical, run, slow, stop_at, sweep
-from package_helpers import every_recipe
+from package_helpers import every_recipe, of_recipe
 from stepping import stepper, whole_stepper
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_every_recipe_takes_real_steps(recipe, method):
         smaller |= {"hidden_dim": 64, "embedding_dim": 64}
     if named.get("zero_init_residual"):  # a branch must wake up
         smaller |= {"lr": 0.5}
-    c = settings.of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if method == "distill" else {})
+    c = of_recipe(method, recipe, batch_size=4, **smaller, **{"teacher": "any"} if method == "distill" else {})
     model, *_ = parts = full_run.build(c, CPU, "fp32")
     if c.teacher:
         model.set_targets(torch.randn(9, c.embedding_dim))

@@ -13,11 +13,10 @@ import losses
 import train
 from loader import TrainingBatches
 from twoview import full_config
-from twoview.training import settings
 from twoview.weights.loading import build_method
 
 from helpers import VIEW_METHODS, assert_identical, flags, in_float64, refusal, run, stop_at
-from package_helpers import load
+from package_helpers import load, of_recipe
 
 CROPS = ["--views", 3, "--local-views", 2, "--local-size", 12]
 
@@ -116,7 +115,7 @@ def test_a_vit_takes_both_sizes(method, images, tmp_path):
 def test_local_views_that_make_no_sense_are_refused_or_named(images, tmp_path, capsys):
     for words, named in (["--local-size", 32], "24 or less"), (["--local-crop", 0.4, 0.1], "lower fraction first"):
         assert named in refusal(train.main, flags("dino", images, tmp_path, "--local-views", 2, *words))
-    assert len(settings.of_recipe("dim", local_views=2).view_policies()) == 1
+    assert len(of_recipe("dim", local_views=2).view_policies()) == 1
     assert "--local-views is not a setting of dim" in capsys.readouterr().err
-    settings.of_recipe("byol", local_size=12)
+    of_recipe("byol", local_size=12)
     assert "no effect without --local-views" in capsys.readouterr().err

@@ -20,13 +20,13 @@ import twoview
 from loader import TrainingBatches
 from recipes import RECIPES
 from twoview import full_config
-from twoview.training import full_run, settings
+from twoview.training import full_run
 from twoview.weights import hubs
 from twoview.weights.upgrade import upgrade
 
 import dense
 from helpers import adapt, assert_identical, call, flags, in_float64, refusal, run, save_image, stop_at
-from package_helpers import load
+from package_helpers import load, of_recipe
 from signals_data import SMALL
 
 pytestmark = pytest.mark.slow
@@ -271,7 +271,7 @@ def test_mistakes(words, named, images, tmp_path):
 
 
 def test_sizes_follow_the_patch():
-    c = settings.of_recipe("ibot", "photos", patch_size=14)
+    c = of_recipe("ibot", "photos", patch_size=14)
     assert [policy.size for policy in c.view_policies()] == [126, 126, *[56] * 4] and c.eval_size == 126
 
 

@@ -134,7 +134,7 @@ def read_folder(root: str, files: list[str], left_out: list[str], listed: dict[s
         label = unicodedata.normalize("NFC", rest[0]) if rest else None
         label = label if entry.label == "" or rest is None else entry.label
         split = splits.get(folder, TRAIN) if has_splits else entry.split
-        entries.append(Entry(file, label, split, entry.group or groups.get(folder, "")))
+        entries.append(entry._replace(file=file, label=label, split=split, group=entry.group or groups.get(folder, "")))
     return file_table(root, root, entries, left_out, doubt)
 
 

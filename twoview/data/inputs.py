@@ -100,10 +100,6 @@ class Input:
         """What is open while items are read."""
         return nullcontext()
 
-    def windows(self, items: Items) -> Items:
-        """Each item as many times as a pass over the data should show it."""
-        return items
-
 
 def central_square(image: Image.Image, c: Any) -> Image.Image:
     """The square that evaluation sees, by `c`'s `PREPROCESSING`. With `eval_whole` it is the whole image, squeezed."""

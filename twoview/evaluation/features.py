@@ -30,9 +30,15 @@ def embed_frozen(backbone: Any, items: Items, config: FullConfig, workers: int, 
     size, vectors = frozen_batch_size(config, device), torch.zeros(len(items), backbone.width).numpy()
 
     def compute(wanted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """In batches of one size, an image's features round alike whatever the cache held."""
         some = items if len(wanted) == len(items) else items[wanted]
-        for rows, features in _in_batches(backbone, some, config, workers, precision, size):
-            yield wanted[rows], features.cpu().numpy()
+        with utils.progress(total=len(some), desc="features") as bar:
+            for (images,), rows in some.plain_batches(config, device, workers, size):
+                if len(rows) < size:
+                    padding = images.new_zeros(size - len(rows), *images.shape[1:])
+                    images = torch.cat([images, padding]).contiguous(memory_format=torch.channels_last)
+                yield wanted[rows], _answer(backbone, [images], precision)[: len(rows)].cpu().numpy()
+                bar.update(rows[-1] + 1 - bar.n)
 
     items.cache.announce()
     key = _key_of(backbone, items, config, precision) if items.cache.is_on else None
@@ -45,19 +51,6 @@ def frozen_batch_size(config: FullConfig, device: torch.device) -> int:
     """On a CPU, few enough images that their activations stay in its cache."""
     most, pixels = (32, 2**19) if device.type == "cpu" else (256, 2**22)
     return max(1, min(most, pixels // config.eval_size**2))
-
-
-def _in_batches(
-    backbone: Any, items: Items, config: FullConfig, workers: int, precision: str, size: int
-) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Rows, and their features. In batches of one size, an image's features round alike whatever the cache held."""
-    with utils.progress(total=len(items), desc="features") as bar:
-        for (images,), rows in items.plain_batches(config, utils.device_of(backbone), workers, size):
-            if len(rows) < size:
-                padding = images.new_zeros(size - len(rows), *images.shape[1:])
-                images = torch.cat([images, padding]).contiguous(memory_format=torch.channels_last)
-            yield rows, _answer(backbone, [images], precision)[: len(rows)]
-            bar.update(rows[-1] + 1 - bar.n)
 
 
 def _answer(backbone: Any, batch: list[Tensor], precision: str) -> Tensor:

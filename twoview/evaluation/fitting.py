@@ -1,22 +1,16 @@
 """`linear_eval.fit` for the package's backbones and data, and cross-validation for testing and calibrating."""
 
-from argparse import Namespace
-from dataclasses import replace
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 import linear_eval
 from linear_eval import DECAYS, Classifier, Embedded
-from networks import ViT
 from twoview import console
 from twoview.data.groups import fold_numbers
 from twoview.data.items import Items
 from twoview.evaluation.task import Task
-from twoview.weights.hubs import LibraryBackbone
 from utils import UserError
 
 _ENOUGH_TO_CALIBRATE = 400  # held-out labels; with fewer, cross-validation lets every label take part
@@ -31,26 +25,17 @@ def fit(task: Task, train: Items, bank: Embedded | None = None) -> Classifier:
         bank = bank or task.embed(task.backbone, train)
         if len((train := bank.table).labels.unique()) < 2:
             raise UserError("the readable training files are all of one class: add files of another")
-    if options.mode == "finetune":
-        lrs = options.lr or finetune_lrs(task.backbone)
-        task = replace(task, options=Namespace(**vars(options) | {"lr": lrs}))
 
     classifier = linear_eval.fit(task, train, bank)
     trial, held_out = classifier.trial, train.held_out(options.seed)
     if bank and options.mode == "linear" and held_out.sum() < _ENOUGH_TO_CALIBRATE:
         trial = out_of_fold(bank, classifier.chosen["weight_decay"], options.seed, trial)
     elif options.mode == "finetune" and options.save and not trial and held_out.any():  # it had one rate, so no trial
-        trial = linear_eval.finetune_trial(task, train, held_out, classifier.protocol["epochs"], lrs[0])
+        epochs, lr = classifier.protocol["epochs"], classifier.chosen["lr"]
+        trial = linear_eval.finetune_trial(task, train, held_out, epochs, lr)
     if trial:
         linear_eval.calibrate_(classifier.head, *trial)
     return classifier
-
-
-def finetune_lrs(backbone: torch.nn.Module) -> tuple[float, ...]:
-    """Batch norm makes a network tolerant of large steps. One without it, such as a ViT, needs far smaller ones."""
-    has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
-    is_delicate = isinstance(backbone, LibraryBackbone | ViT) and not has_batch_norm
-    return linear_eval.TRANSFORMER_LRS if is_delicate else linear_eval.FINETUNE_LRS
 
 
 def out_of_fold(bank: Embedded, decay: float, seed: int, trial: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:

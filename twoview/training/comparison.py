@@ -7,11 +7,10 @@ from itertools import accumulate, compress, pairwise
 from pathlib import Path
 from typing import Any
 
-from twoview import console
 from twoview.console import short
 from twoview.evaluation.verdict import VERDICT
-from twoview.full_config import FullConfig
-from twoview.training import code, settings
+from twoview.full_config import FullConfig, resolve
+from twoview.training import code
 from twoview.weights.checkpoint import open_checkpoint
 from utils import UserError, read_lines
 
@@ -218,9 +217,7 @@ def _code_differs(runs: list[RunSummary]) -> bool:
 
 
 def _recipe(c: FullConfig) -> dict[str, Any]:
-    taught = {"teacher": c.teacher} if c.teacher else {}
     try:
-        with console.quiet():
-            return settings.of_recipe(c.method, c.recipe, init=c.init, **taught).in_use()
+        return resolve(c.method, c.recipe, init=c.init, teacher=c.teacher).in_use()
     except UserError:  # a fork's
         return {}

@@ -52,7 +52,8 @@ class Data:
             splits = replace(splits, train=train, used=replace(splits.used, trained=np.unique(keys_of(train))))
         if config.custom_input == "eval_transform" and not self.train.transforms.eval_transform:
             labelled = replace(labelled, test=labelled.test[:0])  # nothing can be evaluated
-        splits = replace(splits, train=inputs.for_training(config).windows(splits.train))
+        if config.audio:
+            splits = replace(splits, train=inputs.Audio(config).windows(splits.train))
         if len(splits.train) < 2:
             raise UserError(f"{config.data} leaves {len(splits.train)} items to train on, beside any test: add others")
         return replace(self, splits=splits, labelled=labelled)

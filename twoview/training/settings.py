@@ -71,15 +71,6 @@ def _can_spare_the_labelled(data: Data, config: FullConfig) -> bool:
     return True
 
 
-def of_recipe(method: str = "simclr", recipe: str = "quick", **given: Any) -> FullConfig:
-    """`config.resolve`, for a hub's networks too, and checked."""
-    base, given = from_recipe(method, recipe), checks.own_settings(method, given)
-    checks.check_given(replace(base, **given), given)
-    config = override(base, **_network(base, given, base.image_size, may_grow=False) | given)
-    checks.check_combination(config, given)
-    return config
-
-
 def _found_in_data(start: Start, data: Data) -> dict[str, Any]:
     """What follows from the items, and from any custom transforms."""
     asked, given = start.asked, start.given

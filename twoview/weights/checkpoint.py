@@ -15,12 +15,12 @@ from twoview.data.history import History
 from twoview.data.items import Items
 from twoview.data.named import history_of_a_flat_run
 from twoview.flags import is_hub_name
-from twoview.full_config import FullConfig, at_eval_size, class_for, new_config
+from twoview.full_config import FullConfig, at_eval_size, class_for, every_setting, new_config
 from twoview.weights import foreign, hubs
 from twoview.weights.custom_backbone import is_custom
 from twoview.weights.description import history_in, read_description, settings_beside
 from twoview.weights.tensors import Weights, load_tensors
-from twoview.weights.upgrade import RELATIVES_SETTINGS_OF_FORMAT_4, upgrade
+from twoview.weights.upgrade import upgrade
 from utils import FORMAT_VERSION, UserError, save_tensors
 
 INITIAL = "initial.pt"  # in a run's folder: the backbone that --init or the user's module gave it
@@ -143,9 +143,10 @@ def _ours(content: dict[str, Any], path: Path) -> Checkpoint:
     if not all(isinstance(content.get(part), dict) and content[part] for part in ("config", "model")):
         raise UserError(f"{path} lacks its settings or its weights: use a checkpoint that train.py wrote")
     content = upgrade(content, path)
-    kind_of_config = class_for(content["config"].get("method", "simclr"))
+    kind_of_config = class_for(method := content["config"].get("method", "simclr"))
     known = {setting.name for setting in fields(kind_of_config)}
-    unknown = content["config"].keys() - known - RELATIVES_SETTINGS_OF_FORMAT_4
+    if unknown := content["config"].keys() - known:
+        unknown -= every_setting(method).keys()  # up to format 4, a run saved every relative's settings too
     fork_settings = {name: content["config"][name] for name in sorted(unknown)}
     if fork_settings:
         names = ", ".join(sorted(fork_settings))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from augment import MEAN, STD
 from networks import HasTokens
@@ -34,6 +35,7 @@ class LibraryBackbone(HasTokens, nn.Module):
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options: dict[str, Any] = {"interpolate_pos_encoding": True} if takes_any_size else {}
         self.unreached: list[str] = []  # see `find_unreached`
+        self.needs_small_steps = not any(isinstance(layer, _BatchNorm) for layer in model.modules())  # as our ViT does
         self.width = self.check_size(size)
         self.train()
 

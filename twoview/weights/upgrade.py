@@ -8,14 +8,6 @@ import torch
 from twoview.data.history import SETS
 from utils import FORMAT_VERSION, UserError
 
-# Up to format 4, every run saved these. Now only a run of their own method has them.
-RELATIVES_SETTINGS_OF_FORMAT_4 = {
-    *("predictor_dim", "constant_predictor_lr", "redundancy_weight", "invariance_weight", "variance_weight"),
-    *("covariance_weight", "prototypes", "teacher_temperature", "first_teacher_temperature", "teacher_warmup_epochs"),
-    *("center_momentum", "frozen_prototype_epochs", "final_weight_decay", "masked_fraction", "sigreg_weight"),
-    *("directions", "bound", "local_layer", "steps_ahead", "sample_rate", "window"),
-}
-
 # What format 1 did, in the settings that its methods have gained since.
 _FORMAT_1_SETTINGS: dict[str, Any] = {
     **dict(data_rules=1, eval_whole=False, pixel_range=None, ignore_alpha=False),
