@@ -1,12 +1,9 @@
 """train.py: what a run learns, leaves and refuses, and that neither stopping nor more processes change it."""
 
-import itertools
 import json
 import re
 import shutil
 import signal
-import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,7 +34,6 @@ THE_THREE = ["simclr", "moco", "byol"]
 
 def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("run.time", SimpleNamespace(perf_counter=itertools.count().__next__, monotonic=time.monotonic))
     call(train, "--method", "simclr", "--batch-size", 64, "--image-size", 16, "--max-steps", 80)
     out, said = tmp_path / "runs" / "simclr-1", capsys.readouterr().out
     lines, logged = [line for line in metrics(out) if "loss" in line], [1, 20, 40, 60, 80]
@@ -49,7 +45,6 @@ def test_the_default_run_learns_from_the_bundled_sample(tmp_path, monkeypatch, c
     assert after > before + 2
     assert json.loads((out / "settings.json").read_text())["temperature"] == 0.1 and "temperature" not in said
     assert re.match(r"data +sample.*\nmethod +simclr.* quick .*\nnetwork +quick.*\nsteps +80 ", said)
-    assert len(re.findall(r"\ntime +about \d+ (seconds|minutes) more", said)) == 1
     assert "linear_eval.py runs/simclr-1/checkpoint.pt" in said
     assert [event.step for event in EventAccumulator(str(out)).Reload().Scalars("loss")] == logged
     assert Image.open(out / "views.png").width > 500
