@@ -72,8 +72,7 @@ class Method(nn.Module):
 
     def begin_step(self, seed: int, step: int, epochs_done: float) -> None:
         """Make all randomness a function of the step, so that a resumed run draws the same."""
-        self.epochs_done = epochs_done
-        self.step_rng = np.random.default_rng([seed, step, utils.METHOD_STREAM])  # the same in every process
+        self.epochs_done, self.step_rng = epochs_done, utils.step_rng(seed, step)  # the same in every process
         utils.seed_dropout(seed, step)  # another in each process
 
     def set_batch(self, items: Tensor, labels: Tensor) -> None:

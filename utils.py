@@ -307,6 +307,11 @@ def replacing(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
 ORDER_STREAM, VIEWS_STREAM, METHOD_STREAM, DROPOUT_STREAM = range(4)  # one for each use
 
 
+def step_rng(seed: int, step: int) -> np.random.Generator:
+    """A method's own random numbers, which are the same in every process and after resuming."""
+    return np.random.default_rng([seed, step, METHOD_STREAM])
+
+
 def seed_dropout(seed: int, step: int) -> None:
     """Seed torch's own generators, which dropout and drop-path use, by the step and this process's rank."""
     value = int(np.random.SeedSequence([seed, step, DROPOUT_STREAM, rank()]).generate_state(1)[0])

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import twoview
+from twoview import calls
 from twoview.data import python_data, workers
 
 import signals_data
@@ -139,6 +140,16 @@ def test_a_dataset_that_keeps_its_file_open_is_read_rightly(kind, how, tmp_path,
     expected = signals_data.train(tmp_path / "memory", **more)
     assert_identical(model.backbone.state_dict(), expected.backbone.state_dict())
     assert data.dataset.opened is None
+
+
+def test_a_dataset_that_is_open_already_gets_no_workers_to_share_its_place_in_the_file(tmp_path):
+    def workers_of(data):
+        return calls.workers_for({"data": data, "workers": 2})
+
+    closed = Zipped(tmp_path / "x.zip")
+    assert (workers_of(closed), workers_of(OpenAtOnce(tmp_path / "y.zip"))) == (2, 0)
+    with open(closed.path, "rb") as closed.file:
+        assert workers_of(closed) == 0
 
 
 def test_reading_many_items_holds_few_files(monkeypatch, start_method):

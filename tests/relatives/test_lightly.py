@@ -19,7 +19,6 @@ These conventions differ, and are set equal first:
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -220,8 +219,7 @@ class LeJEPA(Reference):
             torch.exp(-(sigreg.t.double() ** 2) / 2),
         )
         sigreg.weights = trapezoid * sigreg.phi
-        rngs = (np.random.default_rng([0, step, utils.METHOD_STREAM]) for step in range(STEPS))
-        each = (torch.from_numpy(rng.standard_normal((DIM, 7))) for rng in rngs)
+        each = (torch.from_numpy(utils.step_rng(0, step).standard_normal((DIM, 7))) for step in range(STEPS))
         sigreg._generate_unit_vectors = lambda *_, **__: nn.functional.normalize(next(each), dim=0)
 
     def forward(self, views):

@@ -111,6 +111,12 @@ def own_copy(data: Any) -> Any:
     """A deep copy that shares the arrays, the code and anything with a `__del__`. None if it holds something open."""
     shared: list[Any] = []
 
+    class LookingInside(pickle.Pickler):
+        """It fails at anything open. Files and archives have a `__del__`, so `Sharing` alone would pass them by."""
+
+        def persistent_id(self, x: Any) -> int | None:
+            return 0 if isinstance(x, _SHARED) else None
+
     class Sharing(pickle.Pickler):
         def persistent_id(self, x: Any) -> int | None:
             if not (isinstance(x, _SHARED) or hasattr(type(x), "__del__")):
@@ -123,6 +129,7 @@ def own_copy(data: Any) -> Any:
             return shared[place]
 
     try:
+        LookingInside(io.BytesIO()).dump(data)
         Sharing(buffer := io.BytesIO()).dump(data)
         return Restoring(io.BytesIO(buffer.getvalue())).load()
     except Exception:  # pickle raises many kinds
