@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -132,11 +133,12 @@ def adapt(method, data, out, *more):
 
 
 @contextmanager
-def stop_at(step, how=signal.SIGTERM, handler=None):
-    """A run in this process gets a signal during this step."""
+def stop_at(step, how=signal.SIGTERM, handler=None, is_slow=False):
+    """A run in this process gets a signal during this step. Several processes stop at once only if it `is_slow`."""
     begin_step = Method.begin_step  # the hook that the loop calls for every method
 
     def signalling(model, seed, done, epochs_done):
+        time.sleep(0.06 if is_slow else 0)
         if done + 1 == step:
             signal.raise_signal(how)
         begin_step(model, seed, done, epochs_done)

@@ -45,7 +45,7 @@ def main(jobs):
     for out, (words, stop) in json.loads(jobs.read_text()).items():
         last = rank == utils.world_size() - 1  # one process alone gets the signal
         with (
-            stop_at(stop, signal.SIGTERM) if stop and last else nullcontext(),
+            stop_at(stop, signal.SIGTERM, is_slow=True) if stop and last else nullcontext(),
             suppress(SystemExit) if stop else nullcontext(),
         ):
             train.main(words)

@@ -66,7 +66,7 @@ def main(rank, folder):
     dist.destroy_process_group()
 
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[2])
-    with stop_at(2, signal.SIGTERM), suppress(SystemExit):
+    with stop_at(2, signal.SIGTERM, is_slow=True), suppress(SystemExit):
         train.main(flags("simclr", images, "stopped"))
     found["a stopped command leaves its group"] = not dist.is_initialized()
     Path("found.json").write_text(json.dumps(found))
