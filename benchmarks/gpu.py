@@ -1,8 +1,9 @@
-"""The tests, the speed and the accuracy on one GPU, in two commands sized for ten minutes each. It needs no network.
+"""The tests, the speed and the accuracy on one GPU, in commands sized for ten minutes each. It needs no network.
 
-python -m benchmarks.gpu --data CIFAR10_FOLDER                     # the tests, and the speed beside the peers
-python -m benchmarks.gpu --data CIFAR10_FOLDER --parts training    # the accuracy that a few minutes reach
-python -m benchmarks.gpu --tiny                                    # the same code on the CPU, measuring nothing
+python -m benchmarks.gpu --data CIFAR10_FOLDER                      # the tests, and the speed beside the peers
+python -m benchmarks.gpu --data CIFAR10_FOLDER --parts published    # three whole runs: repeat it until they end
+python -m benchmarks.gpu --data CIFAR10_FOLDER --parts training     # the accuracy that a few minutes reach
+python -m benchmarks.gpu --tiny                                     # the same code on the CPU, measuring nothing
 
 Each result is saved at once, so a time limit costs the least.
 """
@@ -25,7 +26,20 @@ import torch
 import utils
 from benchmarks import baselines
 from benchmarks.baselines import Training
-from benchmarks.common import CORES, ROOT, Results, clock, command, load, logged, parser, run, seconds, summary
+from benchmarks.common import (
+    CORES,
+    ROOT,
+    Finished,
+    Results,
+    clock,
+    command,
+    load,
+    logged,
+    parser,
+    run,
+    seconds,
+    summary,
+)
 from recipes import RECIPES
 from run import Monitor, is_finite
 from twoview import commands, full_config
@@ -43,6 +57,12 @@ _OTHER_RECIPES += [("librispeech", "cpc")]
 # For the most accuracy in a few minutes: the speedrun, with four times the channels, larger views and twice the batch.
 _SPRINT: dict[str, Any] = dict(recipe="speedrun", arch="speedrun-wide", image_size=24, eval_size=32, batch_size=512)
 _SPRINT |= dict(lr=1e-2, warmup_epochs=2)
+# For 200 epochs of `cifar`: the flags that match the source, the features that its kNN takes, and its accuracy.
+_PUBLISHED: dict[str, tuple[tuple[object, ...], str, float | None]] = {
+    "moco": (("--no-symmetric", "--loss-weight", 1), "projection", 82.6),  # its authors' demo
+    "byol": ((), "backbone", 86.8),  # lightly's benchmark
+    "simclr": ((), "backbone", None),  # its authors' figure is for 1,000 epochs
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +73,7 @@ class Benchmark:
     tiny: bool
     device: torch.device
     results: Results
+    runs: Path  # the folder of the published runs, which outlasts one command's results
 
     @property
     def _precision(self) -> str:
@@ -159,6 +180,15 @@ class Benchmark:
         seconds(work, 1, self.device)
         return round(torch.cuda.max_memory_allocated() / 1e6)
 
+    def published(self) -> None:
+        """A stopped run goes on, and a finished one is only scored. Each run's folder has its whole log."""
+        for method, (words, features, theirs) in _PUBLISHED.items():
+            out = self.runs / method
+            self._command({"recipe": "cifar", "method": method, "epochs": 200}, out, *words, "--resume")
+            scores = {"knn": self._top1(out, "knn", features), "published knn": theirs}
+            self.results[f"{method}, 200 epochs"] = scores | {"linear": self._top1(out, "linear")}
+            self.results[f"{method}, 200 epochs, the monitor's kNN"] = logged(out, "knn_top1")
+
     def training(self) -> None:
         """SimCLR, then a small student of its network, then tuned lightly for as long as the first took."""
         allowed = self._train("twoview", _SPRINT | {"epochs": self.epochs}, *([] if self.tiny else ["--compile"]))
@@ -170,37 +200,41 @@ class Benchmark:
         save_backbone(path := self.results.out / "lightly.pt", lightly.backbone, c, History())
         self.results["tuned lightly, for as long"] = {
             "epochs": round(steps * c.batch_size / len(self.split), 1)
-        } | self._top1(path)
+        } | self._accuracies(path)
 
     def _train(self, name: str, settings: dict[str, Any], *words: object) -> float:
         """A whole command as a user gives it, with its reading, compiling, monitor and saves. Returns its seconds."""
-        out = self.results.out / name
-        words += tuple(word for key, value in (settings | self._smaller()).items() for word in (flag(key), value))
-        words += ("--max-steps", 2) if self.tiny else ()
-        done = run(command("train.py", "--data", self.data, "--device", self.device, *words, "--out", out))
+        done = self._command(settings, out := self.results.out / name, *words)
         self.results[f"{name}, the monitor's kNN"] = logged(out, "knn_top1")
         speed = {"seconds": done.seconds, "images a second": summary(logged(out, "images_per_second"))}
-        self.results[name] = speed | self._top1(out)
+        self.results[name] = speed | self._accuracies(out)
         return 0.5 if self.tiny else done.seconds
 
-    def _top1(self, saved: Path) -> dict[str, float]:
-        def top1(mode: str) -> float:
-            words = [str(saved), "--data", self.data, "--device", str(self.device), "--mode", mode]
-            return round(commands.run_evaluation(commands.evaluation_parser().parse_args(words), None, len)["top1"], 2)
+    def _command(self, settings: dict[str, Any], out: Path, *words: object) -> Finished:
+        words += tuple(word for key, value in (settings | self._smaller()).items() for word in (flag(key), value))
+        words += ("--max-steps", 2) if self.tiny else ()
+        return run(command("train.py", "--data", self.data, "--device", self.device, *words, "--out", out))
 
-        return {mode: top1(mode) for mode in ("knn", "linear")}
+    def _accuracies(self, saved: Path) -> dict[str, float]:
+        return {mode: self._top1(saved, mode) for mode in ("knn", "linear")}
+
+    def _top1(self, saved: Path, mode: str, features: str = "backbone") -> float:
+        """On every test image, as the sources count, with any copies of training images."""
+        words = [str(saved), "--data", self.data, "--device", str(self.device), "--mode", mode, "--features", features]
+        result = commands.run_evaluation(commands.evaluation_parser().parse_args(words), None, len)
+        return round(result.get("with_copies", result)["top1"], 2)
 
 
 def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
-    flags.add_argument("--parts", nargs="+", choices=(*_SPEED, "training"), default=_SPEED)
+    flags.add_argument("--parts", nargs="+", choices=(*_SPEED, "published", "training"), default=_SPEED)
     flags.add_argument("--epochs", type=int, default=80, help="of the training part")
+    flags.add_argument("--runs", type=Path, default="runs/published", help="the folder of the published part's runs")
     flags.add_argument("--tiny", action="store_true")
     args = flags.parse_args(argv)
     device = utils.pick_device("cpu" if args.tiny else "cuda")
-    benchmark = Benchmark(
-        args.data, load(args.data).train, args.epochs, args.tiny, device, Results(args.out, "gpu", device)
-    )
+    results, runs = Results(args.out, "gpu", device), args.runs / "tiny" if args.tiny else args.runs
+    benchmark = Benchmark(args.data, load(args.data).train, args.epochs, args.tiny, device, results, runs)
     with torch.compiler.set_stance("force_eager" if args.tiny else "default"):  # compiling for a CPU takes minutes
         for part in args.parts:
             start = time.perf_counter()
