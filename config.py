@@ -247,7 +247,7 @@ class Config:
             f"--eval-resize must be at least --eval-size {self.eval_size}": self.eval_resize < self.eval_size,
             f"--small-stem is for ResNets, not {self.arch}": self.small_stem and not self.arch.startswith("resnet"),
             f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and has_no_patches,
-            "byol needs a head with layers: use --head-layers 1 or more": self.is_a("byol") and not self.head_layers,
+            "speedrun2 is blind to a flip: use --arch speedrun": self.arch == "speedrun2" and not self.flip_prob,
             "--hidden-dim is past the limit of 2^31 weights": head_weights > 2**31,
             "--queue-size x --embedding-dim is past the limit of 2^31": self.queue_size * self.embedding_dim > 2**31,
         }

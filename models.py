@@ -265,7 +265,8 @@ class BYOL(Method, name="byol"):
     @classmethod
     def from_config(cls, config: Config, backbone: Any) -> Self:
         encoder = build_encoder(config, backbone)
-        predictor = mlp([config.embedding_dim, *config.head_widths], config.head_norm, last_bias=config.embedding_bias)
+        widths = config.head_widths if config.head_layers else [config.hidden_dim, config.embedding_dim]
+        predictor = mlp([config.embedding_dim, *widths], config.head_norm, last_bias=config.embedding_bias)
         return cls(encoder, predictor, config.momentum, 1.0 if config.rising_momentum else config.momentum)
 
     def forward(self, views: Sequence[Tensor]) -> Tensor:

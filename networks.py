@@ -459,7 +459,10 @@ def _speedrun(scale: int = 1) -> ImageBackbone:
 
 
 class _MatmulConv(nn.Conv2d):
-    """A convolution with no padding, as one matrix product. On a map of a few places, that trains faster on a CPU."""
+    """A convolution with no padding, as a 1 x 1 one of its patches. On a tiny map, that trains faster on a CPU.
+
+    It is a matrix product, but `F.linear` would go to MKL, which has half of oneDNN's speed on AMD's CPUs.
+    """
 
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__(inputs, outputs, kernel, bias=False)
@@ -470,7 +473,7 @@ class _MatmulConv(nn.Conv2d):
         if h < 1 or w < 1:
             raise UserError("the speedrun network needs images and views of at least 12 px")
         patches = torch.cat([x[:, i : i + h, j : j + w] for i in range(k) for j in range(k)], dim=3)
-        return F.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1)).permute(0, 3, 1, 2)
+        return F.conv2d(patches.permute(0, 3, 1, 2), self.weight.permute(0, 2, 3, 1).flatten(1)[:, :, None, None])
 
 
 class _Regions(nn.Module):
@@ -486,13 +489,54 @@ class _Regions(nn.Module):
         self.embed, self.norm = nn.Linear(channels, dim, bias=False), nn.BatchNorm1d(dim, affine=False)
 
     def forward(self, maps: Tensor) -> Tensor:
-        down, across = ((2 * torch.arange(n, device=maps.device) + 1) / n - 1 for n in maps.shape[2:])  # from -1 to 1
-        y, x = torch.meshgrid(down, across, indexing="ij")
-        squared_distances = torch.stack([torch.zeros_like(y), y**2 + x**2, (y + 1) ** 2, (y - 1) ** 2])
-        weights = (-4 * squared_distances).flatten(1).softmax(dim=1).to(maps.dtype)  # (4, H W)
-        means = weights @ maps.permute(0, 2, 3, 1).flatten(1, 2)  # (N, 4, C)
-        embeddings = self.norm(self.embed(means).mT).mT  # (N, 4, D)
-        return torch.cat([embeddings.flatten(1), 0.1 * means.flatten(1)], dim=1)
+        means = _region_means(maps)[:, :4]
+        return self.features(embedded=means, plain=means)
+
+    def features(self, embedded: Tensor, plain: Tensor) -> Tensor:
+        embeddings = self.norm(self.embed(embedded).mT).mT  # (N, 4, D)
+        return torch.cat([embeddings.flatten(1), 0.1 * plain.flatten(1)], dim=1)
+
+
+def _region_means(maps: Tensor) -> Tensor:
+    """(N, C, H, W) -> (N, 5, C): the means over the whole, the centre, the top, the bottom and the two sides."""
+    down, across = ((2 * torch.arange(n, device=maps.device) + 1) / n - 1 for n in maps.shape[2:])  # from -1 to 1
+    y, x = torch.meshgrid(down, across, indexing="ij")
+    squared_distances = torch.stack([torch.zeros_like(y), y**2 + x**2, (y + 1) ** 2, (y - 1) ** 2, (x.abs() - 1) ** 2])
+    weights = (-4 * squared_distances).flatten(1).softmax(dim=1).to(maps.dtype)  # (5, H W)
+    return weights @ maps.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _speedrun2() -> ImageBackbone:
+    """`_speedrun`, with features of its last two layers. Those are averaged with the mirror image's in evaluation."""
+    return _MirrorInvariant(
+        [16, 48, 192, 4 * (64 + 448)],
+        layer1=_whitening(8, side=2),
+        layer2=_stage(nn.Conv2d(16, 48, 2, bias=False), pool=True),
+        layer3=_stage(nn.Conv2d(48, 192, 2, bias=False), pool=True),
+        layer4=_stage(_MatmulConv(192, 448, 2)),
+        pool=_RegionsOfTwoLayers(448, 64),
+    )
+
+
+class _RegionsOfTwoLayers(_Regions):
+    """The top and the bottom of a map, and the centre and the sides of one more layer. These repeat each other less."""
+
+    def __init__(self, channels: int, dim: int) -> None:
+        super().__init__(channels, dim)
+        self.layer = _stage(nn.Conv2d(channels, channels, 1, bias=False))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        _, _, top, bottom, _ = _region_means(maps).unbind(dim=1)
+        _, centre, _, _, sides = (means := _region_means(self.layer(maps))).unbind(dim=1)
+        return self.features(embedded=means[:, :4], plain=torch.stack([top, bottom, centre, sides], dim=1))
+
+
+class _MirrorInvariant(ImageBackbone):
+    def forward(self, x: Tensor, mask: Tensor | None = None, with_tokens: bool = False) -> Any:
+        features, grid = super().forward(x, mask, with_tokens=True)
+        if not self.training:
+            features = (features + super().forward(x.flip(3))) / 2
+        return (features, grid) if with_tokens else features
 
 
 RESNETS = ("resnet18", "resnet34", "resnet50")
@@ -505,6 +549,7 @@ IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = {
     "quick": _quick,
     "fast": _fast,
     "speedrun": _speedrun,
+    "speedrun2": _speedrun2,
     "speedrun-wide": partial(_speedrun, scale=4),
 }
 AUDIO_BACKBONES: dict[str, Callable[[], nn.Module]] = {}  # a file in methods/ may add to either

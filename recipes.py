@@ -19,6 +19,8 @@ _PHOTOS = dict(arch="resnet18", image_size=128, eval_resize=146, eval_size=128, 
 _PHOTOS |= dict(optimizer="adamw", lr=1e-3, lr_exponent=0.5, weight_decay=0.05, warmup_epochs=5)
 _QUICK = dict(arch="quick", image_size=24, eval_resize=32, eval_size=32, batch_size=256, epochs=15)
 _QUICK |= dict(optimizer="muon", lr=2e-2, lr_exponent=0.5, weight_decay=0.1, warmup_epochs=0.5, min_crop=0.2)
+_SPEEDRUN = dict(_QUICK, arch="speedrun2", image_size=16, epochs=12, lr=2.4e-2, lr_decay="linear", warmup_epochs=0.25)
+_SPEEDRUN |= dict(gray_prob=0.3, head_layers=0, embedding_dim=64)
 
 # MoCo's and lightly's SGD has no warm-up, and decays every parameter.
 _PLAIN_SGD = dict(optimizer="sgd", weight_decay=5e-4, spare_norm_and_bias=False, warmup_epochs=0)
@@ -78,10 +80,10 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("quick", "moco"): dict(_QUICK, temperature=0.1, momentum=0.9, queue_size=1024, bn_groups=8),
     ("quick", "byol"): dict(
         _QUICK, momentum=0.5, hidden_dim=1024, embedding_dim=64, embedding_norm=True, min_crop=0.25),
-    # Ours: the most accuracy on CIFAR-10 in half an hour of two cores, chosen on held-out training data.
-    ("speedrun", "simclr"): dict(
-        _QUICK, arch="speedrun", image_size=16, views=3, batch_size=256, epochs=22, lr=2e-2, lr_decay="linear",
-        warmup_epochs=0.42, gray_prob=0.3, temperature=0.07, head_layers=0, embedding_dim=64),
+    # Ours: the most accuracy on CIFAR-10 in minutes of two cores, chosen on held-out training data.
+    ("speedrun", "simclr"): dict(_SPEEDRUN, temperature=0.07, views=3),
+    ("speedrun", "moco"): dict(_SPEEDRUN, temperature=0.07, momentum=0.9, queue_size=1024, bn_groups=2),
+    ("speedrun", "byol"): dict(_SPEEDRUN, momentum=0.8, hidden_dim=512),
     # Ours: the most accuracy for a second on a CPU, chosen on held-out training data.
     ("fast", "simclr"): dict(
         _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,

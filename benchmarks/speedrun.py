@@ -1,7 +1,7 @@
 """The speedrun: what half an hour of two cores learns from CIFAR-10, what lightly does, and what each choice is worth.
 
-python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record step shorter lightly    # on the test split
-python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials                 # on held-out training images
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record methods step shorter lightly   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials   # on held-out training images
 python -m benchmarks.speedrun --plot FOLDER_OF_RESULTS ...
 """
 
@@ -67,7 +67,8 @@ def _learned_first_layer(backbone: ImageBackbone) -> ImageBackbone:
 
 
 def _one_mean(backbone: Any) -> ImageBackbone:
-    backbone.width, backbone.pool = backbone.pool.embed.in_features, networks._MeanPool()
+    backbone.width = backbone.pool.embed.in_features
+    backbone.pool = nn.Sequential(backbone.pool.layer, networks._MeanPool())
     return backbone
 
 
@@ -76,6 +77,7 @@ _CHOICES: dict[str, tuple[dict[str, Any], Callable[[ImageBackbone], ImageBackbon
     "the recipe": ({}, None),
     "fast's convolutions and views": (dict(image_size=24, eval_size=32, views=3), _fasts_layers),
     "one mean, and a projection head": (dict(head_layers=1, embedding_norm=True), _one_mean),
+    "the last layer alone, and no mirror image": (dict(arch="speedrun"), None),
     "a projection head": (dict(head_layers=2, embedding_norm=True), None),
     "a learned first layer": ({}, _learned_first_layer),
     "views of 32 px": (dict(image_size=32, eval_size=32), None),
@@ -122,14 +124,21 @@ class Benchmark:
     def _scored(self, training: Training, c: FullConfig, data: Splits) -> dict[str, float]:
         return {"steps": sum(1 for _ in training.steps)} | _accuracies(training.backbone, c, data)
 
+    def _whole_run(self, out: Path, *words: object) -> dict[str, float]:
+        with TemporaryDirectory() as empty:  # so that the time includes decoding the images
+            done = self._train(out, "speedrun", *words, TWOVIEW_CACHE=empty)
+        cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
+        return cost | {mode: top1(out, "--mode", mode) for mode in ("linear", "knn")}
+
     def record(self) -> None:
         for seed in _SEEDS:
             out = self.results.out / f"seed-{seed}"
-            with TemporaryDirectory() as empty:  # so that the time includes decoding the images
-                done = self._train(out, "speedrun", "--seed", seed, TWOVIEW_CACHE=empty)
-            cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
-            self.results[f"speedrun, seed {seed}"] = cost | {m: top1(out, "--mode", m) for m in ("linear", "knn")}
+            self.results[f"speedrun, seed {seed}"] = self._whole_run(out, "--seed", seed)
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
+
+    def methods(self) -> None:
+        for method in "moco", "byol":
+            self.results[method] = self._whole_run(self.results.out / method, "--method", method)
 
     def step(self) -> None:
         """Its speed against the bare network's, in turns, and the operations of its products and convolutions."""
@@ -180,9 +189,8 @@ class Benchmark:
 
 def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
-    flags.add_argument(
-        "--parts", nargs="+", choices=("record", "step", "shorter", "lightly", "choices", "trials"), default=()
-    )
+    parts = "record", "methods", "step", "shorter", "lightly", "choices", "trials"
+    flags.add_argument("--parts", nargs="+", choices=parts, default=())
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
     flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")
     flags.add_argument("--plot", type=Path, nargs="+", default=[], metavar="DIR", help="earlier results to draw")

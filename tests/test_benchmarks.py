@@ -13,7 +13,7 @@ from benchmarks import common, rank, scale
 from benchmarks.common import Finished, Results
 from twoview import full_config
 
-from helpers import METHODS, metrics, random_image, save_image
+from helpers import METHODS, metrics, random_image, save_image, stop_at
 from package_helpers import load, names
 
 pytestmark = pytest.mark.slow
@@ -49,6 +49,26 @@ def test_the_gpu_benchmark_in_its_tiny_mode(peers, images, tmp_path, monkeypatch
     assert results["byol, cifar, batch 16"]["logs, %"] > 0
     assert all(results[name]["linear"] > 50 for name in ("twoview", "student", "tuned lightly, for as long"))
     assert {name.split(",")[0] for name in results} > {*METHODS, "distill", "lightly with kornia", "tuned lightly"}
+
+
+def test_the_published_runs_go_in_order_and_resume(peers, images, tmp_path, monkeypatch):
+    from benchmarks import gpu
+
+    def part(out):
+        gpu.main(["--tiny", "--data", str(images), "--runs", str(tmp_path), "--out", str(out), "--parts", "published"])
+
+    monkeypatch.setattr(gpu, "run", lambda words: train.main(words[2:]))
+    with stop_at(1), pytest.raises(SystemExit):
+        part(tmp_path / "stopped")
+    assert [run.name for run in (tmp_path / "tiny").iterdir()] == ["moco"]
+    before = metrics(tmp_path / "tiny" / "moco")
+    part(tmp_path / "ended")
+    scored = {name.split(",")[0]: x for name, x in saved(tmp_path / "ended").items() if name.endswith("200 epochs")}
+    assert list(scored) == ["moco", "byol", "simclr"] and all(each["linear"] > 50 for each in scored.values())
+    *earlier, last = metrics(tmp_path / "tiny" / "moco")
+    assert earlier == before and (before[-1]["step"], last["step"]) == (1, 2)
+    moco = torch.load(tmp_path / "tiny" / "moco" / "checkpoint.pt")["config"]
+    assert (moco["recipe"], moco["epochs"], moco["symmetric"], moco["loss_weight"]) == ("cifar", 200, False, 1)
 
 
 def test_the_gpu_benchmarks_own_network_takes_a_step(peers, images):
@@ -109,10 +129,10 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     monkeypatch.setattr(speedrun, "_settings", lambda *a, f=speedrun._settings, **k: f(*a, **k | {"batch_size": 8}))
     for name, value in {"_SEEDS": [0], "_SHORTER": {"speedrun": [18]}, "_TURNS": 1}.items():
         monkeypatch.setattr(speedrun, name, value)
-    parts = ["record", "step", "shorter", "lightly", "choices", "trials"]
+    parts = ["record", "methods", "step", "shorter", "lightly", "choices", "trials"]
     speedrun.main(["--data", str(images), "--out", str(tmp_path), "--parts", *parts])
     results = saved(tmp_path)
-    assert caches == [[[]], [], []]  # the record starts with an empty one
+    assert caches == [[[]]] * 3 + [[], []]  # each whole run starts with an empty one
     by_linear_eval, by_the_benchmark = results["speedrun, seed 0"], results["speedrun, 18 epochs"]
     assert by_linear_eval == by_the_benchmark | {"peak MB": 0}
     assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)

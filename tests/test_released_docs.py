@@ -190,7 +190,7 @@ def test_the_fourth_readmes_runs_the_speedrun_and_mocos_published_run(shell, tin
         settings("runs/moco", "symmetric", "loss_weight") == (False, 1)
         and Path("runs/moco/checkpoint-0001.pt").exists()
     )
-    assert "top-1 100.00%" in shell(evaluating) and settings("runs/speedrun", "arch") == ("speedrun",)
+    assert "top-1 100.00%" in shell(evaluating) and settings("runs/speedrun", "arch") == ("speedrun2",)
     assert len([line for line in shell(table).splitlines() if line.startswith("|")]) == 2 + 5
 
 

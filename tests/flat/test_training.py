@@ -98,7 +98,7 @@ def test_mixed_precision_gives_about_the_float32_loss(precision, few, tmp_path):
     ("words", "named"),
     [
         (["--method", "simclear"], "simclr, moco, byol"),
-        (["--method", "moco", "--recipe", "speedrun"], "imagenet or cifar"),
+        (["--method", "moco", "--recipe", "fast"], "imagenet or cifar"),
         (["--batch-size", 0], "--batch-size"),
         (["--batch-size", 64], "use 48 or less"),
         (["--lr", "nan"], "--lr"),

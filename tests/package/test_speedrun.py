@@ -54,6 +54,34 @@ def test_the_network_has_2048_features_and_each_place_sees_12_px():
     assert "at least 12 px" in refusal(backbone, images[:, :, :11])
 
 
+def test_the_second_network_reads_two_layers_and_evaluates_both_ways_round():
+    backbone, x = build_backbone("speedrun2"), torch.randn(3, 3, 32, 32)
+    backbone(x)  # which gives batch norm some statistics
+    places = torch.linspace(-5 / 6, 5 / 6, 6)
+
+    def mean(maps, of_row, of_column):
+        weights = torch.exp(-4 * of_row**2)[:, None] * torch.exp(-4 * of_column**2)
+        return (maps * weights).sum(dim=(2, 3)) / weights.sum()
+
+    def plain(images):
+        early = nn.Sequential(*list(backbone.eval())[:4])(images)
+        late, even = backbone.pool.layer(early), torch.zeros(6)
+        top, bottom = mean(early, places + 1, even), mean(early, places - 1, even)
+        return torch.cat([top, bottom, mean(late, places, places), mean(late, even, 1 - places.abs())], dim=1)
+
+    features = backbone.eval()(x)
+    assert features.shape == (3, 2048) and backbone.width == 2048
+    torch.testing.assert_close(features[:, 256:], 0.1 * (plain(x) + plain(x.flip(3))) / 2)
+    torch.testing.assert_close(backbone(x.flip(3)), features)
+    assert not torch.allclose(backbone.train()(x), backbone(x.flip(3)), atol=1e-3)  # training takes one pass
+
+
+def test_byol_with_no_layers_in_its_head_still_has_a_predictor_of_two():
+    model = models.build_method(config.resolve("byol", "speedrun"))
+    shapes = [layer.weight.shape for layer in model.predictor if isinstance(layer, nn.Linear)]
+    assert shapes == [(512, 64), (64, 512)] and not list(model.encoder.head.parameters())
+
+
 def test_with_no_layers_in_the_head_the_loss_sees_the_first_features():
     model = models.build_method(config.resolve("simclr", head_layers=0, embedding_dim=5, temperature=0.3))
     views = torch.randn(2, 4, 3, 16, 16)
@@ -66,7 +94,7 @@ def test_with_no_layers_in_the_head_the_loss_sees_the_first_features():
     ("method", "words", "said"),
     [
         ("simclr", ["--head-layers", 0, "--embedding-dim", 257], "257 of 256 features"),
-        ("byol", ["--head-layers", 0], "--head-layers 1"),
+        ("simclr", [*SPEEDRUN, "--flip-prob", 0], "blind to a flip"),
         ("dim", ["--head-layers", 0], "--head-layers 1"),
         ("simclr", [*SPEEDRUN, "--image-size", 8], "at least 12 px"),
     ],
@@ -76,11 +104,12 @@ def test_what_cannot_work_is_refused(method, words, said, images, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(images, tmp_path, evaluate):
-    whole = run("simclr", images, tmp_path / "whole", *SPEEDRUN)
+@pytest.mark.parametrize("method", ["simclr", "moco", "byol"])
+def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(method, images, tmp_path, evaluate):
+    whole = run(method, images, tmp_path / "whole", *SPEEDRUN)
     with stop_at(1), pytest.raises(SystemExit):
-        run("simclr", images, tmp_path / "stopped", *SPEEDRUN)
-    assert_identical(run("simclr", images, tmp_path / "stopped", *SPEEDRUN, "--resume")["model"], whole["model"])
+        run(method, images, tmp_path / "stopped", *SPEEDRUN)
+    assert_identical(run(method, images, tmp_path / "stopped", *SPEEDRUN, "--resume")["model"], whole["model"])
     assert twoview.load(tmp_path / "whole").embed(images).shape[1] == 2048
     for words in ["--mode", "linear"], ["--mode", "knn", "--features", "projection"]:
         assert evaluate(tmp_path / "whole", *words)["top1"] > 50  # of three colours

@@ -37,7 +37,7 @@ def views(c):
     return list(torch.randn(len(c.view_policies()), 16, 3, c.image_size, c.image_size))
 
 
-CASES = [key if RECIPES[key]["arch"] in ("quick", "fast", "speedrun") else slow(*key) for key in RECIPES]
+CASES = [key if RECIPES[key]["arch"] in ("quick", "fast", "speedrun2") else slow(*key) for key in RECIPES]
 
 
 @pytest.mark.parametrize(("recipe", "method"), CASES)
