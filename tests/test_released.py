@@ -128,6 +128,18 @@ def test_every_method_takes_the_twenty_steps_of_the_fourth_release(name, tmp_pat
     needs_its_extra(name)
     monkeypatch.chdir(old(FOURTH))
     words = (TWENTY_STEPS | TWENTY_STEPS_OF_THE_REST)[name]
+    if name == "speedrun":  # that release's recipe, as the changelog gives it, with its rate for this batch
+        words = [
+            *words,
+            "--arch",
+            "speedrun",
+            "--epochs",
+            22,
+            "--warmup-epochs",
+            0.42,
+            "--lr",
+            0.02 * (32 / 256) ** 0.5,
+        ]
     with in_float64():
         call(train, *ON_SAMPLE, *words, "--precision", "fp32", "--out", tmp_path, *HARDWARE)
     some = strided(torch.load(tmp_path / "checkpoint.pt")["model"])
