@@ -62,8 +62,27 @@ def _resnet(arch: str, small_stem: bool, zero_init_residual: bool) -> ImageBackb
     if small_stem:  # ImageNet's stem would shrink 32 px to 8 before the first block
         net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         net.maxpool = nn.Identity()
+    for conv in net.modules():
+        if isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3):
+            conv.__class__ = _Conv3x3
     layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
     return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_MeanPool())
+
+
+class _Conv3x3(nn.Conv2d):
+    """On a map of at most 2 x 2, most of a kernel lies on the padding, which a CPU's backward pass does not skip.
+
+    But there each output sees the whole map, through its own part of the kernel. So they are all one matrix product.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        N, _, H, W = x.shape
+        if not (self.training and x.is_cpu and max(H, W) <= 2):
+            return super().forward(x)
+        rows, columns = range(0, H, self.stride[0]), range(0, W, self.stride[1])
+        parts = torch.cat([self.weight[:, :, 1 - i : 1 - i + H, 1 - j : 1 - j + W] for i in rows for j in columns])
+        y = F.linear(x.permute(0, 2, 3, 1).flatten(1), parts.permute(0, 2, 3, 1).flatten(1))
+        return y.view(N, len(rows), len(columns), -1).permute(0, 3, 1, 2)
 
 
 class _MeanPool(nn.Module):
