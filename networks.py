@@ -16,6 +16,7 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from losses import in_float32
 from utils import UserError, import_relative, relatives, world_size
 
 
@@ -469,11 +470,17 @@ def _speedrun(scale: int = 1) -> ImageBackbone:
     a, b, c, d = (scale * channels for channels in (48, 192, 512, 448))
     return ImageBackbone(
         [16, a, b, 4 * (64 + d)],
+        **_unpadded_stem(a, b),
+        layer4=nn.Sequential(_stage(_MatmulConv(b, c, 2)), _stage(_MatmulConv(c, d, 1))),
+        pool=_Regions(d, 64),
+    )
+
+
+def _unpadded_stem(a: int, b: int) -> dict[str, nn.Module]:
+    return dict(
         layer1=_whitening(8, side=2),
         layer2=_stage(nn.Conv2d(16, a, 2, bias=False), pool=True),
         layer3=_stage(nn.Conv2d(a, b, 2, bias=False), pool=True),
-        layer4=nn.Sequential(_stage(_MatmulConv(b, c, 2)), _stage(_MatmulConv(c, d, 1))),
-        pool=_Regions(d, 64),
     )
 
 
@@ -509,11 +516,8 @@ class _Regions(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         means = _region_means(maps)[:, :4]
-        return self.features(embedded=means, plain=means)
-
-    def features(self, embedded: Tensor, plain: Tensor) -> Tensor:
-        embeddings = self.norm(self.embed(embedded).mT).mT  # (N, 4, D)
-        return torch.cat([embeddings.flatten(1), 0.1 * plain.flatten(1)], dim=1)
+        embeddings = self.norm(self.embed(means).mT).mT  # (N, 4, D)
+        return torch.cat([embeddings.flatten(1), 0.1 * means.flatten(1)], dim=1)
 
 
 def _region_means(maps: Tensor) -> Tensor:
@@ -527,27 +531,39 @@ def _region_means(maps: Tensor) -> Tensor:
 
 def _speedrun2() -> ImageBackbone:
     """`_speedrun`, with features of its last two layers. Those are averaged with the mirror image's in evaluation."""
-    return _MirrorInvariant(
-        [16, 48, 192, 4 * (64 + 448)],
-        layer1=_whitening(8, side=2),
-        layer2=_stage(nn.Conv2d(16, 48, 2, bias=False), pool=True),
-        layer3=_stage(nn.Conv2d(48, 192, 2, bias=False), pool=True),
-        layer4=_stage(_MatmulConv(192, 448, 2)),
-        pool=_RegionsOfTwoLayers(448, 64),
-    )
+    stem, layer4 = _unpadded_stem(48, 192), _stage(_MatmulConv(192, 448, 2))
+    return _MirrorInvariant([16, 48, 192, 4 * (64 + 448)], **stem, layer4=layer4, pool=_RegionsOfTwoLayers(448, 64))
 
 
 class _RegionsOfTwoLayers(_Regions):
-    """The top and the bottom of a map, and the centre and the sides of one more layer. These repeat each other less."""
+    """The top and the bottom of a map, and the centre and the sides of one more layer. These repeat each other less.
+
+    The embeddings that the loss does not see are whitened, and they alone decide a cosine. Otherwise a few directions
+    would, above all in BYOL, whose loss does not ask for many.
+    """
 
     def __init__(self, channels: int, dim: int) -> None:
         super().__init__(channels, dim)
         self.layer = _stage(nn.Conv2d(channels, channels, 1, bias=False))
+        self.covariance = nn.BatchNorm1d(dim * dim, affine=False)  # for its running mean, over all processes
 
     def forward(self, maps: Tensor) -> Tensor:
         _, _, top, bottom, _ = _region_means(maps).unbind(dim=1)
         _, centre, _, _, sides = (means := _region_means(self.layer(maps))).unbind(dim=1)
-        return self.features(embedded=means[:, :4], plain=torch.stack([top, bottom, centre, sides], dim=1))
+        z = self.norm(self.embed(means[:, :4]).mT).mT  # (N, 4, D)
+        whitened = z[:, 1:] @ self.whitener(z.detach().flatten(0, 1))
+        return torch.cat([0.1 * z[:, 0], whitened.flatten(1), 0.1 * torch.cat([top, bottom, centre, sides], 1)], dim=1)
+
+    @in_float32
+    def whitener(self, z: Tensor) -> Tensor:
+        """(D, D): about 1 / sqrt of the running covariance, by Newton-Schulz iterations. So few spare the noise."""
+        D = z.shape[1]
+        if self.training:
+            self.covariance((z.T @ z / len(z)).flatten().expand(2, -1))  # batch norm refuses a single row
+        covariance, w = self.covariance.get_buffer("running_mean").view(D, D), torch.diag(z.new_full((D,), D**-0.5))
+        for _ in range(9):
+            w = 1.5 * w - 0.5 * w @ (w.T @ covariance @ w)
+        return w
 
 
 class _MirrorInvariant(ImageBackbone):

@@ -121,6 +121,15 @@ def test_a_resnet_is_torchvisions(arch):
     torch.testing.assert_close(ours.eval()(x), theirs.eval()(x))
 
 
+@pytest.mark.parametrize("size", [(32, 32), (24, 56)])
+def test_a_resnet_trains_as_torchvisions_does_on_maps_of_one_or_two_places_a_side(size):
+    ours, theirs = build_backbone("resnet18").double(), torchvision.models.resnet18().double()
+    theirs.fc, x = nn.Identity(), torch.randn(4, 3, *size, dtype=torch.float64)
+    theirs.load_state_dict(ours.state_dict())
+    results = [(y := net(x), torch.autograd.grad(y.square().mean(), [*net.parameters()])) for net in (ours, theirs)]
+    torch.testing.assert_close(*results)
+
+
 def test_small_images_get_the_small_stem():
     backbone = models.build_method(config.resolve("simclr", "cifar")).encoder.backbone
     assert nn.Sequential(*list(backbone)[:-1])(torch.randn(2, 3, 32, 32)).shape == (2, 512, 4, 4)

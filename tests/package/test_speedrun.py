@@ -76,6 +76,20 @@ def test_the_second_network_reads_two_layers_and_evaluates_both_ways_round():
     assert not torch.allclose(backbone.train()(x), backbone(x.flip(3)), atol=1e-3)  # training takes one pass
 
 
+def test_the_second_network_whitens_by_its_running_covariance_in_training_as_in_evaluation():
+    pool, mixing = networks._RegionsOfTwoLayers(channels=32, dim=16), torch.randn(32, 32) * 0.7 ** torch.arange(32.0)
+    pool.layer = nn.Identity()
+    maps = (torch.randn(2000, 32) @ mixing.T)[:, :, None, None]  # with one place, the four regions are the same
+    for _ in range(100):
+        in_training = pool(maps)
+    features = pool.eval()(maps)
+    torch.testing.assert_close(features, in_training, atol=5e-3, rtol=5e-3)
+    before, after = (torch.linalg.eigvalsh(z.T.cov()).flip(0) for z in (10 * features[:, :16], features[:, 16:32]))
+    assert before[0] > 10 * before[4] and before[-1] < 1e-3
+    torch.testing.assert_close(after[:5], torch.ones(5), atol=0.02, rtol=0)
+    assert after[-1] < 0.1  # a direction of mere noise is not raised to the others' size
+
+
 def test_byol_with_no_layers_in_its_head_still_has_a_predictor_of_two():
     model = models.build_method(config.resolve("byol", "speedrun"))
     shapes = [layer.weight.shape for layer in model.predictor if isinstance(layer, nn.Linear)]
