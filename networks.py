@@ -65,13 +65,13 @@ def _resnet(arch: str, small_stem: bool, zero_init_residual: bool) -> ImageBackb
         net.maxpool = nn.Identity()
     for conv in net.modules():
         if isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3):
-            conv.__class__ = _Conv3x3
+            conv.__class__ = Conv2d
     layers = {name: layer for name, layer in net.named_children() if name not in ("avgpool", "fc")}
     return ImageBackbone([net.fc.in_features // shrink for shrink in (8, 4, 2, 1)], **layers, pool=_MeanPool())
 
 
-class _Conv3x3(nn.Conv2d):
-    """On a map of at most 2 x 2, most of a kernel lies on the padding, which a CPU's backward pass does not skip.
+class Conv2d(nn.Conv2d):  # it keeps torch's name, by which a run from Python recognises its network
+    """3 x 3, with padding. On a map of at most 2 x 2 most of it lies on the padding, where a CPU's backward is slow.
 
     But there each output sees the whole map, through its own part of the kernel. So they are all one matrix product.
     """
@@ -556,7 +556,7 @@ class _RegionsOfTwoLayers(_Regions):
 
     @in_float32
     def whitener(self, z: Tensor) -> Tensor:
-        """(D, D): about 1 / sqrt of the running covariance, by Newton-Schulz iterations. So few spare the noise."""
+        """(D, D): about 1 / sqrt of the running covariance. Nine Newton-Schulz iterations raise no noise far."""
         D = z.shape[1]
         if self.training:
             self.covariance((z.T @ z / len(z)).flatten().expand(2, -1))  # batch norm refuses a single row

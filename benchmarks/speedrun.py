@@ -1,6 +1,7 @@
 """The speedrun: what half an hour of two cores learns from CIFAR-10, what lightly does, and what each choice is worth.
 
-python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record methods step shorter lightly   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record longer earlier methods step   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts shorter lightly
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials   # on held-out training images
 python -m benchmarks.speedrun --plot FOLDER_OF_RESULTS ...
 """
@@ -47,6 +48,8 @@ from twoview.full_config import FullConfig
 
 _SEEDS = (0, 1)
 _SHORTER = {"speedrun": (1, 4), "fast": (1, 5, 15)}  # epochs
+_LONGER = 54  # epochs
+_EARLIER = "--arch speedrun --epochs 22 --lr 0.02 --warmup-epochs 0.42"  # 199f035's recipe
 _TRIAL_LABELS = 10_000
 _TURNS = 40
 
@@ -136,6 +139,14 @@ class Benchmark:
             self.results[f"speedrun, seed {seed}"] = self._whole_run(out, "--seed", seed)
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
 
+    def longer(self) -> None:
+        for seed in _SEEDS:
+            words = self.results.out / f"longer-{seed}", "--seed", seed, "--epochs", _LONGER
+            self.results[f"speedrun, longer, seed {seed}"] = self._whole_run(*words)
+
+    def earlier(self) -> None:
+        self.results["the earlier recipe"] = self._whole_run(self.results.out / "earlier", *_EARLIER.split())
+
     def methods(self) -> None:
         for method in "moco", "byol":
             self.results[method] = self._whole_run(self.results.out / method, "--method", method)
@@ -189,7 +200,7 @@ class Benchmark:
 
 def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
-    parts = "record", "methods", "step", "shorter", "lightly", "choices", "trials"
+    parts = "record", "longer", "earlier", "methods", "step", "shorter", "lightly", "choices", "trials"
     flags.add_argument("--parts", nargs="+", choices=parts, default=())
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
     flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")

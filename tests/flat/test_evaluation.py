@@ -58,6 +58,7 @@ def test_bad_input_gets_one_line(trained, few, tmp_path):
         (["--data", tmp_path / "bare.npz"], "labels"),
         (["--label-fraction", 0], "--label-fraction"),
         (["--epochs", 3], "--mode finetune"),
+        (["--flip-prob", 0], "--mode finetune"),
         (["--mode", "knn", "--knn-k", 49], "more than the 48"),
     ]:
         assert named in refusal(call, linear_eval, trained("simclr"), *words)

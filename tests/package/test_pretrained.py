@@ -101,13 +101,13 @@ def test_a_file_that_does_not_fit_gets_the_true_reason(resnets, tmp_path):
         assert named in refusal(lambda arch: twoview.load(tmp_path / "w.pt", arch=arch), arch)
 
 
-@pytest.mark.parametrize("method", ["simclr", "moco"])
+@pytest.mark.parametrize("method", ["simclr", "moco", "supervised"])
 def test_adapt_is_the_default_and_keeps_the_stem_the_statistics_and_the_early_blocks(
     method, resnet_file, images, tmp_path
 ):
     """test_step.py holds every method's row to what it trains and what it freezes."""
     words = ["--init", resnet_file, "--image-size", 32, "--max-steps", 2, "--batch-size", 8]
-    saved = adapt(method, images / "train" / "red", tmp_path, *words)
+    saved = adapt(method, images if method == "supervised" else images / "train" / "red", tmp_path, *words)
     assert (saved["config"]["recipe"], saved["config"]["small_stem"]) == ("adapt", False)
     start, end = under("", torch.load(resnet_file)), twoview.load(tmp_path, device="cpu").backbone.state_dict()
     changed = {name for name in start if not torch.equal(start[name], end[name])}

@@ -125,5 +125,5 @@ def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(method, images, t
         run(method, images, tmp_path / "stopped", *SPEEDRUN)
     assert_identical(run(method, images, tmp_path / "stopped", *SPEEDRUN, "--resume")["model"], whole["model"])
     assert twoview.load(tmp_path / "whole").embed(images).shape[1] == 2048
-    for words in ["--mode", "linear"], ["--mode", "knn", "--features", "projection"]:
+    for words in ["--mode", "linear"], ["--mode", "finetune"], ["--mode", "knn", "--features", "projection"]:
         assert evaluate(tmp_path / "whole", *words)["top1"] > 50  # of three colours
