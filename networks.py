@@ -556,9 +556,9 @@ class _RegionsOfTwoLayers(_Regions):
 
     @in_float32
     def whitener(self, z: Tensor) -> Tensor:
-        """(D, D): about 1 / sqrt of the running covariance. Nine Newton-Schulz iterations raise no noise far."""
+        """(D, D): about 1 / sqrt of the running covariance. So few Newton-Schulz iterations keep noise small."""
         D = z.shape[1]
-        if self.training:
+        if self.covariance.training:  # in a momentum encoder, only batch norm is
             self.covariance((z.T @ z / len(z)).flatten().expand(2, -1))  # batch norm refuses a single row
         covariance, w = self.covariance.get_buffer("running_mean").view(D, D), torch.diag(z.new_full((D,), D**-0.5))
         for _ in range(9):

@@ -61,7 +61,7 @@ def narrow_the_resnet() -> None:
     patch(nn.Conv2d, "__init__", lambda init, self, a, b, *x, **y: init(self, a // 32 or a, b // 32, *x, **y))
     patch(nn.BatchNorm2d, "__init__", lambda init, self, channels: init(self, channels // 32))
     patch(torchvision.models, "get_model", resnet)
-    getattr(sys.modules["networks"], "Conv2d", nn.Conv2d).forward = nn.Conv2d.forward  # as on a GPU, on tiny maps too
+    vars(sys.modules["networks"])["Conv2d"] = nn.Conv2d  # as on a GPU, on tiny maps too
 
 
 def use_torchs_batch_norm() -> None:

@@ -12,6 +12,7 @@ import config
 import losses
 import models
 import networks
+import train
 import twoview
 from networks import build_backbone
 
@@ -88,6 +89,12 @@ def test_the_second_network_whitens_by_its_running_covariance_in_training_as_in_
     assert before[0] > 10 * before[4] and before[-1] < 1e-3
     torch.testing.assert_close(after[:5], torch.ones(5), atol=0.02, rtol=0)
     assert after[-1] < 0.1  # a direction of mere noise is not raised to the others' size
+
+
+def test_a_momentum_encoder_whitens_as_the_network_that_it_copies():
+    model, x = models.build_method(config.resolve("byol", "speedrun", head_layers=2)), torch.randn(8, 3, 16, 16)
+    train.prepare(model, torch.device("cpu"), compiled=False)
+    torch.testing.assert_close(model.target(x), model.encoder(x))
 
 
 def test_byol_with_no_layers_in_its_head_still_has_a_predictor_of_two():
