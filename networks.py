@@ -551,15 +551,15 @@ class _RegionsOfTwoLayers(_Regions):
         _, _, top, bottom, _ = _region_means(maps).unbind(dim=1)
         _, centre, _, _, sides = (means := _region_means(self.layer(maps))).unbind(dim=1)
         z = self.norm(self.embed(means[:, :4]).mT).mT  # (N, 4, D)
-        whitened = z[:, 1:] @ self.whitener(z.detach().flatten(0, 1))
+        whitened = z[:, 1:] @ self.whitener(z.detach())
         return torch.cat([0.1 * z[:, 0], whitened.flatten(1), 0.1 * torch.cat([top, bottom, centre, sides], 1)], dim=1)
 
     @in_float32
     def whitener(self, z: Tensor) -> Tensor:
         """(D, D): about 1 / sqrt of the running covariance. So few Newton-Schulz iterations keep noise small."""
-        D = z.shape[1]
+        _, regions, D = z.shape
         if self.covariance.training:  # in a momentum encoder, only batch norm is
-            self.covariance((z.T @ z / len(z)).flatten().expand(2, -1))  # batch norm refuses a single row
+            self.covariance((z.mT @ (z / regions)).flatten(1))
         covariance, w = self.covariance.get_buffer("running_mean").view(D, D), torch.diag(z.new_full((D,), D**-0.5))
         for _ in range(9):
             w = 1.5 * w - 0.5 * w @ (w.T @ covariance @ w)

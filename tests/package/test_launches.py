@@ -28,8 +28,9 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(("method", "limit"), [("moco", 1640), ("byol", 940), ("simclr", 590)])
-def test_the_operations_of_a_whole_cifar_step(method, limit):
+def test_the_operations_of_a_whole_cifar_step(method, limit, monkeypatch):
     """A whole step cannot take fewer operations than the forward and backward pass of its network on one view."""
+    monkeypatch.setattr("networks.Conv2d", torch.nn.Conv2d)  # a GPU takes torch's own convolution on tiny maps too
     c = full_config.resolve(method, "cifar", batch_size=16, image_size=8)
     backbone, view = build_backbone(c.arch, c.small_stem), torch.randn(2, 3, 8, 8)
     with Operations() as one_pass:
