@@ -538,8 +538,8 @@ def _speedrun2() -> ImageBackbone:
 class _RegionsOfTwoLayers(_Regions):
     """The top and the bottom of a map, and the centre and the sides of one more layer. These repeat each other less.
 
-    The embeddings that the loss does not see are whitened, and they alone decide a cosine. Otherwise a few directions
-    would, above all in BYOL, whose loss does not ask for many.
+    The embeddings that the loss does not see are whitened, and the other features are made small. Otherwise a few
+    directions would decide a cosine, above all in BYOL, whose loss does not ask for many.
     """
 
     def __init__(self, channels: int, dim: int) -> None:

@@ -1,6 +1,6 @@
 """The speedrun: what half an hour of two cores learns from CIFAR-10, what lightly does, and what each choice is worth.
 
-python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record longer earlier methods step   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record longer methods step   # on the test split
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts shorter lightly
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials   # on held-out training images
 python -m benchmarks.speedrun --plot FOLDER_OF_RESULTS ...
@@ -48,8 +48,7 @@ from twoview.full_config import FullConfig
 
 _SEEDS = (0, 1)
 _SHORTER = {"speedrun": (1, 4), "fast": (1, 5, 15)}  # epochs
-_LONGER = 54  # epochs
-_EARLIER = "--arch speedrun --epochs 22 --lr 0.02 --warmup-epochs 0.42"  # 199f035's recipe
+_LONGER = 60  # epochs
 _TRIAL_LABELS = 10_000
 _TURNS = 40
 
@@ -133,19 +132,19 @@ class Benchmark:
         cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
         return cost | {mode: top1(out, "--mode", mode) for mode in ("linear", "knn")}
 
-    def record(self) -> None:
+    def _each_seed(self, name: str, *words: object) -> Path:
+        """Returns the last run's folder."""
         for seed in _SEEDS:
-            out = self.results.out / f"seed-{seed}"
-            self.results[f"speedrun, seed {seed}"] = self._whole_run(out, "--seed", seed)
+            out = self.results.out / f"{name}-{seed}"
+            self.results[f"speedrun, {name}, seed {seed}"] = self._whole_run(out, "--seed", seed, *words)
+        return out
+
+    def record(self) -> None:
+        out = self._each_seed("record")
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
 
     def longer(self) -> None:
-        for seed in _SEEDS:
-            words = self.results.out / f"longer-{seed}", "--seed", seed, "--epochs", _LONGER
-            self.results[f"speedrun, longer, seed {seed}"] = self._whole_run(*words)
-
-    def earlier(self) -> None:
-        self.results["the earlier recipe"] = self._whole_run(self.results.out / "earlier", *_EARLIER.split())
+        self._each_seed("longer", "--epochs", _LONGER)
 
     def methods(self) -> None:
         for method in "moco", "byol":
@@ -200,7 +199,7 @@ class Benchmark:
 
 def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
-    parts = "record", "longer", "earlier", "methods", "step", "shorter", "lightly", "choices", "trials"
+    parts = "record", "longer", "methods", "step", "shorter", "lightly", "choices", "trials"
     flags.add_argument("--parts", nargs="+", choices=parts, default=())
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
     flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")
