@@ -121,15 +121,20 @@ class Finished:
         return round(self.seconds / 60, 2)
 
 
+# A process's peak memory begins at its parent's. So a small one starts the command, and prints its peak as a last line.
+_STARTER = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print("", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, sep="\\n", end="")
+sys.exit(status)"""
+
+
 def run(words: list[str], **environment: str) -> Finished:
-    start = time.perf_counter()
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as job:
-        assert job.stdout
-        output = job.stdout.read()
-        _, status, usage = os.wait4(job.pid, 0)
-    if status:
+    start, starter = time.perf_counter(), [sys.executable, "-c", _STARTER]
+    job = subprocess.run(starter + words, stdout=subprocess.PIPE, text=True, env=os.environ | environment, check=False)
+    output, _, peak = job.stdout.rpartition("\n")
+    if job.returncode:
         raise SystemExit(f"this failed: {' '.join(words)}\n{output}")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak_bytes = int(peak) * (1 if sys.platform == "darwin" else 1024)
     return Finished(output, round(time.perf_counter() - start, 1), round(peak_bytes / 1e6))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -111,6 +112,13 @@ def test_the_trials_hold_out_training_images_alone(images):
     held_out = common.held_out(whole)
     everything, trained, tested = (set(names(items)) for items in (whole.train, held_out.train, held_out.test))
     assert len(tested) == 9 and not trained & tested and trained | tested == everything
+
+
+def test_a_commands_peak_memory_is_its_own_and_not_the_benchmarks():
+    done = common.run([sys.executable, "-c", "print(len(b'x' * 50_000_000))"])  # with torch, this process has far more
+    assert done.output == "50000000\n" and 50 < done.peak_mb < 100
+    with pytest.raises(SystemExit, match=r"(?s)this failed.*42"):
+        common.run([sys.executable, "-c", "print(6 * 7); exit(1)"])
 
 
 def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, tmp_path, monkeypatch, evaluate):
