@@ -1,6 +1,6 @@
 """The speedrun: what half an hour of two cores learns from CIFAR-10, what lightly does, and what each choice is worth.
 
-python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record longer methods step   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record methods step   # on the test split
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts shorter lightly
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials   # on held-out training images
 python -m benchmarks.speedrun --plot FOLDER_OF_RESULTS ...
@@ -48,7 +48,6 @@ from twoview.full_config import FullConfig
 
 _SEEDS = (0, 1)
 _SHORTER = {"speedrun": (1, 4), "fast": (1, 5, 15)}  # epochs
-_LONGER = 60  # epochs
 _TRIAL_LABELS = 10_000
 _TURNS = 40
 
@@ -114,6 +113,7 @@ def _accuracies(backbone: nn.Module, c: FullConfig, data: Splits) -> dict[str, f
 class Benchmark:
     source: str
     data: Splits
+    epochs: int
     minutes: float
     trial_minutes: float
     results: Results
@@ -132,19 +132,11 @@ class Benchmark:
         cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
         return cost | {mode: top1(out, "--mode", mode) for mode in ("linear", "knn")}
 
-    def _each_seed(self, name: str, *words: object) -> Path:
-        """Returns the last run's folder."""
-        for seed in _SEEDS:
-            out = self.results.out / f"{name}-{seed}"
-            self.results[f"speedrun, {name}, seed {seed}"] = self._whole_run(out, "--seed", seed, *words)
-        return out
-
     def record(self) -> None:
-        out = self._each_seed("record")
+        for seed in _SEEDS:
+            out = self.results.out / f"seed-{seed}"
+            self.results[f"speedrun, seed {seed}"] = self._whole_run(out, "--seed", seed, "--epochs", self.epochs)
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
-
-    def longer(self) -> None:
-        self._each_seed("longer", "--epochs", _LONGER)
 
     def methods(self) -> None:
         for method in "moco", "byol":
@@ -199,8 +191,9 @@ class Benchmark:
 
 def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
-    parts = "record", "longer", "methods", "step", "shorter", "lightly", "choices", "trials"
+    parts = "record", "methods", "step", "shorter", "lightly", "choices", "trials"
     flags.add_argument("--parts", nargs="+", choices=parts, default=())
+    flags.add_argument("--epochs", type=int, default=_settings().epochs, help="of record (default: the recipe's)")
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
     flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")
     flags.add_argument("--plot", type=Path, nargs="+", default=[], metavar="DIR", help="earlier results to draw")
@@ -209,7 +202,7 @@ def main(argv: Sequence[str]) -> None:
         flags.error("give --parts or --plot")
     results = Results(args.out, "speedrun")
     if args.parts:
-        benchmark = Benchmark(args.data, load(args.data), args.minutes, args.trial_minutes, results)
+        benchmark = Benchmark(args.data, load(args.data), args.epochs, args.minutes, args.trial_minutes, results)
         for part in args.parts:
             getattr(benchmark, part)()
     if args.plot:

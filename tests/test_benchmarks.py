@@ -137,11 +137,11 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     monkeypatch.setattr(speedrun, "_settings", lambda *a, f=speedrun._settings, **k: f(*a, **k | {"batch_size": 8}))
     for name, value in {"_SEEDS": [0], "_SHORTER": {"speedrun": [18]}, "_TURNS": 1}.items():
         monkeypatch.setattr(speedrun, name, value)
-    parts = ["record", "longer", "methods", "step", "shorter", "lightly", "choices", "trials"]
+    parts = ["record", "methods", "step", "shorter", "lightly", "choices", "trials"]
     speedrun.main(["--data", str(images), "--out", str(tmp_path), "--parts", *parts])
     results = saved(tmp_path)
-    assert caches == [[[]]] * 4 + [[], []]  # each whole run starts with an empty one
-    by_linear_eval, by_the_benchmark = results["speedrun, record, seed 0"], results["speedrun, 18 epochs"]
+    assert caches == [[[]]] * 3 + [[], []]  # each whole run starts with an empty one
+    by_linear_eval, by_the_benchmark = results["speedrun, seed 0"], results["speedrun, 18 epochs"]
     assert by_linear_eval == by_the_benchmark | {"peak MB": 0}
     assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)
     speedrun.main(["--plot", str(tmp_path), "--out", str(tmp_path / "plot")])
