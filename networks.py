@@ -535,6 +535,22 @@ def _speedrun2() -> ImageBackbone:
     return _MirrorInvariant([16, 48, 192, 4 * (64 + 448)], **stem, layer4=layer4, pool=_RegionsOfTwoLayers(448, 64))
 
 
+def _speedrun3() -> ImageBackbone:
+    """`_speedrun2`, wider and with two more layers. A step takes over twice as long, which pays in a longer run."""
+    layer4 = nn.Sequential(
+        _Residual(*_stage(nn.Conv2d(256, 256, 3, padding=1, bias=False))),
+        _stage(_MatmulConv(256, 768, 2)),
+        _stage(_MatmulConv(768, 448, 1)),
+    )
+    stem, pool = _unpadded_stem(48, 256), _RegionsOfTwoLayers(448, 64)
+    return _MirrorInvariant([16, 48, 256, 4 * (64 + 448)], **stem, layer4=layer4, pool=pool)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
 class _RegionsOfTwoLayers(_Regions):
     """The top and the bottom of a map, and the centre and the sides of one more layer. These repeat each other less.
 
@@ -585,6 +601,7 @@ IMAGE_BACKBONES: dict[str, Callable[[], nn.Module]] = {
     "fast": _fast,
     "speedrun": _speedrun,
     "speedrun2": _speedrun2,
+    "speedrun3": _speedrun3,
     "speedrun-wide": partial(_speedrun, scale=4),
 }
 AUDIO_BACKBONES: dict[str, Callable[[], nn.Module]] = {}  # a file in methods/ may add to either
