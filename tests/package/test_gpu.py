@@ -12,7 +12,6 @@ import linear_eval
 import utils
 from loader import TrainingBatches
 from networks import build_backbone
-from recipes import RECIPES
 from twoview import full_config
 from twoview.evaluation import verdict
 from twoview.training import full_run
@@ -31,12 +30,12 @@ from helpers import (
     stop_at,
     torchrun,
 )
-from package_helpers import load, table_of_pixels
+from package_helpers import every_recipe, load, table_of_pixels
 from stepping import whole_stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-OUR_RECIPES = [(recipe, method) for recipe, method in RECIPES if recipe in ("quick", "fast", "speedrun", "adapt")]
+OUR_RECIPES = [key for key in every_recipe() if key[0] in ("quick", "fast", "speedrun", "speedrun-long", "adapt")]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -67,8 +66,9 @@ def test_in_float64_a_resumed_run_has_the_cpus_updates(recipe, method, data, che
     words += ["--bound", "jsd"] if method == "dim" else []  # InfoNCE leaves a bias no gradient, but Muon takes its sign
     with in_float64():
         if recipe == "adapt":
-            torch.save(build_backbone("resnet18").state_dict(), tmp_path / "start.pt")
-            words += ["--init", tmp_path / "start.pt", "--image-size", 32]
+            arch = "vit-quick" if method == "ibot" else "resnet18"
+            torch.save(build_backbone(arch).state_dict(), tmp_path / "start.pt")
+            words += ["--init", tmp_path / "start.pt", "--arch", arch, "--image-size", 32]
         on_cpu = run(method, data, tmp_path / "cpu", *words)
         with stop_at(1), pytest.raises(SystemExit):
             run(method, data, tmp_path / "gpu", *words, "--device", "cuda")
@@ -123,7 +123,8 @@ def test_mixed_precision_trains_from_streamed_files(method, precision, request, 
 
 @pytest.mark.parametrize(("recipe", "method"), [*OUR_RECIPES, *(("cifar", method) for method in IMAGE_METHODS)])
 def test_a_step_never_waits_for_the_gpu(recipe, method):
-    c = full_config.resolve(method, recipe, batch_size=16, steps_ahead=2)
+    own = {"cpc": {"steps_ahead": 2}, "supervised": {"n_classes": 4}}.get(method, {})
+    c = full_config.resolve(method, recipe, batch_size=16, **own)
     precision = "bf16" if utils.pick_precision("auto", CUDA) == "bf16" else "fp32"
     step = whole_stepper(full_run.build(c, CUDA, precision), c, CUDA, precision)
     step()  # cuDNN's search does wait
