@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import utils
 from augment import MEAN, STD, Policy, quarter_turns, vertical_flip
-from networks import VITS, image_archs
+from networks import MIRROR_BLIND, VITS, image_archs
 from recipes import OPTIMIZERS, RECIPES
 from utils import UserError
 
@@ -247,7 +247,7 @@ class Config:
             f"--eval-resize must be at least --eval-size {self.eval_size}": self.eval_resize < self.eval_size,
             f"--small-stem is for ResNets, not {self.arch}": self.small_stem and not self.arch.startswith("resnet"),
             f"--patch-size is for our ViTs, not {self.arch}": self.patch_size and has_no_patches,
-            "speedrun2 is blind to a flip: use --arch speedrun": self.arch == "speedrun2" and not self.flip_prob,
+            f"{self.arch} is blind to a flip: use --arch speedrun": self.arch in MIRROR_BLIND and not self.flip_prob,
             "--hidden-dim is past the limit of 2^31 weights": head_weights > 2**31,
             "--queue-size x --embedding-dim is past the limit of 2^31": self.queue_size * self.embedding_dim > 2**31,
         }

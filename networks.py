@@ -591,6 +591,7 @@ class _MirrorInvariant(ImageBackbone):
 
 
 RESNETS = ("resnet18", "resnet34", "resnet50")
+MIRROR_BLIND = ("speedrun2", "speedrun3")
 VITS = {
     "vit-quick": dict(width=64, depth=3, heads=2, patch_size=4),
     "vit-tiny": dict(width=192, depth=12, heads=3, patch_size=16),

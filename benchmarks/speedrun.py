@@ -1,6 +1,7 @@
 """The speedrun: what half an hour of two cores learns from CIFAR-10, what lightly does, and what each choice is worth.
 
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record methods step   # on the test split
+python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts record step --recipe speedrun-long
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts shorter lightly
 python -m benchmarks.speedrun --data CIFAR10_FOLDER --parts choices trials   # on held-out training images
 python -m benchmarks.speedrun --plot FOLDER_OF_RESULTS ...
@@ -113,6 +114,7 @@ def _accuracies(backbone: nn.Module, c: FullConfig, data: Splits) -> dict[str, f
 class Benchmark:
     source: str
     data: Splits
+    recipe: str
     epochs: int
     minutes: float
     trial_minutes: float
@@ -126,25 +128,25 @@ class Benchmark:
     def _scored(self, training: Training, c: FullConfig, data: Splits) -> dict[str, float]:
         return {"steps": sum(1 for _ in training.steps)} | _accuracies(training.backbone, c, data)
 
-    def _whole_run(self, out: Path, *words: object) -> dict[str, float]:
+    def _whole_run(self, out: Path, recipe: str, *words: object) -> dict[str, float]:
         with TemporaryDirectory() as empty:  # so that the time includes decoding the images
-            done = self._train(out, "speedrun", *words, TWOVIEW_CACHE=empty)
+            done = self._train(out, recipe, *words, TWOVIEW_CACHE=empty)
         cost = {"minutes": done.minutes, "peak MB": done.peak_mb}
         return cost | {mode: top1(out, "--mode", mode) for mode in ("linear", "knn")}
 
     def record(self) -> None:
         for seed in _SEEDS:
-            out = self.results.out / f"seed-{seed}"
-            self.results[f"speedrun, seed {seed}"] = self._whole_run(out, "--seed", seed, "--epochs", self.epochs)
+            out, words = self.results.out / f"seed-{seed}", ("--seed", seed, "--epochs", self.epochs)
+            self.results[f"speedrun, seed {seed}"] = self._whole_run(out, self.recipe, *words)
         self.results["untrained"] = {m: top1(out, "--mode", m, "--random-init") for m in ("linear", "knn")}
 
     def methods(self) -> None:
         for method in "moco", "byol":
-            self.results[method] = self._whole_run(self.results.out / method, "--method", method)
+            self.results[method] = self._whole_run(self.results.out / method, "speedrun", "--method", method)
 
     def step(self) -> None:
         """Its speed against the bare network's, in turns, and the operations of its products and convolutions."""
-        c = _settings()
+        c = _settings(self.recipe, epochs=self.epochs)
         ours, bare = baselines.ours(c, self.data.train, CPU, "fp32").steps, baselines.bare(c, CPU, "fp32")
         ratios = [seconds(bare, 3) / seconds(ours, 3) for _ in range(1 + _TURNS)][1:]  # the first turn warms up
         self.results["speed against the bare network"] = summary(ratios)
@@ -193,7 +195,8 @@ def main(argv: Sequence[str]) -> None:
     flags = parser(__doc__)
     parts = "record", "methods", "step", "shorter", "lightly", "choices", "trials"
     flags.add_argument("--parts", nargs="+", choices=parts, default=())
-    flags.add_argument("--epochs", type=int, default=_settings().epochs, help="of record (default: the recipe's)")
+    flags.add_argument("--recipe", default="speedrun", help="of record and step")
+    flags.add_argument("--epochs", type=int, help="of record and step (default: the recipe's)")
     flags.add_argument("--minutes", type=float, default=30, help="of each of lightly's two runs")
     flags.add_argument("--trial-minutes", type=float, default=2, help="of each run of choices and trials")
     flags.add_argument("--plot", type=Path, nargs="+", default=[], metavar="DIR", help="earlier results to draw")
@@ -202,7 +205,8 @@ def main(argv: Sequence[str]) -> None:
         flags.error("give --parts or --plot")
     results = Results(args.out, "speedrun")
     if args.parts:
-        benchmark = Benchmark(args.data, load(args.data), args.epochs, args.minutes, args.trial_minutes, results)
+        data, epochs = load(args.data), args.epochs or _settings(args.recipe).epochs
+        benchmark = Benchmark(args.data, data, args.recipe, epochs, args.minutes, args.trial_minutes, results)
         for part in args.parts:
             getattr(benchmark, part)()
     if args.plot:

@@ -146,6 +146,10 @@ def test_the_speedrun_benchmark_measures_each_part_and_draws_it(peers, images, t
     assert all(results[f"held out, {name}"]["steps"] == 2 for name in speedrun._CHOICES)
     speedrun.main(["--plot", str(tmp_path), "--out", str(tmp_path / "plot")])
     assert (tmp_path / "plot" / "speedrun.png").read_bytes().startswith(b"\x89PNG")
+    long = tmp_path / "long"
+    speedrun.main(["--data", str(images), "--out", str(long), "--parts", "record", "step", "--recipe", "speedrun-long"])
+    assert json.loads((long / "seed-0" / "settings.json").read_text())["arch"] == "speedrun3"
+    assert saved(long)["TFLOP"] > 2 * results["TFLOP"]
 
 
 def test_mocos_curve_has_each_epochs_mean_loss_and_knn(peers, images, tmp_path, evaluate):

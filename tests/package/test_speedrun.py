@@ -15,6 +15,7 @@ import networks
 import train
 import twoview
 from networks import build_backbone
+from recipes import RECIPES
 
 from helpers import assert_identical, refusal, run, stop_at
 
@@ -116,6 +117,7 @@ def test_with_no_layers_in_the_head_the_loss_sees_the_first_features():
     [
         ("simclr", ["--head-layers", 0, "--embedding-dim", 257], "257 of 256 features"),
         ("simclr", [*SPEEDRUN, "--flip-prob", 0], "blind to a flip"),
+        ("simclr", ["--recipe", "speedrun-long", "--flip-prob", 0], "speedrun3 is blind to a flip"),
         ("dim", ["--head-layers", 0], "--head-layers 1"),
         ("simclr", [*SPEEDRUN, "--image-size", 8], "at least 12 px"),
     ],
@@ -125,12 +127,13 @@ def test_what_cannot_work_is_refused(method, words, said, images, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["simclr", "moco", "byol"])
-def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(method, images, tmp_path, evaluate):
-    whole = run(method, images, tmp_path / "whole", *SPEEDRUN)
+@pytest.mark.parametrize(("recipe", "method"), [key for key in RECIPES if key[0].startswith("speedrun")])
+def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(recipe, method, images, tmp_path, evaluate):
+    words = ["--recipe", recipe]
+    whole = run(method, images, tmp_path / "whole", *words)
     with stop_at(1), pytest.raises(SystemExit):
-        run(method, images, tmp_path / "stopped", *SPEEDRUN)
-    assert_identical(run(method, images, tmp_path / "stopped", *SPEEDRUN, "--resume")["model"], whole["model"])
+        run(method, images, tmp_path / "stopped", *words)
+    assert_identical(run(method, images, tmp_path / "stopped", *words, "--resume")["model"], whole["model"])
     assert twoview.load(tmp_path / "whole").embed(images).shape[1] == 2048
     for words in ["--mode", "linear"], ["--mode", "finetune"], ["--mode", "knn", "--features", "projection"]:
         assert evaluate(tmp_path / "whole", *words)["top1"] > 50  # of three colours
