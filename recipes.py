@@ -85,7 +85,7 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("speedrun", "moco"): dict(_SPEEDRUN, temperature=0.07, momentum=0.9, queue_size=1024, bn_groups=2),
     ("speedrun", "byol"): dict(_SPEEDRUN, momentum=0.8, hidden_dim=512, epochs=24),
     ("speedrun-long", "simclr"): dict(
-        _SPEEDRUN, arch="speedrun3", epochs=26, lr=1.2e-2, temperature=0.1, views=3, jitter_prob=0.6, gray_prob=0.2),
+        _SPEEDRUN, arch="speedrun3", epochs=24, lr=1.2e-2, temperature=0.15, views=3, jitter_prob=0.6, gray_prob=0.2),
     # Ours: the most accuracy for a second on a CPU, chosen on held-out training data.
     ("fast", "simclr"): dict(
         _QUICK, arch="fast", batch_size=128, epochs=5, lr=1.6e-2, lr_decay="linear", warmup_epochs=0.08, views=3,

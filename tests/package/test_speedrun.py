@@ -15,7 +15,6 @@ import networks
 import train
 import twoview
 from networks import build_backbone
-from recipes import RECIPES
 
 from helpers import assert_identical, refusal, run, stop_at
 
@@ -92,6 +91,21 @@ def test_the_second_network_whitens_by_its_running_covariance_in_training_as_in_
     assert after[-1] < 0.1  # a direction of mere noise is not raised to the others' size
 
 
+def test_the_third_network_adds_a_residual_layer_and_is_as_blind_to_a_flip():
+    backbone, x = build_backbone("speedrun3"), torch.randn(3, 3, 16, 16)
+    maps = nn.Sequential(*list(backbone)[:3])(x)
+    residual, wide, narrow = (conv.weight for conv in backbone.layer4.modules() if isinstance(conv, nn.Conv2d))
+
+    def stage(x, weight, padding=0):
+        return F.gelu(F.batch_norm(F.conv2d(x, weight, padding=padding), None, None, training=True))
+
+    expected = stage(stage(maps + stage(maps, residual, padding=1), wide), narrow)
+    torch.testing.assert_close(backbone.tokens(x)[1], expected.permute(0, 2, 3, 1), atol=1e-4, rtol=1e-4)
+    features = backbone.eval()(x)
+    assert features.shape == (3, 2048) and backbone.width == 2048
+    torch.testing.assert_close(backbone(x.flip(3)), features)
+
+
 def test_a_momentum_encoder_whitens_as_the_network_that_it_copies():
     model, x = models.build_method(config.resolve("byol", "speedrun", head_layers=2)), torch.randn(8, 3, 16, 16)
     train.prepare(model, torch.device("cpu"), compiled=False)
@@ -127,7 +141,9 @@ def test_what_cannot_work_is_refused(method, words, said, images, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "method"), [key for key in RECIPES if key[0].startswith("speedrun")])
+@pytest.mark.parametrize(
+    ("recipe", "method"), [*product(["speedrun"], ["simclr", "moco", "byol"]), ("speedrun-long", "simclr")]
+)
 def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(recipe, method, images, tmp_path, evaluate):
     words = ["--recipe", recipe]
     whole = run(method, images, tmp_path / "whole", *words)
@@ -135,5 +151,5 @@ def test_a_run_resumes_exactly_and_is_evaluated_like_any_other(recipe, method, i
         run(method, images, tmp_path / "stopped", *words)
     assert_identical(run(method, images, tmp_path / "stopped", *words, "--resume")["model"], whole["model"])
     assert twoview.load(tmp_path / "whole").embed(images).shape[1] == 2048
-    for words in ["--mode", "linear"], ["--mode", "finetune"], ["--mode", "knn", "--features", "projection"]:
-        assert evaluate(tmp_path / "whole", *words)["top1"] > 50  # of three colours
+    for mode in ["linear"], ["finetune", "--epochs", 3], ["knn", "--features", "projection"]:
+        assert evaluate(tmp_path / "whole", "--mode", *mode)["top1"] > 50  # of three colours
