@@ -163,6 +163,26 @@ def test_every_sample_type_of_a_tiff_keeps_its_values(dtype, compression, tmp_pa
     assert (read(tmp_path / "a.tif", pixel_range=(low, low + 255)) == np.atleast_3d(levels)).all()
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+    ("dtype", "channels", "planes"),
+    [(">u4", 1, False), ("u1", 2, True), ("u1", 3, True), ("u2", 3, True), (">u2", 4, True), ("u2", 2, False)],
+)
+def test_a_rare_layout_of_a_tiff_is_right_or_refused(dtype, channels, planes, compression, tmp_path):
+    """Which of them Pillow opens depends on its version."""
+    low, has_alpha = {"u1": 0, ">u4": 2**31 - 100}.get(dtype, 300), channels % 2 == 0
+    levels = np.random.default_rng(0).integers(256, size=(5, 7, channels - has_alpha))
+    values = np.dstack([levels + low, *[np.full((5, 7), np.iinfo(dtype).max)] * has_alpha]).astype(dtype)
+    options = {"photometric": "rgb" if channels > 2 else "minisblack", "extrasamples": [2] if has_alpha else None}
+    options |= {"compression": compression, "planarconfig": "separate" if planes else None}
+    values = values.transpose(2, 0, 1) if planes else values.squeeze()
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", values, **options)
+    try:
+        assert (read(tmp_path / "a.tif", pixel_range=(low, low + 255)) == levels).all()
+    except UnreadableError:
+        assert (dtype, channels) != ("u1", 3)
+
+
 def test_a_16_bit_colour_png_keeps_its_low_bytes(tmp_path):
     levels = np.random.default_rng(0).integers(256, size=(4, 5, 3))
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels * 4)
@@ -200,7 +220,7 @@ def test_white_is_zero_and_what_cannot_be_read_is_named(tmp_path, capsys):
         (np.zeros((6, 7, 5), "u1"), {"photometric": "minisblack", "planarconfig": "contig"}, "other channels than RGB"),
         (np.zeros((6, 7), "f8"), {}, "64 bits"),
         (np.zeros((5, 6, 7), "u1"), {"photometric": "minisblack"}, "5 pages"),
-        (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "16-bit channels"),
+        (np.zeros((3, 6, 7), "u2"), {"photometric": "rgb", "planarconfig": "separate"}, "separate planes"),
     ]:
         imwrite(path, values, **options)
         with pytest.raises(UnreadableError, match=named):

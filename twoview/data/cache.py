@@ -22,7 +22,7 @@ from PIL import ImageFile
 from loader import checksum, download_folder
 from twoview import cli, console
 
-VERSION = 4  # raise it whenever a file comes to be decoded, examined or compared otherwise
+VERSION = 5  # raise it whenever a file comes to be decoded, examined or compared otherwise
 _SPARE_BYTES = 2 * 10**9  # of the disk, which are left for checkpoints
 _KEEP_EVERY = 10  # seconds, which is the most work that a kill loses
 

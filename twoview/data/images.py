@@ -183,6 +183,9 @@ def _opened(content: bytes) -> tuple[Any, Oddity]:
         if file.size == first_size:  # a smaller second page is a preview
             raise ValueError(f"it has {file.n_frames} pages: save each image as a file of its own")
         file.seek(0)
+    in_planes = _tags(file).get(Tag.PlanarConfiguration) == 2 and len(file.getbands()) > 1
+    if in_planes and (has_high_depth(file) or file.mode == "LA"):  # Pillow can lose the low bytes, or the alpha
+        raise ValueError("its channels are in separate planes that cannot be read: save it with interleaved channels")
     if file.format in ("GIF", "PNG", "WEBP", "AVIF") and file.is_animated:
         return file, Oddity.ANIMATION
     has_more_channels = _tags(file).get(Tag.SamplesPerPixel, 1) > len(file.getbands())
@@ -240,4 +243,5 @@ def _high_depth_values(content: bytes) -> np.ndarray:
     values = _read_as(content, raw_mode)
     if raw_mode == "L":
         return values.view(np.int8)
-    return values.view(np.uint32) if raw_mode == "I;32N" and tags.get(Tag.SampleFormat, (1,))[0] == 1 else values
+    unsigned = tags.get(Tag.BitsPerSample, (8,))[0] == 32 and tags.get(Tag.SampleFormat, (1,))[0] == 1
+    return values.view(np.uint32) if unsigned else values  # Pillow keeps every 32-bit integer as a signed one
