@@ -2,7 +2,7 @@
 
 one_rank.py CHECKOUT ours|torch FLAGS...    # whose batch norm: the checkout's own, or nn.SyncBatchNorm
 
-A rank gets two images of 8 px, and each layer a thirty-second of its channels. So the arithmetic costs next to nothing,
+A rank gets two images of 8 px, and each layer 8 or 16 channels. So the arithmetic costs next to nothing,
 and a step's time is about what a GPU's host would spend. After each round it prints a line of JSON, and waits for one.
 """
 
@@ -58,8 +58,12 @@ def narrow_the_resnet() -> None:
         net.fc.in_features //= 32
         return net
 
-    patch(nn.Conv2d, "__init__", lambda init, self, a, b, *x, **y: init(self, a // 32 or a, b // 32, *x, **y))
-    patch(nn.BatchNorm2d, "__init__", lambda init, self, channels: init(self, channels // 32))
+    def fewer(channels: int) -> int:
+        """With under 8, a strided 1 x 1 convolution's gradient crashes oneDNN on a CPU that has only AVX2."""
+        return min(channels, max(8, channels // 32))
+
+    patch(nn.Conv2d, "__init__", lambda init, self, a, b, *x, **y: init(self, fewer(a), fewer(b), *x, **y))
+    patch(nn.BatchNorm2d, "__init__", lambda init, self, channels: init(self, fewer(channels)))
     patch(torchvision.models, "get_model", resnet)
     vars(sys.modules["networks"])["Conv2d"] = nn.Conv2d  # as on a GPU, on tiny maps too
 

@@ -171,7 +171,7 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 def _opened(content: bytes) -> tuple[Any, Oddity]:
     """Refuses a file of which Pillow would give a part as if it were the whole.
 
-    It opens bytes: given a path, Pillow maps the file into memory, and scrambles a turned TIFF.
+    It opens bytes: given a path, Pillow before 13 maps the file into memory, and scrambles a turned TIFF.
     """
     try:
         file: Any = Image.open(io.BytesIO(content))

@@ -108,11 +108,19 @@ def _some_bytes(path: str, pieces: int = 16, length: int = 8192) -> list[bytes]:
 class _Format1Options(DecodeOptions):
     def decode(self, x: Any, least_side: float = math.inf, content: bytes | None = None) -> Decoded:
         with naming_errors(x), Image.open(x) as file:
+            _as_pillow_12_maps_it(file)
             image = loaded(file, least_side)
             if image.mode.startswith(("I", "F")):
                 values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
                 image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
             return Decoded(self._on_white(image)[0], jpeg_side=0)
+
+
+def _as_pillow_12_maps_it(file: Any) -> None:
+    """Format 1 trained on a turned, uncompressed TIFF with its rows cut at the turned width."""
+    is_mapped = file.format == "TIFF" and file.mode in ("L", "P", "RGBA", "CMYK", "I;16", "I;16B")
+    if is_mapped and [(tile.codec_name, tile.args[0]) for tile in file.tile] == [("raw", file.mode)]:
+        file.tile, file._tile_size = [file.tile[0]._replace(extents=(0, 0, *file.size))], file.size
 
 
 def _list_format_1(root: str, config: FullConfig) -> Items:
