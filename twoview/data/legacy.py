@@ -7,11 +7,13 @@ import math
 import os
 import unicodedata
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 from torch.utils._pytree import tree_leaves
 
 import utils
@@ -108,19 +110,25 @@ def _some_bytes(path: str, pieces: int = 16, length: int = 8192) -> list[bytes]:
 class _Format1Options(DecodeOptions):
     def decode(self, x: Any, least_side: float = math.inf, content: bytes | None = None) -> Decoded:
         with naming_errors(x), Image.open(x) as file:
-            _as_pillow_12_maps_it(file)
-            image = loaded(file, least_side)
+            image = _scrambled(file) or loaded(file, least_side)
             if image.mode.startswith(("I", "F")):
                 values = np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257)
                 image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
             return Decoded(self._on_white(image)[0], jpeg_side=0)
 
 
-def _as_pillow_12_maps_it(file: Any) -> None:
-    """Format 1 trained on a turned, uncompressed TIFF with its rows cut at the turned width."""
-    is_mapped = file.format == "TIFF" and file.mode in ("L", "P", "RGBA", "CMYK", "I;16", "I;16B")
-    if is_mapped and [(tile.codec_name, tile.args[0]) for tile in file.tile] == [("raw", file.mode)]:
-        file.tile, file._tile_size = [file.tile[0]._replace(extents=(0, 0, *file.size))], file.size
+def _scrambled(file: Any) -> Image.Image | None:
+    """A turned, uncompressed TIFF as Pillow 12 gave it to format 1: with its rows cut at the turned width."""
+    if file.format != "TIFF" or file.mode not in ("L", "P", "RGBA", "CMYK", "I;16", "I;16B") or len(file.tile) != 1:
+        return None
+    (codec, _, offset, layout), orientation = file.tile[0], file.getexif().get(Tag.Orientation)
+    if (codec, layout[0]) != ("raw", file.mode) or orientation not in (5, 6, 7, 8):
+        return None
+    image = Image.frombytes(file.mode, file.size, Path(file.filename).read_bytes()[offset:], "raw", *layout)
+    if file.palette:
+        image.putpalette(file.palette)
+    image.getexif()[Tag.Orientation] = orientation
+    return ImageOps.exif_transpose(image)
 
 
 def _list_format_1(root: str, config: FullConfig) -> Items:
