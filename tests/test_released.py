@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,6 +148,18 @@ def test_every_method_takes_the_twenty_steps_of_the_fourth_release(name, tmp_pat
     assert relative_error(some, torch.load("expected/twenty-steps.pt")[name]) < 1e-9
 
 
+def evaluated_by_its_own_code(release, words, folder):
+    archive = shutil.which("git") and subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True).stdout
+    if not archive:
+        pytest.skip("needs the repository's history")
+    path = copy_of_run(release, "named", folder / "run") / "checkpoint.pt"
+    (folder / "code.tar").write_bytes(archive)
+    shutil.unpack_archive(folder / "code.tar", folder / "code", filter="data")
+    code = "import sys, torch, linear_eval; torch.set_default_dtype(torch.float64); linear_eval.main(sys.argv[1:])"
+    command = map(str, [sys.executable, "-c", code, path, *words, "--precision", "fp32", "--json", *HARDWARE])
+    return json.loads(subprocess.run([*command], cwd=folder / "code", stdout=subprocess.PIPE, check=True).stdout)
+
+
 @pytest.mark.parametrize("name", [name if name == "knn" else slow(name) for name in EVALUATIONS])
 @pytest.mark.parametrize("route", ["flat", slow("package")])
 def test_each_mode_gives_the_fourth_releases_result(name, route, tmp_path, evaluate):
@@ -155,20 +169,13 @@ def test_each_mode_gives_the_fourth_releases_result(name, route, tmp_path, evalu
         torch.save(saved | {"config": {key: saved["config"][key] for key in vars(Config())}}, path)
     with in_float64():
         ours = evaluate(path, *EVALUATIONS[name], "--precision", "fp32")
-    released = read_json(old(FOURTH) / "expected" / "evaluations.json")
-    theirs = released[name] if name in released else read_json(ROOT / "tests" / "released" / f"{FOURTH}-{name}.json")
+    theirs = read_json(old(FOURTH) / "expected" / "evaluations.json")[name]
+    if name == "linear":  # L-BFGS magnifies rounding, so the archive's result holds only on the CPU that made it
+        theirs = evaluated_by_its_own_code(FOURTH, EVALUATIONS[name], tmp_path / "release")
     assert ours.keys() == theirs.keys() and ("eval_whole" in ours["settings"]["input"]) == (route == "package")
-    apart = ["checkpoint", "calibration_error"]
-    if name == "linear":
-        # L-BFGS stops short here, so rounding counts: by the CPU's kernels, the release gives 58.75 to 58.85, and a
-        # calibration error of 0.0237 to 0.0253. "converged" is the exact comparison.
-        assert ours["top1"] == pytest.approx(theirs["top1"], abs=0.2)
-        assert ours["calibration_error"] == pytest.approx(theirs["calibration_error"], abs=0.004)
-        apart += ["top1", "top1_interval", "balanced", "top5", "per_class", "confusions"]
-    elif (name, route) != ("converged", "flat"):  # only the package calibrates on so few labels
-        assert ours.get("calibration_error") == pytest.approx(theirs.get("calibration_error"), abs=1e-6)
+    assert ours.get("calibration_error") == pytest.approx(theirs.get("calibration_error"), abs=1e-6)
     for result in ours, theirs:
-        result |= dict.fromkeys(apart)
+        result |= {"checkpoint": None, "calibration_error": None}
         result["settings"]["input"] = {key: result["settings"]["input"][key] for key in ("eval_size", "eval_resize")}
     assert ours == theirs
 

@@ -96,7 +96,6 @@ TWENTY_STEPS_OF_THE_REST = {  # the paths are in the archive
 ON_SAMPLE = ["--recipe", "quick", "--batch-size", 32, "--max-steps", 20, "--eval-every", 0]
 EVALUATIONS = {
     "linear": ["--label-fraction", 0.25],
-    "converged": ["--label-fraction", 0.01],
     "knn": ["--mode", "knn", "--label-fraction", 0.05, "--seed", 1],
     "untrained": ["--mode", "knn", "--label-fraction", 0.05, "--random-init"],
     "sgd": ["--mode", "sgd", "--label-fraction", 0.03, "--epochs", 3],
